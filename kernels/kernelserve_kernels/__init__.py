@@ -1,0 +1,1 @@
+"""Operations, plans, kernel sources, compilers, the cache and devices. Internal to kernelserve."""

@@ -1,0 +1,101 @@
+"""The two protocols of a backend: a compiler, which needs no device, and a device."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelserve_kernels.planners.base import Planner
+
+Bytes: TypeAlias = NDArray[np.uint8]
+"""Flat host memory. If it is pooled, it is reused only when no view of it is left."""
+
+
+class Compiler(Protocol):
+    @property
+    def fingerprint(self) -> str:
+        """All that shapes a binary besides its source: version, flags, target and prelude."""
+
+    def compile(self, source: str) -> bytes:
+        """Safe to call from several threads. Raises `DeviceError` with the compiler's log."""
+
+
+class Memory(Protocol):
+    """Device memory, aligned to `BUFFER_ALIGNMENT`. It is released with its last reference."""
+
+    @property
+    def address(self) -> int: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+
+class Program(Protocol):
+    """A loaded kernel. It is unloaded with its last reference."""
+
+
+class Call(NamedTuple):
+    """A launch that is ready to run: `arguments` is the kernel's `Args`, packed."""
+
+    program: Program
+    blocks: int
+    threads: int
+    arguments: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    name: str
+    """In `--device` spelling."""
+    model: str
+    target: str
+    """What code is built for: gfx942, sm_90, or the CPU's instruction set."""
+    wave_size: int
+    compute_units: int
+    cache_bytes: int
+    """The size of the last-level cache."""
+    memory_bytes: int
+
+
+class Device(Protocol):
+    """Every method is safe to call from any thread, and blocks until its work is done.
+
+    Failures are `OutOfMemory`, after which the device still works, or `DeviceError`.
+    """
+
+    @property
+    def facts(self) -> Facts: ...
+
+    @property
+    def compiler(self) -> Compiler: ...
+
+    @property
+    def planner(self) -> Planner: ...
+
+    @property
+    def fault(self) -> str | None:
+        """Why the device can no longer be used, once a fatal error has happened."""
+
+    def load(self, binary: bytes) -> Program: ...
+
+    def allocate(self, nbytes: int) -> Memory:
+        """Pooled memory with undefined contents."""
+
+    def host_buffer(self, nbytes: int) -> Bytes:
+        """Pooled host memory, 64-byte aligned, that the device copies from at full speed."""
+
+    def upload(self, data: Bytes, *, borrow: bool = False) -> Memory:
+        """With `borrow`, a device that can read `data` in place may refer to it and not copy."""
+
+    def download(self, memory: Memory, offset: int, nbytes: int) -> Bytes:
+        """Bytes of device memory, to read only: they may be the memory itself."""
+
+    def run(self, calls: Sequence[Call]) -> float:
+        """Run the calls in order, and return the device's time in milliseconds."""
+
+    def describe(self) -> Mapping[str, Any]:
+        """Diagnostics beyond the facts, with `memory_used_bytes` and `memory_pooled_bytes`."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,66 @@
+"""How a reduction is spelled in `common/reducers.h` and `common/reduce_output.h`."""
+
+from typing import NamedTuple
+
+from kernelserve._dtypes import DType
+from kernelserve._enums import ReduceTensorOp as Op
+from kernelserve_kernels.plan import Arguments, Parameter
+from kernelserve_kernels.problems import Reduction
+from kernelserve_kernels.source import cpp_type
+
+_ARITHMETIC = {
+    Op.ADD: "Add",
+    Op.AVG: "Average",
+    Op.NORM1: "Norm1",
+    Op.NORM2: "Norm2",
+    Op.MUL: "Multiply",
+    Op.MUL_NO_ZEROS: "MultiplyNonZeros",
+}
+_EXTREMES = {Op.MIN: "Min", Op.MAX: "Max", Op.AMAX: "AbsMax"}
+
+
+class Reducer(NamedTuple):
+    """C++ types: `acc` takes a run of up to 128 terms, and `total` takes the runs' results."""
+
+    op: str
+    acc: str
+    total: str
+
+
+def reducer(problem: Reduction) -> Reducer:
+    op, dtype = problem.op, problem.x.dtype
+    acc = cpp_type(problem.acc)
+    if op in _EXTREMES:
+        if op is Op.AMAX and not dtype.is_float:
+            acc = "i32" if dtype.itemsize < 4 else "u64"
+        elif not dtype.is_float:
+            acc = "i32" if dtype.itemsize < 8 else "i64"
+        return Reducer(f"{_EXTREMES[op]}<{str(problem.propagate_nan).lower()}>", acc, acc)
+    name = _ARITHMETIC[op]
+    if not dtype.is_float:
+        if op in (Op.AVG, Op.NORM2):
+            return Reducer(name, "f64", "f64")
+        is_small_sum = op in (Op.ADD, Op.NORM1) and dtype.itemsize == 1
+        return Reducer(name, "i32" if is_small_sum else "u64", "u64")
+    if op is Op.NORM2 and (dtype is not DType.FLOAT16 or problem.pre.steps):
+        # The squares need twice the exponent range of the values.
+        values = problem.acc if problem.pre.steps else dtype
+        return Reducer("RangedNorm2" if values is DType.FLOAT64 else name, "f64", "f64")
+    return Reducer(name, acc, acc if op in (Op.MUL, Op.MUL_NO_ZEROS) else "f64")
+
+
+def output_parameters(problem: Reduction) -> dict[str, Parameter]:
+    return {
+        "Y": problem.y.dtype,
+        "Prior": (problem.prior or problem.y).dtype,
+        "Index": problem.indices.dtype if problem.indices else DType.INT32,
+        "Post": problem.post.cpp_type,
+        "SCALED": problem.alpha != 1,
+        "HAS_PRIOR": problem.prior is not None,
+    }
+
+
+def output_arguments(problem: Reduction) -> Arguments:
+    """The fields of `Output`."""
+    scales = (float(problem.alpha), float(problem.beta))
+    return (problem.y, problem.indices, problem.prior, problem.length, scales, problem.post.words)

@@ -1,0 +1,132 @@
+// Element types, conversions between them, and the little that kernels need of a standard library.
+// hiprtc has no headers, so this uses built-in types alone.
+#pragma once
+
+#if defined(__HIP_DEVICE_COMPILE__) || defined(__CUDA_ARCH__)
+#define KS_FN __device__ inline __attribute__((always_inline))
+#define KS_UNROLL _Pragma("unroll")
+#else
+#define KS_FN inline
+#define KS_UNROLL
+#endif
+
+using i8 = signed char;
+using i16 = short;
+using i32 = int;
+using i64 = long long;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using f32 = float;
+using f64 = double;
+
+// The 16-bit floats are for storage only: arithmetic happens after `convert`.
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+
+template <class A, class B> constexpr bool is_same = false;
+template <class A> constexpr bool is_same<A, A> = true;
+template <class T> constexpr bool is_half = is_same<T, f16> || is_same<T, bf16>;
+template <class T> constexpr bool is_real = is_same<T, f32> || is_same<T, f64>;
+
+template <bool FIRST, class A, class B> struct Choice { using Type = A; };
+template <class A, class B> struct Choice<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> using Choose = typename Choice<FIRST, A, B>::Type;
+
+template <class To, class From> KS_FN To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From), "bit_cast keeps the size");
+  To to;
+#ifdef __CUDA_ARCH__
+  memcpy(&to, &from, sizeof to);
+#else
+  __builtin_memcpy(&to, &from, sizeof to);
+#endif
+  return to;
+}
+
+template <class T> KS_FN constexpr T smaller(T a, T b) { return b < a ? b : a; }
+template <class T> KS_FN constexpr T larger(T a, T b) { return a < b ? b : a; }
+
+template <class T> KS_FN T infinity() { return T(bit_cast<f32>(0x7f800000u)); }
+template <class T> KS_FN T not_a_number() { return T(bit_cast<f32>(0x7fc00000u)); }
+
+#ifdef __CUDA_ARCH__
+#define KS_LIBM(name) ::name
+#else
+#define KS_LIBM(name) __builtin_##name
+#endif
+
+KS_FN f32 magnitude(f32 x) { return KS_LIBM(fabsf)(x); }
+KS_FN f64 magnitude(f64 x) { return KS_LIBM(fabs)(x); }
+KS_FN i32 magnitude(i32 x) { return x < 0 ? -x : x; }
+// Wrapping integer arithmetic is done in u64, which holds signed values in two's complement.
+KS_FN u64 magnitude(u64 x) { return i64(x) < 0 ? 0 - x : x; }
+
+// Both are correctly rounded on every device.
+KS_FN f32 square_root(f32 x) { return KS_LIBM(sqrtf)(x); }
+KS_FN f64 square_root(f64 x) { return KS_LIBM(sqrt)(x); }
+KS_FN f32 multiply_add(f32 a, f32 b, f32 c) { return KS_LIBM(fmaf)(a, b, c); }
+KS_FN f64 multiply_add(f64 a, f64 b, f64 c) { return KS_LIBM(fma)(a, b, c); }
+
+KS_FN f32 widen(bf16 x) { return bit_cast<f32>(u32(x.bits) << 16); }
+
+KS_FN f32 widen(f16 x) {
+#if defined(__CUDA_ARCH__)
+  f32 wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+#elif defined(__HIP_DEVICE_COMPILE__)
+  return bit_cast<_Float16>(x.bits);
+#else
+  const u32 sign = u32(x.bits & 0x8000) << 16, rest = x.bits & 0x7fff;
+  if (rest >= 0x7c00) return bit_cast<f32>(sign | 0x7f800000 | rest << 13);
+  if (rest >= 0x0400) return bit_cast<f32>(sign | ((rest << 13) + (112u << 23)));
+  return bit_cast<f32>(sign | bit_cast<u32>(f32(rest) * 0x1p-24f));
+#endif
+}
+
+KS_FN bf16 round_to_bf16(f32 x) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  bf16 narrow;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
+  return narrow;
+#else
+  const u32 bits = bit_cast<u32>(x);
+  return {u16(x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+#endif
+}
+
+KS_FN f16 round_to_f16(f32 x) {
+#if defined(__CUDA_ARCH__)
+  f16 narrow;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
+  return narrow;
+#elif defined(__HIP_DEVICE_COMPILE__)
+  return {bit_cast<u16>(_Float16(x))};
+#else
+  const u32 sign = bit_cast<u32>(x) >> 16 & 0x8000, rest = bit_cast<u32>(magnitude(x));
+  if (rest >= 0x47800000) return {u16(sign | (x != x ? 0x7e00 : 0x7c00))};
+  // Below the normal range, adding a half makes the hardware round at 2^-24.
+  if (rest < 0x38800000) return {u16(sign | (bit_cast<u32>(magnitude(x) + 0.5f) - 0x3f000000))};
+  return {u16(sign | (rest - (112u << 23) + 0xfff + (rest >> 13 & 1)) >> 13)};
+#endif
+}
+
+// An inexact result gets an odd last bit, so that rounding it again is as good as rounding once.
+KS_FN f32 round_to_odd(f64 x) {
+  const f32 nearest = f32(x);
+  if (f64(nearest) == x || x != x) return nearest;
+  const u32 toward_zero = bit_cast<u32>(nearest) - (magnitude(f64(nearest)) > magnitude(x));
+  return bit_cast<f32>(toward_zero | 1);
+}
+
+// Rounds to nearest even, once.
+template <class To, class From> KS_FN To convert(From x) {
+  if constexpr (is_same<To, From>) return x;
+  else if constexpr (is_half<From>) return convert<To>(widen(x));
+  else if constexpr (!is_half<To>) return To(x);
+  else if constexpr (!is_same<From, f32>) return convert<To>(round_to_odd(f64(x)));
+  else if constexpr (is_same<To, f16>) return round_to_f16(x);
+  else return round_to_bf16(x);
+}

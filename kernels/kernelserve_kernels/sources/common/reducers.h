@@ -1,0 +1,126 @@
+// Each reduction's identity, term, combine and finish, for the GPU and the CPU alike.
+//
+// `T` is a scalar or, on the CPU, a compiler vector, so conditions use `&`, `|` and `?:` alone.
+// The CPU declares `magnitude` for its vectors before it includes this file.
+#pragma once
+#include "common/numbers.h"
+
+template <class T> KS_FN auto lane_of(T vector, int) -> decltype(+vector[0]);
+template <class T> KS_FN T lane_of(T scalar, long);
+template <class T> using Lane = decltype(lane_of(T{}, 0));
+
+struct Add {
+  template <class T> static KS_FN T identity() { return T{}; }
+  template <class T> static KS_FN T term(T x) { return x; }
+  template <class T> static KS_FN T combine(T a, T b) { return a + b; }
+  template <class T> static KS_FN T finish(T total, i64) { return total; }
+};
+
+struct Average : Add {
+  template <class T> static KS_FN T finish(T total, i64 count) { return total / T(count); }
+};
+
+struct Norm1 : Add {
+  template <class T> static KS_FN T term(T x) { return magnitude(x); }
+};
+
+// For an accumulator that has room for the square of any input.
+struct Norm2 : Add {
+  template <class T> static KS_FN T term(T x) { return x * x; }
+  template <class T> static KS_FN T finish(T total, i64) { return square_root(total); }
+};
+
+// Nothing has room for the square of any f64, so its squares are summed in three ranges, each
+// with its own scale (Blue's algorithm).
+template <class T> struct Squares { T small, medium, large; };
+
+struct RangedNorm2 {
+  static constexpr f64 UP = 0x1p600, DOWN = 0x1p-600;
+
+  template <class T> static KS_FN Squares<T> identity() { return {}; }
+
+  template <class T> static KS_FN Squares<T> term(T x) {
+    const auto is_small = magnitude(x) < 0x1p-480, is_large = magnitude(x) > 0x1p480;
+    const T scaled = x * (is_small ? T{} + UP : is_large ? T{} + DOWN : T{} + 1.0);
+    const T square = scaled * scaled;
+    return {is_small ? square : T{}, (is_small | is_large) ? T{} : square, is_large ? square : T{}};
+  }
+
+  template <class T> static KS_FN Squares<T> combine(Squares<T> a, Squares<T> b) {
+    return {a.small + b.small, a.medium + b.medium, a.large + b.large};
+  }
+
+  static KS_FN f64 finish(Squares<f64> sums, i64) {
+    if (sums.large != 0) return square_root(sums.large + sums.medium * DOWN * DOWN) * UP;
+    if (sums.medium != 0) return square_root(sums.medium + sums.small * DOWN * DOWN);
+    return square_root(sums.small) * DOWN;
+  }
+};
+
+struct Multiply : Add {
+  template <class T> static KS_FN T identity() { return T{} + 1; }
+  template <class T> static KS_FN T combine(T a, T b) { return a * b; }
+};
+
+struct MultiplyNonZeros : Multiply {
+  template <class T> static KS_FN T term(T x) { return x == 0 ? identity<T>() : x; }
+};
+
+template <bool LARGEST, bool PROPAGATE_NAN> struct Extreme : Add {
+  // Every value beats the identity or equals it, so the identity's index, 0, is right if it stays.
+  template <class T> static KS_FN T identity() {
+    using S = Lane<T>;
+    if constexpr (is_real<S> && !PROPAGATE_NAN) return T{} + not_a_number<S>();
+    else if constexpr (is_real<S>) return T{} + (LARGEST ? -infinity<S>() : infinity<S>());
+    else if constexpr (S(-1) > 0) return T{} + S(LARGEST ? 0 : -1);
+    else return T{} + S((u64(1) << (8 * sizeof(S) - 1)) - (LARGEST ? 0 : 1));
+  }
+
+  // Strict, so that a tie goes to the first. NaN beats every number, or loses to every number.
+  template <class T> static KS_FN auto beats(T x, T best) {
+    const T number = PROPAGATE_NAN ? best : x;
+    return !(LARGEST ? x <= best : x >= best) & (number == number);
+  }
+
+  template <class T> static KS_FN T combine(T a, T b) { return beats(b, a) ? b : a; }
+};
+
+template <bool PROPAGATE_NAN> using Min = Extreme<false, PROPAGATE_NAN>;
+template <bool PROPAGATE_NAN> using Max = Extreme<true, PROPAGATE_NAN>;
+
+template <bool PROPAGATE_NAN> struct AbsMax : Max<PROPAGATE_NAN> {
+  template <class T> static KS_FN T term(T x) { return magnitude(x); }
+};
+
+struct NoIndex {};
+
+// The reduction of some of a slice's elements. `add` takes them in ascending position; `merge`
+// takes any other part.
+template <class Op, class T, class Index> struct Partial {
+  T value;
+  Index index;
+
+  static KS_FN Partial identity() { return {Op::template identity<T>(), Index{}}; }
+
+  KS_FN void add(T x, Index position) {
+    const T term = Op::term(x);
+    const auto wins = Op::beats(term, value);
+    value = wins ? term : value;
+    index = wins ? position : index;
+  }
+
+  KS_FN void merge(Partial other) {
+    const auto wins =
+        Op::beats(other.value, value) | (!Op::beats(value, other.value) & (other.index < index));
+    value = wins ? other.value : value;
+    index = wins ? other.index : index;
+  }
+};
+
+template <class Op, class T> struct Partial<Op, T, NoIndex> {
+  decltype(Op::template identity<T>()) value;
+
+  static KS_FN Partial identity() { return {Op::template identity<T>()}; }
+  template <class Position> KS_FN void add(T x, Position) { merge({Op::term(x)}); }
+  KS_FN void merge(Partial other) { value = Op::combine(value, other.value); }
+};
