@@ -1,0 +1,93 @@
+"""Values in higher precision, each with the error that a kernel is allowed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelserve._dtypes import DType
+
+Array: TypeAlias = NDArray[Any]
+Axes: TypeAlias = int | Sequence[int]
+Tolerance: TypeAlias = Array | float
+
+
+@dataclass(frozen=True, slots=True)
+class Expected:
+    """An output has this type, and each element is within `tolerance` of `value`."""
+
+    dtype: DType
+    value: Array
+    tolerance: Tolerance = 0.0
+    signed_zeros: bool = False
+    """Whether -0 and +0 count as different."""
+
+
+class Estimate(NamedTuple):
+    """An intermediate result: its true value, and the error allowed so far."""
+
+    value: Array
+    tolerance: Tolerance = 0.0
+
+    @property
+    def is_exact(self) -> bool:
+        return isinstance(self.tolerance, float) and self.tolerance == 0
+
+    def stored(self, dtype: DType, acc: DType) -> Expected:
+        """The result after it is rounded from the accumulator's type to the output's."""
+        if self.is_exact:
+            return Expected(dtype, round_to(self.value, dtype))
+        tolerance = self.tolerance + limits(acc).smallest_subnormal.astype(self.value.dtype)
+        if dtype.itemsize < acc.itemsize:
+            tolerance = tolerance + ulp(np.abs(self.value) + tolerance, dtype) / 2
+        return Expected(dtype, np.asarray(self.value), tolerance)
+
+
+def dtype_of(array: Array) -> DType:
+    return DType(array.dtype.name)
+
+
+def limits(dtype: DType) -> Any:
+    return ml_dtypes.finfo(dtype.numpy)
+
+
+def accumulator(x: Array, acc_dtype: str | None) -> DType:
+    if dtype_of(x) is DType.FLOAT64 or not dtype_of(x).is_float:
+        return DType.FLOAT64
+    return DType(acc_dtype or DType.FLOAT32)
+
+
+def widen(array: Array, acc: DType) -> Array:
+    """A copy in a type that has more digits and more range than the accumulator."""
+    return np.array(array, np.longdouble if acc is DType.FLOAT64 else np.float64)
+
+
+def ascending(axes: Axes, rank: int) -> tuple[int, ...]:
+    return tuple(sorted(axis % rank for axis in ([axes] if isinstance(axes, int) else axes)))
+
+
+def ulp(value: Array, dtype: DType) -> Array:
+    """The distance between neighbouring numbers of `dtype` at each of these wider values."""
+    info = limits(dtype)
+    _, exponent = np.frexp(np.maximum(np.abs(value), float(info.smallest_normal)))
+    return np.asarray(np.ldexp(value.dtype.type(1), exponent - 1 - info.nmant))
+
+
+def round_to(value: Array, dtype: DType) -> Array:
+    """Round wider values to nearest even, once. `astype` may go through float32 on its way."""
+    step = ulp(value, dtype)
+    return overflow(np.rint(value / step) * step, dtype)
+
+
+def overflow(value: Array, dtype: DType) -> Array:
+    return np.where(np.abs(value) > float(limits(dtype).max), value * np.inf, value)
+
+
+def affine(estimate: Estimate, scale: Array | float, shift: Array | float, acc: DType) -> Estimate:
+    """`estimate * scale + shift`, where each term may be rounded up to four times on the way."""
+    product = estimate.value * scale
+    rounding = 2 * float(limits(acc).eps) * (np.abs(product) + np.abs(shift))
+    return Estimate(product + shift, estimate.tolerance * np.abs(scale) + rounding)

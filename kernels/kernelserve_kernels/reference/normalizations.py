@@ -1,0 +1,130 @@
+"""Layernorm, rmsnorm, groupnorm and softmax."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from kernelserve._dtypes import DType
+from kernelserve_kernels.reference.estimates import (
+    Array,
+    Axes,
+    Estimate,
+    Expected,
+    accumulator,
+    affine,
+    ascending,
+    dtype_of,
+    round_to,
+    widen,
+)
+from kernelserve_kernels.reference.functions import Step, chain
+from kernelserve_kernels.reference.reductions import SUM_BOUND
+
+NORM_BOUND = {DType.FLOAT32: 2e-5, DType.FLOAT64: 1e-11}
+"""Times 1 + |result| for a normalized value or a log-softmax; relative for inv_std and softmax."""
+SOFTMAX_FLOOR = 1e-30
+
+
+def layernorm(x: Array, **fields: Any) -> dict[str, Expected]:
+    return _normalize(x, centered=True, **fields)
+
+
+def rmsnorm(x: Array, **fields: Any) -> dict[str, Expected]:
+    return _normalize(x, centered=False, **fields)
+
+
+def groupnorm(x: Array, groups: int, channel_axis: int = 1, **fields: Any) -> dict[str, Expected]:
+    """A layernorm of each sample's group, once the channel axis is split in two."""
+    axis = channel_axis % x.ndim
+    split = (groups, x.shape[axis] // groups)
+    shape = (*x.shape[:axis], *split, *x.shape[axis + 1 :])
+    per_channel = (*[1] * axis, *split, *[1] * (x.ndim - axis - 1))
+    for name, new in {"gamma": per_channel, "beta": per_channel, "residual": shape}.items():
+        if name in fields:
+            fields[name] = fields[name].reshape(new)
+    axes = [other for other in range(1, len(shape)) if other != axis]
+    outputs = layernorm(x.reshape(shape), axes=axes, **fields)
+    for name in outputs.keys() & {"y", "sum"}:
+        whole = outputs[name]
+        tolerance = np.broadcast_to(whole.tolerance, shape).reshape(x.shape)
+        outputs[name] = Expected(whole.dtype, whole.value.reshape(x.shape), tolerance)
+    return outputs
+
+
+def softmax(
+    x: Array,
+    axes: Axes = -1,
+    log: bool = False,
+    post: Sequence[Step] = (),
+    fast: bool = False,
+    out_dtype: str | None = None,
+    acc_dtype: str | None = None,
+) -> dict[str, Expected]:
+    acc, over = accumulator(x, acc_dtype), ascending(axes, x.ndim)
+    shifted = widen(x, acc)
+    shifted -= shifted.max(over, keepdims=True, initial=-np.inf)
+    powers = np.exp(shifted)
+    total = powers.sum(over, keepdims=True)
+    if log:
+        value = shifted - np.log(total)
+        tolerance = NORM_BOUND[acc] * (1 + np.abs(value))
+    else:
+        value = powers / total
+        tolerance = np.where(value > SOFTMAX_FLOOR, NORM_BOUND[acc] * value, SOFTMAX_FLOOR)
+    tolerance[shifted == -np.inf] = 0
+    result = chain(Estimate(value, tolerance), post, fast, acc)
+    return {"y": result.stored(DType(out_dtype or dtype_of(x)), acc)}
+
+
+def _normalize(
+    x: Array,
+    *,
+    centered: bool,
+    gamma: Array | None = None,
+    beta: Array | None = None,
+    axes: Axes = -1,
+    epsilon: float = 1e-5,
+    stats: bool = False,
+    residual: Array | None = None,
+    post: Sequence[Step] = (),
+    fast: bool = False,
+    out_dtype: str | None = None,
+    acc_dtype: str | None = None,
+) -> dict[str, Expected]:
+    dtype, acc, over = dtype_of(x), accumulator(x, acc_dtype), ascending(axes, x.ndim)
+    length = prod(x.shape[axis] for axis in over)
+
+    def average(values: Array) -> Array:
+        return np.asarray(values.sum(over, keepdims=True) / length)
+
+    def per_element(weights: Array | None, default: float) -> Array | float:
+        if weights is None:
+            return default
+        shape = [size if axis in over else 1 for axis, size in enumerate(x.shape)]
+        return widen(weights if weights.ndim == x.ndim else weights.reshape(shape), acc)
+
+    if residual is not None:
+        x = round_to(x.astype(np.float64) + residual.astype(np.float64), dtype)
+    wide = deviations = widen(x, acc)
+    if centered:
+        # Even a wider type rounds a mean that dwarfs the spread, so take away what is left, too.
+        deviations = wide - average(wide)
+        deviations -= average(deviations)
+    inv_std = 1 / np.sqrt(average(np.square(deviations)) + epsilon)
+    normalized = deviations * inv_std
+
+    result = Estimate(normalized, NORM_BOUND[acc] * (1 + np.abs(normalized)))
+    if gamma is not None or beta is not None:
+        result = affine(result, per_element(gamma, 1.0), per_element(beta, 0.0), acc)
+    outputs = {"y": chain(result, post, fast, acc).stored(DType(out_dtype or dtype), acc)}
+    if stats and centered:
+        mean, magnitude = average(wide).squeeze(over), average(np.abs(wide)).squeeze(over)
+        outputs["mean"] = Estimate(mean, SUM_BOUND[acc] * magnitude).stored(acc, acc)
+    if stats:
+        inv_std = inv_std.squeeze(over)
+        outputs["inv_std"] = Estimate(inv_std, NORM_BOUND[acc] * inv_std).stored(acc, acc)
+    if residual is not None:
+        outputs["sum"] = Expected(dtype, x)
+    return outputs
