@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from kernelserve._errors import DeviceError
 from kernelserve_kernels.planners.base import Planner
 
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -16,7 +17,7 @@ Bytes: TypeAlias = NDArray[np.uint8]
 class Compiler(Protocol):
     @property
     def fingerprint(self) -> str:
-        """All that shapes a binary besides its source: version, flags, target and prelude."""
+        """All that shapes a binary besides its source: target (first), version, flags, prelude."""
 
     def compile(self, source: str) -> bytes:
         """Safe to call from several threads. Raises `DeviceError` with the compiler's log."""
@@ -30,6 +31,11 @@ class Memory(Protocol):
 
     @property
     def nbytes(self) -> int: ...
+
+
+def check_range(memory: Memory, offset: int, nbytes: int) -> None:
+    if not 0 <= offset <= offset + nbytes <= memory.nbytes:
+        raise DeviceError(f"{nbytes} bytes at {offset} lie outside a buffer of {memory.nbytes}")
 
 
 class Program(Protocol):

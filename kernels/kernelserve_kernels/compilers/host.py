@@ -1,0 +1,133 @@
+"""The C++ compiler that builds shared libraries for this machine's own processor."""
+
+import hashlib
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from kernelserve._errors import DeviceError
+from kernelserve_kernels.compilers.process import run_compiler, scratch_directory
+
+_NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+_FLAGS = (
+    *("-std=c++17", "-fPIC", "-shared", "-pipe", "-g0", "-fno-exceptions", "-fno-rtti"),
+    # These change no value. Nothing may reorder arithmetic, or assume that it is finite.
+    *("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-ffp-contract=fast"),
+)
+# By the macro that announces it: an instruction set, and the float32 lanes of its vectors.
+_VECTOR_UNITS = {
+    "__AVX512F__": ("avx512", 16),
+    "__AVX2__": ("avx2", 8),
+    "__AVX__": ("avx", 8),
+    "__SSE2__": ("sse2", 4),
+    "__ARM_NEON": ("neon", 4),
+}
+_ADVICE = (
+    "Install g++ or clang++ (on Debian and Ubuntu: apt install g++), set CXX, or install "
+    "kernelserve with its `cpu` extra, which brings a compiler: pip install '.[cpu]'"
+)
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """A working compiler. Its predefined macros tell its version and the processor's features."""
+
+    command: tuple[str, ...]
+    macros: dict[str, str]
+
+    @property
+    def is_clang(self) -> bool:
+        return "__clang__" in self.macros
+
+    @property
+    def version(self) -> str:
+        version = self.macros["__VERSION__"].strip('"')
+        return version if self.is_clang else f"GCC {version}"
+
+    @property
+    def target(self) -> str:
+        return f"{platform.machine()}-{self._vector_unit[0]}"
+
+    @property
+    def lanes(self) -> int:
+        return self._vector_unit[1]
+
+    @property
+    def _vector_unit(self) -> tuple[str, int]:
+        units = (unit for macro, unit in _VECTOR_UNITS.items() if macro in self.macros)
+        return next(units, ("generic", 4))
+
+
+def find_toolchain() -> Toolchain:
+    """`CXX` if it is set, and otherwise the first of the system's compilers and zig that works."""
+    if chosen := os.environ.get("CXX", "").strip():
+        try:
+            return _probe(tuple(shlex.split(chosen)))
+        except (DeviceError, ValueError) as error:
+            raise DeviceError(f"CXX={chosen} is not a working C++ compiler: {error}") from error
+    failures = ""
+    for command in _installed():
+        try:
+            return _probe(command)
+        except DeviceError as error:
+            failures += f"\n{error}"
+    raise DeviceError(f"no C++ compiler was found. {_ADVICE}{failures}")
+
+
+def _installed() -> Iterator[tuple[str, ...]]:
+    for name in ("c++", "g++", "clang++"):
+        if path := shutil.which(name):
+            yield (path,)
+    if (zig := importlib.util.find_spec("ziglang")) and zig.origin:
+        # `zig c++` would first spend minutes on building a standard library that no kernel uses.
+        yield (str(Path(zig.origin).with_name("zig")), "cc")
+
+
+@cache
+def _probe(command: tuple[str, ...]) -> Toolchain:
+    with scratch_directory() as scratch:
+        options = (_NATIVE, "-std=c++17", "-dM", "-E", "-x", "c++", os.devnull)
+        listing = run_compiler(command[0], (*command, *options), "", scratch).decode()
+    definitions = (line.removeprefix("#define ").partition(" ") for line in listing.splitlines())
+    macros = {name: value for name, _, value in definitions}
+    if "__GNUC__" not in macros:
+        raise DeviceError(f"{command[0]} is neither GCC nor Clang")
+    return Toolchain(command, macros)
+
+
+class HostCompiler:
+    """Builds `before + source + after` into a library that needs only libc and libm."""
+
+    def __init__(
+        self,
+        toolchain: Toolchain,
+        flags: Sequence[str] = ("-O2",),
+        *,
+        before: str = "",
+        after: str = "",
+    ) -> None:
+        self._toolchain = toolchain
+        self._flags = (*_FLAGS, *flags)
+        self._before, self._after = before, after
+        details = (toolchain.command[1:], sorted(toolchain.macros.items()), before, after)
+        digest = hashlib.sha256(repr(details).encode()).hexdigest()
+        self.fingerprint = " ".join((toolchain.target, toolchain.version, *self._flags, digest))
+
+    def compile(self, source: str) -> bytes:
+        command = self._toolchain.command
+        libraries = (
+            ("-lm",) if self._toolchain.is_clang else ("-nodefaultlibs", "-lm", "-lc", "-lgcc")
+        )
+        with scratch_directory() as scratch:
+            unit, library = scratch / "kernel.cpp", scratch / "kernel.so"
+            text = f'{self._before}\n#line 1 "kernel.cpp"\n{source}\n{self._after}'
+            unit.write_text(text, encoding="utf-8")
+            options = (_NATIVE, *self._flags, str(unit), "-o", str(library), *libraries)
+            run_compiler(command[0], (*command, *options), "", scratch)
+            return library.read_bytes()

@@ -1,0 +1,59 @@
+"""Run a compiler as a child process, so that its crash or hang is an error here."""
+
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from kernelserve._errors import DeviceError
+
+TIME_LIMIT_S = 300
+_LOG_CHARACTERS = 4000
+_SCRATCH_BYTES = 64 << 20
+
+
+def compile_failed(summary: str, log: str = "") -> DeviceError:
+    log = log.strip()[:_LOG_CHARACTERS]
+    return DeviceError(f"{summary}:\n{log}" if log else summary, code="compile_failed")
+
+
+@contextmanager
+def scratch_directory() -> Iterator[Path]:
+    """A private folder for one compile. It is in memory if the disk is full or read-only."""
+    parent = "/dev/shm"
+    with suppress(OSError):
+        if shutil.disk_usage(tempfile.gettempdir()).free >= _SCRATCH_BYTES:
+            parent = tempfile.gettempdir()
+    try:
+        with tempfile.TemporaryDirectory(prefix="kernelserve-", dir=parent) as directory:
+            yield Path(directory)
+    except OSError as error:
+        raise compile_failed(f"cannot compile in {parent}: {error}") from error
+
+
+def run_compiler(name: str, command: Sequence[str], source: str, scratch: Path) -> bytes:
+    """The standard output of a command that reads the source on its standard input."""
+    try:
+        child = subprocess.run(
+            command,
+            input=source.encode(),
+            capture_output=True,
+            env=os.environ | {"TMPDIR": str(scratch)},
+            timeout=TIME_LIMIT_S,
+            # Ctrl-C reaches a whole process group, and requests in flight still need their kernels.
+            process_group=0,
+        )
+    except OSError as error:
+        raise compile_failed(f"cannot start {name}: {error}") from error
+    except subprocess.TimeoutExpired as error:
+        raise compile_failed(f"{name} did not finish in {TIME_LIMIT_S} s") from error
+    log = child.stderr.decode(errors="replace")
+    if child.returncode < 0:
+        raise compile_failed(f"{name} crashed ({signal.strsignal(-child.returncode)})", log)
+    if child.returncode:
+        raise compile_failed(f"{name} failed", log)
+    return child.stdout

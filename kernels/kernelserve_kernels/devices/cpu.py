@@ -1,0 +1,67 @@
+"""The CPU: a kernel is a C++ function, called once for each task, on all cores."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import cast
+
+from kernelserve_kernels.compilers.host import HostCompiler
+from kernelserve_kernels.descriptor import BUFFER_ALIGNMENT
+from kernelserve_kernels.devices import machine
+from kernelserve_kernels.devices.base import Bytes, Call, Device, Facts, Memory, Program
+from kernelserve_kernels.devices.host import HostDevice
+from kernelserve_kernels.devices.native import Library
+from kernelserve_kernels.planners.cpu import CpuPlanner
+from kernelserve_kernels.pool import view
+
+
+class _Program(Library):
+    def __init__(self, binary: bytes) -> None:
+        super().__init__(binary)
+        self.entry = self.address("kernel")
+
+
+class _Borrowed:
+    """A caller's array, used in place."""
+
+    def __init__(self, data: Bytes) -> None:
+        self._data = data
+        self.address: int = data.ctypes.data
+        self.nbytes = data.nbytes
+
+
+class CpuDevice(HostDevice):
+    def __init__(self, cache_dir: Path | None) -> None:
+        super().__init__(cache_dir)
+        self.facts = Facts(
+            name="cpu",
+            model=machine.processor_model(),
+            target=self._toolchain.target,
+            wave_size=self._toolchain.lanes,
+            compute_units=self._thread_count,
+            cache_bytes=machine.last_level_cache_bytes(),
+            memory_bytes=self._memory_bytes,
+        )
+        self.compiler = HostCompiler(self._toolchain)
+        self.planner = CpuPlanner(self.facts)
+
+    def load(self, binary: bytes) -> Program:
+        return _Program(binary)
+
+    def allocate(self, nbytes: int) -> Memory:
+        return self._pool.take(nbytes)
+
+    def upload(self, data: Bytes, *, borrow: bool = False) -> Memory:
+        if borrow and (borrowed := _Borrowed(data)).address % BUFFER_ALIGNMENT == 0:
+            return borrowed
+        memory = self.allocate(data.nbytes)
+        view(memory)[:] = data
+        return memory
+
+    def run(self, calls: Sequence[Call]) -> float:
+        return self._threads.run(
+            (cast(_Program, call.program).entry, call.blocks, call.arguments) for call in calls
+        )
+
+
+def open_device(number: int, cache_dir: Path | None) -> Device:
+    return CpuDevice(cache_dir)

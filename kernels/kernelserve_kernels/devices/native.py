@@ -1,0 +1,97 @@
+"""Native code in this process: shared libraries loaded from bytes, and the threads that run it."""
+
+import ctypes
+import itertools
+import os
+import struct
+import threading
+import weakref
+from collections.abc import Iterable
+from ctypes import c_char_p, c_double, c_int, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from kernelserve._errors import DeviceError
+from kernelserve_kernels.cache import KernelCache
+from kernelserve_kernels.compilers.host import HostCompiler, Toolchain
+from kernelserve_kernels.plan import Kernel
+
+_STEP = struct.Struct("Pqq")
+
+_serial_numbers = itertools.count()
+_support_libraries: dict[str, "Library"] = {}
+_support_lock = threading.Lock()
+
+
+@cache
+def _dlclose() -> Any:
+    return ctypes.CFUNCTYPE(c_int, c_void_p)(("dlclose", ctypes.CDLL(None)))
+
+
+class Library:
+    """A shared library that never touches a disk, which may be full or mounted `noexec`."""
+
+    def __init__(self, binary: bytes, mode: int = os.RTLD_LOCAL) -> None:
+        # `dlopen` takes a path that it has seen for the library that it loaded then, and descriptor
+        # numbers come round again. So each load spells its path differently.
+        detour = f"{next(_serial_numbers):b}".replace("0", "/").replace("1", "./")
+        try:
+            with open(os.memfd_create("kernelserve"), "wb") as file:
+                file.write(binary)
+                file.flush()
+                self._library = ctypes.CDLL(f"/proc/self/fd/{detour}{file.fileno()}", mode)
+        except OSError as error:
+            raise DeviceError(f"cannot load a compiled kernel: {error}") from error
+        # At exit a daemon thread may still be running the code.
+        weakref.finalize(self, _dlclose(), self._library._handle).atexit = False
+
+    def function(self, name: str, result: Any, *arguments: Any) -> Any:
+        """Calls release the GIL. The function is valid for as long as the library is."""
+        try:
+            return ctypes.CFUNCTYPE(result, *arguments)((name, self._library))
+        except AttributeError as error:
+            raise DeviceError(f"the compiled kernel does not export `{name}`") from error
+
+    def address(self, name: str) -> int:
+        return ctypes.cast(self.function(name, None), c_void_p).value or 0
+
+
+def support_library(path: str, toolchain: Toolchain, cache_dir: Path | None) -> Library:
+    """A part of the runtime that is written in C++. It is loaded once, for good, and globally."""
+    compiler = HostCompiler(toolchain, ("-O2", "-pthread"))
+    if path in _support_libraries and cache_dir is None:
+        return _support_libraries[path]
+    # Even if it is loaded, the next process that uses this cache should not have to compile it.
+    binary, _ = KernelCache(cache_dir, compiler).binary(Kernel.of(path))
+    with _support_lock:
+        if path not in _support_libraries:
+            _support_libraries[path] = Library(binary, os.RTLD_GLOBAL)
+        return _support_libraries[path]
+
+
+class Threads:
+    """The threads of `host/threads.cpp`. The caller of `run` is one of the `count`."""
+
+    def __init__(self, count: int, toolchain: Toolchain, cache_dir: Path | None) -> None:
+        library = support_library("host/threads.cpp", toolchain, cache_dir)
+        self._run = library.function("ks_threads_run", c_double, c_void_p, c_char_p, c_int64)
+        self._stop = library.function("ks_threads_stop", None, c_void_p)
+        self._team = library.function("ks_threads_start", c_void_p, c_int)(count)
+        if not self._team:
+            raise DeviceError(f"cannot start {count} threads: set KERNELSERVE_THREADS to fewer")
+        free = library.function("ks_threads_free", None, c_void_p)
+        weakref.finalize(self, free, self._team).atexit = False
+
+    def run(self, steps: Iterable[tuple[int, int, bytes]]) -> float:
+        """Run (function, tasks, arguments) steps in order, and return the milliseconds taken."""
+        packed = b"".join(
+            _STEP.pack(function, tasks, len(arguments)) + arguments
+            for function, tasks, arguments in steps
+        )
+        milliseconds: float = self._run(self._team, packed, len(packed))
+        return milliseconds
+
+    def stop(self) -> None:
+        """Later steps run on their caller alone."""
+        self._stop(self._team)

@@ -1,0 +1,146 @@
+"""A simulated GPU, which runs the real GPU source on the host and checks it. It is not for speed.
+
+Whatever would be undefined on a GPU is a `DeviceError` here, after which the device still works.
+"""
+
+import ctypes
+import itertools
+import struct
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping, Sequence
+from ctypes import c_char, c_char_p, c_int64, c_void_p
+from pathlib import Path
+from typing import Any, cast
+from weakref import WeakValueDictionary
+
+from kernelserve._errors import DeviceError
+from kernelserve_kernels.compilers.sim import sim_compiler
+from kernelserve_kernels.devices.base import Bytes, Call, Device, Facts, Memory, Program
+from kernelserve_kernels.devices.host import HostDevice
+from kernelserve_kernels.devices.native import Library, support_library
+from kernelserve_kernels.planners.gpu import GpuPlanner
+from kernelserve_kernels.pool import Lease, view
+
+_POISON = 0xFF
+_MAX_THREADS = 1024
+# Keeps an access that runs off one buffer from landing in the next. Being 16 past a multiple of 32,
+# it also gives buffers no more alignment than kernels are promised.
+_MARGIN = 4096 + 16
+
+_serial_numbers = itertools.count(1)
+
+
+class _Launch(ctypes.Structure):
+    """`Launch` of `sim/block.h`."""
+
+    _fields_ = (
+        ("entry", c_void_p),
+        ("touch_shared", c_void_p),
+        ("arguments", c_char_p),
+        ("argument_bytes", c_int64),
+        ("buffers", c_char_p),
+        ("buffer_count", c_int64),
+        ("blocks", c_int64),
+        ("threads", c_int64),
+        ("wave_size", c_int64),
+        ("serial", c_int64),
+        ("has_failed", c_int64),
+        ("message", c_char * 512),
+    )
+
+
+class _Program(Library):
+    def __init__(self, binary: bytes) -> None:
+        super().__init__(binary)
+        self.entry = self.address("ks_sim_entry")
+        self.touch_shared = self.address("ks_sim_touch_shared")
+        self.argument_bytes: int = self.function("ks_sim_argument_bytes", c_int64)()
+
+
+class _Memory:
+    def __init__(self, lease: Lease) -> None:
+        self._lease = lease
+        self.address = lease.address + _MARGIN
+        self.nbytes = lease.nbytes - 2 * _MARGIN
+
+
+class SimDevice(HostDevice):
+    def __init__(self, wave_size: int, cache_dir: Path | None) -> None:
+        super().__init__(cache_dir)
+        scheduler = support_library("sim/scheduler.cpp", self._toolchain, cache_dir)
+        self._run_block = scheduler.address("ks_sim_run_block")
+        self._live: WeakValueDictionary[int, _Memory] = WeakValueDictionary()
+        self.facts = Facts(
+            name=f"sim:{wave_size}",
+            model="simulated GPU, for checking correctness only",
+            target=f"wave{wave_size}",
+            wave_size=wave_size,
+            compute_units=4,
+            cache_bytes=1 << 20,
+            memory_bytes=self._memory_bytes,
+        )
+        self.compiler = sim_compiler(self._toolchain)
+        self.planner = GpuPlanner(self.facts)
+
+    def load(self, binary: bytes) -> Program:
+        return _Program(binary)
+
+    def allocate(self, nbytes: int) -> Memory:
+        memory = _Memory(self._pool.take(nbytes + 2 * _MARGIN))
+        ctypes.memset(memory.address, _POISON, nbytes)
+        self._live[memory.address] = memory
+        return memory
+
+    def upload(self, data: Bytes, *, borrow: bool = False) -> Memory:
+        memory = self.allocate(data.nbytes)
+        view(memory)[:] = data
+        return memory
+
+    def run(self, calls: Sequence[Call]) -> float:
+        return sum((self._simulate(call) for call in calls if call.blocks), 0.0)
+
+    def describe(self) -> Mapping[str, Any]:
+        return {**super().describe(), "note": "for correctness only: its times mean nothing"}
+
+    def _simulate(self, call: Call) -> float:
+        program = cast(_Program, call.program)
+        if len(call.arguments) != program.argument_bytes:
+            raise DeviceError(
+                f"the kernel's Args has {program.argument_bytes} bytes, "
+                f"but the launch has {len(call.arguments)}"
+            )
+        if not (1 <= call.threads <= _MAX_THREADS and 0 < call.blocks * call.threads < 1 << 32):
+            raise DeviceError(f"no GPU can launch {call.blocks} blocks of {call.threads} threads")
+        buffers = self._buffers_named_in(call.arguments)
+        launch = _Launch(
+            entry=program.entry,
+            touch_shared=program.touch_shared,
+            arguments=call.arguments,
+            argument_bytes=len(call.arguments),
+            buffers=b"".join(struct.pack("PN", each.address, each.nbytes) for each in buffers),
+            buffer_count=len(buffers),
+            blocks=call.blocks,
+            threads=call.threads,
+            wave_size=self.facts.wave_size,
+            serial=next(_serial_numbers),
+        )
+        pointer = struct.pack("P", ctypes.addressof(launch))
+        milliseconds = self._threads.run([(self._run_block, call.blocks, pointer)])
+        if launch.has_failed:
+            raise DeviceError(f"{self.facts.name} stopped a kernel: {launch.message.decode()}")
+        return milliseconds
+
+    def _buffers_named_in(self, arguments: bytes) -> list[_Memory]:
+        """A kernel may touch only the live buffers that its arguments point into."""
+        words = sorted(memoryview(arguments)[: len(arguments) // 8 * 8].cast("Q"))
+        return [
+            memory
+            for reference in self._live.valuerefs()
+            if (memory := reference())
+            and bisect_left(words, memory.address)
+            < bisect_right(words, memory.address + memory.nbytes)
+        ]
+
+
+def open_device(number: int, cache_dir: Path | None) -> Device:
+    return SimDevice(number, cache_dir)

@@ -1,0 +1,95 @@
+// The checks that the compiler's sanitizers call before each of a kernel's memory accesses.
+#pragma once
+#include <string.h>
+#include "sim/block.h"
+
+static const char* name_of(bool is_write) { return is_write ? "write" : "read"; }
+
+static void check_race(Address offset, Address size, bool is_write) {
+  const unsigned short self = block->current + 1;
+  for (Touches* byte = block->touches + offset; size--; ++byte) {
+    const bool after_write = byte->writer && byte->writer != self;
+    if (after_write || (is_write && byte->reader && byte->reader != self))
+      fail("race in shared memory: a %s of byte %ld follows another thread's %s with no barrier",
+           name_of(is_write), byte - block->touches, name_of(after_write));
+    if (is_write) byte->writer = self;
+    else byte->reader = !byte->reader || byte->reader == self ? self : Touches::SEVERAL;
+  }
+}
+
+[[noreturn]] static void fail_outside(Address address, Address size, bool is_write) {
+  const auto distance = [&](Range range) {
+    if (address < range.start) return range.start - address;
+    return address - range.start < range.bytes ? 0 : address - range.start - range.bytes;
+  };
+  Range nearest = block->shared;
+  const char* what = "shared memory";
+  for (i64 at = 0; at < block->launch->buffer_count; ++at)
+    if (distance(block->launch->buffers[at]) < distance(nearest))
+      nearest = block->launch->buffers[at], what = "a buffer";
+  fail("out-of-bounds %s of %lu bytes at offset %ld of %s of %lu bytes", name_of(is_write), size,
+       long(address - nearest.start), what, nearest.bytes);
+}
+
+__attribute__((noinline)) static void check_slowly(Address address, Address size, bool is_write) {
+  const Launch& launch = *block->launch;
+  for (i64 at = 0; at < launch.buffer_count; ++at)
+    if (launch.buffers[at].holds(address, size)) {
+      block->recent[is_write] = launch.buffers[at];
+      return;
+    }
+  if (block->shared.holds(address, size))
+    return check_race(address - block->shared.start, size, is_write);
+  if (!is_write && (launch.arguments.holds(address, size) || block->constants.holds(address, size)))
+    return;
+  if (size) fail_outside(address, size, is_write);
+}
+
+static inline void check(Address address, Address size, bool is_write) {
+  if (!block->stack.holds(address, size) && !block->recent[is_write].holds(address, size))
+    check_slowly(address, size, is_write);
+}
+
+// The start of what the sanitizer knows about a misaligned access.
+struct Mismatch {
+  const char* file;
+  unsigned line, column;
+  const void* type;
+  unsigned char log2_alignment;
+};
+
+#define SIZED_CHECKS(SIZE)                                                            \
+  void __asan_load##SIZE##_noabort(Address address) { check(address, SIZE, false); } \
+  void __asan_store##SIZE##_noabort(Address address) { check(address, SIZE, true); }
+
+extern "C" {
+SIZED_CHECKS(1) SIZED_CHECKS(2) SIZED_CHECKS(4) SIZED_CHECKS(8) SIZED_CHECKS(16)
+void __asan_loadN_noabort(Address address, Address size) { check(address, size, false); }
+void __asan_storeN_noabort(Address address, Address size) { check(address, size, true); }
+void __asan_handle_no_return() {}
+
+void* __wrap_memmove(void* to, const void* from, Address size) {
+  check(Address(from), size, false);
+  check(Address(to), size, true);
+  return memmove(to, from, size);
+}
+
+void* __wrap_memcpy(void* to, const void* from, Address size) {
+  return __wrap_memmove(to, from, size);
+}
+
+void* __wrap_memset(void* to, int byte, Address size) {
+  check(Address(to), size, true);
+  return memset(to, byte, size);
+}
+
+void __ubsan_handle_type_mismatch_v1_abort(const Mismatch* mismatch, Address address) {
+  const Address alignment = Address(1) << mismatch->log2_alignment;
+  fail("misaligned access on line %u: the address is %lu past a multiple of %lu", mismatch->line,
+       address % alignment, alignment);
+}
+
+void __ubsan_handle_divrem_overflow_abort(const Mismatch* where) {
+  fail("integer division by zero on line %u", where->line);
+}
+}
