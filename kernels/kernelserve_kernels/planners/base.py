@@ -5,10 +5,11 @@ from typing import Any, Protocol
 
 from kernelserve._instances import LayernormInstance
 from kernelserve_kernels.plan import Plan
+from kernelserve_kernels.planners.elementwise import Elementwise
 from kernelserve_kernels.problems import Normalization, Reduction
 
 
-class Planner(Protocol):
+class Planner(Elementwise, Protocol):
     """Pure functions of a problem and a device's facts.
 
     The planning methods add launches to `plan`, and return the name of the instance that they

@@ -26,6 +26,11 @@ class Reducer(NamedTuple):
     acc: str
     total: str
 
+    @property
+    def value_bytes(self) -> int:
+        """The size of a `Partial` of `acc`, without its index."""
+        return int(self.acc[1:]) // 8 * (3 if self.op == "RangedNorm2" else 1)
+
 
 def reducer(problem: Reduction) -> Reducer:
     op, dtype = problem.op, problem.x.dtype

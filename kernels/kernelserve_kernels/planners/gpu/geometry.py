@@ -1,0 +1,93 @@
+"""Layouts, vector sizes and grids: the Python side of `gpu/layout.h`."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from math import gcd, prod
+from typing import Self
+
+from kernelserve._errors import LimitExceeded
+from kernelserve_kernels.descriptor import Axis, Descriptor, merge_axes
+from kernelserve_kernels.plan import Arguments, Kernel, Plan
+
+VECTOR_BYTES = 16
+BLOCK = 256
+_ANY_STEP = "ANY_STEP"
+_MAX_GRID_THREADS = 2**32 - 1  # HIP's limit
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def ceil_power_of_two(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def clamp(value: int, low: int, high: int) -> int:
+    return max(low, min(value, high))
+
+
+def divisor(value: int) -> Arguments:
+    """The fields of a `Divisor` (Granlund and Montgomery), with the multiplier as an i64."""
+    shift = (value - 1).bit_length()
+    return value, (1 << 63 + shift) // value + 1 - (1 << 64), shift
+
+
+def launch(plan: Plan, kernel: Kernel, arguments: Arguments, blocks: int, threads: int) -> None:
+    if blocks * threads > _MAX_GRID_THREADS:
+        raise LimitExceeded(
+            f"this problem needs {blocks * threads} threads with this instance, "
+            f"and a GPU launches at most {_MAX_GRID_THREADS}"
+        )
+    plan.launch(kernel, arguments, blocks, threads)
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """One operand's way through some axes, as (length, stride), outermost first."""
+
+    axes: tuple[tuple[int, int], ...]
+
+    @classmethod
+    def of(cls, axes: Iterable[tuple[int, int]]) -> Self:
+        merged = merge_axes(Axis(length, (stride,)) for length, stride in axes)
+        return cls(tuple((length, stride) for length, (stride,) in merged) or ((1, 0),))
+
+    @classmethod
+    def split(cls, tensor: Descriptor, reduced: Collection[int]) -> tuple[Self, Self]:
+        """The layouts of the kept and of the reduced axes."""
+        axes = list(enumerate(zip(tensor.shape, tensor.strides, strict=True)))
+        return (
+            cls.of(axis for at, axis in axes if at not in reduced),
+            cls.of(axis for at, axis in axes if at in reduced),
+        )
+
+    @property
+    def size(self) -> int:
+        return prod(length for length, _ in self.axes)
+
+    @property
+    def run(self) -> int:
+        """The innermost axis's length."""
+        return self.axes[-1][0]
+
+    @property
+    def step(self) -> int:
+        """The innermost axis's stride."""
+        return self.axes[-1][1]
+
+    def cpp_type(self, *known_steps: int) -> str:
+        """The step is compiled in if it is one of `known_steps`."""
+        return f"Layout<{len(self.axes)}, {self.step if self.step in known_steps else _ANY_STEP}>"
+
+    @property
+    def words(self) -> Arguments:
+        inner = [(stride, divisor(length)) for length, stride in reversed(self.axes[1:])]
+        return *inner, self.axes[0][1]
+
+    def vector_size(self, limit: int, across: "Layout", offset: int) -> int:
+        """The longest vector along this layout that is always whole and aligned."""
+        if self.step != 1:
+            return 1
+        outer_strides = (stride for _, stride in self.axes[:-1] + across.axes)
+        return gcd(limit, self.run, offset, *outer_strides)

@@ -1,0 +1,136 @@
+"""Launches for a normalization: whole rows, rows shared by blocks, or two passes."""
+
+from math import gcd
+
+from kernelserve._dtypes import DType
+from kernelserve_kernels.descriptor import Descriptor
+from kernelserve_kernels.devices.base import Facts
+from kernelserve_kernels.plan import Arguments, Kernel, Parameter, Plan
+from kernelserve_kernels.planners.gpu.geometry import BLOCK, Layout, ceil_div, divisor, launch
+from kernelserve_kernels.planners.gpu.tiles import ALONG_K, ALONG_M, Tile
+from kernelserve_kernels.problems import Norm, Normalization
+from kernelserve_kernels.source import cpp_type
+
+_MAX_COOPERATING_BLOCKS = 128
+
+# The sizes of a norm's `Summary` and `Transform`, in accumulators.
+_STATE_SIZES = {
+    Norm.LAYER: (3, 5),
+    Norm.RMS: (1, 5),
+    Norm.SOFTMAX: (2, 2),
+    Norm.LOG_SOFTMAX: (2, 2),
+}
+
+
+class NormalizationLaunches:
+    def __init__(self, plan: Plan, facts: Facts, problem: Normalization, tile: Tile) -> None:
+        self._plan, self._facts, self._problem, self._tile = plan, facts, problem, tile
+        self._rows = problem.x.size // problem.length
+        self._row_tiles = ceil_div(self._rows, tile.rows)
+        self._parts = ceil_div(problem.length, tile.length)
+
+    def add(self) -> None:
+        tile = self._tile
+        # Blocks that wait for each other must fit on the device together.
+        most_parts = min(_MAX_COOPERATING_BLOCKS, tile.block, 2 * self._facts.compute_units)
+        if self._parts == 1:
+            self._launch_tiles("whole")
+        elif tile.rows == 1 and self._parts <= most_parts and not tile.split:
+            self._cooperate()
+        else:
+            self._take_two_passes()
+
+    def _cooperate(self) -> None:
+        board = self._allocate_summaries()
+        words = board.nbytes // DType.INT32.itemsize
+        clear = Kernel.of("gpu/norm/clear.hip", BLOCK=BLOCK)
+        launch(self._plan, clear, (board, words), ceil_div(words, BLOCK), BLOCK)
+        self._launch_tiles(
+            "cooperative", divisor(self._parts), board, MAX_PARTS=_MAX_COOPERATING_BLOCKS
+        )
+
+    def _take_two_passes(self) -> None:
+        problem = self._problem
+        summaries = self._allocate_summaries()
+        transform_size = _STATE_SIZES[problem.norm][1]
+        transforms = self._plan.allocate("transforms", problem.acc, (self._rows, transform_size))
+        grid = (divisor(self._row_tiles), self._parts)
+
+        self._launch_tiles("parts", grid, summaries, None)
+        team = 8 if self._parts <= 32 else BLOCK
+        parameters, arguments = self._describe(vectorised=False)
+        merge = Kernel.of("gpu/norm/merge.hip", BLOCK=BLOCK, TEAM=team, **parameters)
+        arguments = (arguments, self._parts, self._tile.length, summaries, transforms)
+        launch(self._plan, merge, arguments, ceil_div(self._rows, BLOCK // team), BLOCK)
+        self._launch_tiles("parts", grid, None, transforms)
+
+    def _allocate_summaries(self) -> Descriptor:
+        shape = (self._rows, self._parts, _STATE_SIZES[self._problem.norm][0])
+        return self._plan.allocate("summaries", self._problem.acc, shape)
+
+    def _launch_tiles(self, name: str, *more: Arguments, **more_parameters: Parameter) -> None:
+        tile = self._tile
+        parameters, arguments = self._describe(vectorised=True)
+        kernel = Kernel.of(
+            f"gpu/norm/{name}.hip",
+            BLOCK=tile.block,
+            M_CLUSTER=tile.m_cluster,
+            K_CLUSTER=tile.k_cluster,
+            M_SLICE=tile.m_slice,
+            K_SLICE=tile.k_slice,
+            M_RUN=tile.run(ALONG_M),
+            K_RUN=tile.run(ALONG_K),
+            VECTOR_DIM=tile.dim,
+            **parameters,
+            **more_parameters,
+        )
+        launch(self._plan, kernel, (arguments, more), self._row_tiles * self._parts, tile.block)
+
+    def _describe(self, *, vectorised: bool) -> tuple[dict[str, Parameter], Arguments]:
+        """The parameters of `problem.h`, and the fields of its `Problem`."""
+        problem, tile = self._problem, self._tile
+        operands = {
+            "X": (problem.x, tile.dim, tile.x_vector),
+            "Residual": (problem.residual, tile.dim, tile.x_vector),
+            "Sum": (problem.sum, tile.dim, tile.y_vector),
+            "Gamma": (problem.gamma, tile.gamma_dim, tile.gamma_vector),
+            "Beta": (problem.beta, tile.beta_dim, tile.beta_vector),
+            "Y": (problem.y, tile.dim, tile.y_vector),
+        }
+        parameters: dict[str, Parameter] = {
+            "WAVE": self._facts.wave_size,
+            "Acc": problem.acc,
+            "Norm": f"{problem.norm}<Acc>",
+            "Post": problem.post.cpp_type,
+        }
+        fields: list[Arguments] = []
+        for name, (tensor, dim, size) in operands.items():
+            parameters[name], words = _operand(
+                tensor, problem.axes, dim, size if vectorised else 1, name in ("Gamma", "Beta")
+            )
+            fields.append(words)
+        epsilon = float(problem.epsilon)
+        sizes = (self._rows, problem.length, 1 / problem.length)
+        statistics = (problem.mean, problem.inv_std)
+        return parameters, (fields, statistics, sizes, epsilon, epsilon**0.5, problem.post.words)
+
+
+def _operand(
+    tensor: Descriptor | None, reduced: tuple[int, ...], dim: int, limit: int, broadcasts: bool
+) -> tuple[str, Arguments]:
+    """An `Operand`'s type and fields. Only one that usually `broadcasts` is compiled for it."""
+    if tensor is None:
+        return "Absent", (None, 0, 0)
+    rows, columns = Layout.split(tensor, reduced)
+    along, across = (columns, rows) if dim == ALONG_K else (rows, columns)
+    if broadcasts and along.step == 0:
+        size = gcd(limit, along.run)
+    else:
+        size = along.vector_size(limit, across, tensor.offset)
+    zero = (0,) if broadcasts else ()
+    row_steps = zero if dim == ALONG_K else (1, *zero)
+    layouts = f"{rows.cpp_type(*row_steps)}, {columns.cpp_type(1, *zero)}"
+    return (
+        f"Operand<{cpp_type(tensor.dtype)}, {layouts}, {dim}, {size}>",
+        (tensor, rows.words, columns.words),
+    )

@@ -1,0 +1,142 @@
+"""Launches for a reduction: one pass along rows or down columns, and one over partials if split."""
+
+from kernelserve._dtypes import DType
+from kernelserve_kernels.descriptor import Descriptor
+from kernelserve_kernels.devices.base import Facts
+from kernelserve_kernels.plan import Arguments, Kernel, Parameter, Plan
+from kernelserve_kernels.planners.gpu.geometry import BLOCK, Layout, ceil_div, divisor, launch
+from kernelserve_kernels.planners.gpu.schedules import ColumnSchedule, RowSchedule, Schedule
+from kernelserve_kernels.planners.gpu.traversals import ColumnTraversal, RowTraversal
+from kernelserve_kernels.planners.reducers import output_arguments, output_parameters, reducer
+from kernelserve_kernels.problems import Reduction
+
+# A slice is split further than its instance asks where a thread would otherwise pass these, which
+# bound the rounding error, and keep a block's sum of bytes within an i32.
+_MAX_COLUMN_TERMS = 128
+_MAX_ROW_STEPS = 64
+_MAX_ROW_TERMS = 4096
+
+
+class ReductionLaunches:
+    def __init__(self, plan: Plan, facts: Facts, problem: Reduction) -> None:
+        self._plan, self._facts, self._problem = plan, facts, problem
+        self._reducer = reducer(problem)
+        # Threads past a slice's end count positions too, so an i32 needs room to spare.
+        is_narrow = problem.indices is None or problem.length < 2**30
+        self._position = DType.INT32 if is_narrow else DType.INT64
+
+    def add(self, schedule: Schedule) -> None:
+        if isinstance(schedule, RowSchedule):
+            partials = self._reduce_rows(schedule, RowTraversal.of(self._problem))
+        else:
+            partials = self._reduce_columns(schedule, ColumnTraversal.of(self._problem))
+        if partials is not None:
+            self._combine(partials)
+
+    def _reduce_rows(self, schedule: RowSchedule, rows: RowTraversal) -> Descriptor | None:
+        vector = schedule.vector(rows)
+        most_steps = min(_MAX_ROW_STEPS, _MAX_ROW_TERMS // (vector * schedule.unroll))
+        parts, part_steps = _divide(schedule.steps(rows), schedule.parts, most_steps)
+        partials = self._allocate_partials(parts)
+        kernel = self._first_pass(
+            "rows",
+            schedule.block,
+            Kept=rows.kept.cpp_type(),
+            Reduced=rows.reduced.cpp_type(1),
+            TEAM=schedule.team,
+            ROWS=schedule.rows,
+            UNROLL=schedule.unroll,
+            VECTOR=vector,
+            PEEL=vector > rows.vector,
+            SPLIT=parts > 1,
+            LOOP=parts > 1 or part_steps > 1,
+        )
+        arguments = (
+            self._input_and_output(rows.kept, rows.reduced),
+            (
+                rows.kept.size,
+                divisor(parts),
+                part_steps * schedule.team * schedule.unroll,
+                partials,
+            ),
+        )
+        launch(self._plan, kernel, arguments, schedule.groups(rows) * parts, schedule.block)
+        return partials
+
+    def _reduce_columns(
+        self, schedule: ColumnSchedule, columns: ColumnTraversal
+    ) -> Descriptor | None:
+        most_steps = _MAX_COLUMN_TERMS // schedule.unroll
+        parts, part_steps = _divide(schedule.steps(columns), schedule.parts, most_steps)
+        partials = self._allocate_partials(parts * columns.interleave)
+        kept, slices, members = columns.kept, columns.slices, columns.members
+        kernel = self._first_pass(
+            "columns",
+            BLOCK,
+            Kept=kept.cpp_type(1),
+            Reduced=columns.reduced.cpp_type(),
+            Slices=slices.cpp_type(1),
+            Members=members.cpp_type(0),
+            DEPTH=schedule.depth,
+            UNROLL=schedule.unroll,
+            VECTOR=columns.vector,
+            SPLIT=partials is not None,
+            RAGGED=columns.is_ragged,
+            PACKED_OUTPUT=slices.axes == ((kept.size, 1),),
+        )
+        tiles = schedule.groups(columns)
+        arguments = (
+            self._input_and_output(kept, columns.reduced),
+            (slices.words, members.words, kept.size, columns.reduced.size, columns.interleave),
+            (divisor(tiles), parts, part_steps * schedule.depth * schedule.unroll, partials),
+        )
+        launch(self._plan, kernel, arguments, tiles * parts, BLOCK)
+        return partials
+
+    def _combine(self, partials: Descriptor) -> None:
+        slices, parts, _ = partials.shape
+        team = next((team for team in (4, 32, 256) if parts <= 8 * team), 1024)
+        block = max(team, BLOCK)
+        kernel = self._kernel("combine", block, TEAM=team, Total=self._reducer.total)
+        arguments = (output_arguments(self._problem), slices, parts, partials)
+        launch(self._plan, kernel, arguments, ceil_div(slices, block // team), block)
+
+    def _allocate_partials(self, parts: int) -> Descriptor | None:
+        if parts == 1:
+            return None
+        state_bytes = self._reducer.value_bytes
+        if self._problem.indices is not None:
+            state_bytes = 2 * max(state_bytes, self._position.itemsize)
+        shape = (self._problem.y.size, parts, state_bytes)
+        return self._plan.allocate("partials", DType.UINT8, shape)
+
+    def _first_pass(self, name: str, block: int, **parameters: Parameter) -> Kernel:
+        problem = self._problem
+        value = problem.acc if problem.pre.steps else self._reducer.acc
+        return self._kernel(
+            name, block, X=problem.x.dtype, Pre=problem.pre.cpp_type, Value=value, **parameters
+        )
+
+    def _kernel(self, name: str, block: int, **parameters: Parameter) -> Kernel:
+        return Kernel.of(
+            f"gpu/reduce/{name}.hip",
+            WAVE=self._facts.wave_size,
+            BLOCK=block,
+            Op=self._reducer.op,
+            Acc=self._reducer.acc,
+            Position=self._position,
+            INDEXED=self._problem.indices is not None,
+            **output_parameters(self._problem),
+            **parameters,
+        )
+
+    def _input_and_output(self, kept: Layout, reduced: Layout) -> Arguments:
+        problem = self._problem
+        return problem.x, kept.words, reduced.words, problem.pre.words, output_arguments(problem)
+
+
+def _divide(steps: int, wanted_parts: int, most_steps: int) -> tuple[int, int]:
+    """The number of parts, none of them empty, and the steps in each."""
+    steps = max(steps, 1)
+    part_steps = min(ceil_div(steps, wanted_parts), most_steps)
+    return ceil_div(steps, part_steps), part_steps

@@ -1,0 +1,182 @@
+"""The instances of the reduction kernels: their names, and which suits a problem."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TypeAlias, TypeVar
+
+from kernelserve._errors import InvalidRequest, brief
+from kernelserve_kernels.devices.base import Facts
+from kernelserve_kernels.planners.gpu.geometry import (
+    BLOCK,
+    VECTOR_BYTES,
+    ceil_div,
+    ceil_power_of_two,
+    clamp,
+)
+from kernelserve_kernels.planners.gpu.traversals import ColumnTraversal, RowTraversal
+from kernelserve_kernels.problems import Reduction
+
+_MAX_LOADS = 16
+_BLOCKS_PER_UNIT = 16
+
+
+@dataclass(frozen=True, slots=True)
+class RowSchedule:
+    """`team` threads share a slice, or one of `parts` of it. Each loads `unroll` vectors at a time
+    from each of `rows` slices."""
+
+    team: int
+    unroll: int
+    rows: int
+    parts: int = 1
+
+    @property
+    def block(self) -> int:
+        return max(self.team, BLOCK)
+
+    @property
+    def name(self) -> str:
+        kind = "threadwise" if self.team == 1 else f"blockwise_t{self.team}"
+        return f"{_split_prefix(self.parts)}{kind}_u{self.unroll}_r{self.rows}"
+
+    def vector(self, traversal: RowTraversal) -> int:
+        """Peeling takes a thread for each element of a vector."""
+        peeled = traversal.peeled_vector
+        return peeled if self.team >= peeled else traversal.vector
+
+    def groups(self, traversal: RowTraversal) -> int:
+        return ceil_div(traversal.kept.size, self.rows * self.block // self.team)
+
+    def steps(self, traversal: RowTraversal) -> int:
+        return ceil_div(traversal.reduced.size // self.vector(traversal), self.team * self.unroll)
+
+
+@dataclass(frozen=True, slots=True)
+class ColumnSchedule:
+    """`depth` threads share a vector of columns, or one of `parts` of their rows. Each loads
+    `unroll` rows at a time."""
+
+    depth: int
+    unroll: int
+    parts: int = 1
+
+    @property
+    def name(self) -> str:
+        return f"{_split_prefix(self.parts)}column_d{self.depth}_u{self.unroll}"
+
+    def groups(self, traversal: ColumnTraversal) -> int:
+        return ceil_div(traversal.kept.size // traversal.vector, BLOCK // self.depth)
+
+    def steps(self, traversal: ColumnTraversal) -> int:
+        return ceil_div(traversal.reduced.size, self.depth * self.unroll)
+
+
+Schedule: TypeAlias = RowSchedule | ColumnSchedule
+_S = TypeVar("_S", RowSchedule, ColumnSchedule)
+
+_LOADS = "1|2|4|8|16"
+_DEPTH = f"{_LOADS}|32|64|128|256"
+_NAME = re.compile(
+    "(?:split_(?P<parts>[1-9][0-9]{0,8})_)?(?:"
+    f"(?:threadwise|blockwise_t(?P<team>{_DEPTH}|512|1024))_u(?P<unroll>{_LOADS})_r(?P<rows>{_LOADS})"
+    f"|column_d(?P<depth>{_DEPTH})_u(?P<column_unroll>{_LOADS}))"
+)
+
+LISTED_SCHEDULES: tuple[Schedule, ...] = (
+    RowSchedule(1, 1, 4),
+    RowSchedule(1, 4, 1),
+    RowSchedule(8, 2, 2),
+    RowSchedule(64, 4, 1),
+    RowSchedule(256, 4, 1),
+    RowSchedule(1024, 2, 1),
+    ColumnSchedule(1, 4),
+    ColumnSchedule(8, 4),
+    ColumnSchedule(64, 4),
+    RowSchedule(256, 4, 1, parts=16),
+    RowSchedule(256, 4, 1, parts=1024),
+    ColumnSchedule(8, 4, parts=16),
+    ColumnSchedule(8, 4, parts=256),
+)
+
+
+def pinned_schedule(name: str) -> Schedule:
+    match = _NAME.fullmatch(name)
+    if match is not None:
+        sizes = {key: int(size) for key, size in match.groupdict("1").items()}
+        if match["depth"]:
+            return ColumnSchedule(sizes["depth"], sizes["column_unroll"], sizes["parts"])
+        if sizes["unroll"] * sizes["rows"] <= _MAX_LOADS:
+            return RowSchedule(sizes["team"], sizes["unroll"], sizes["rows"], sizes["parts"])
+    raise InvalidRequest(
+        f"instance {brief(name)} is not a reduction instance of this device, such as "
+        f"{LISTED_SCHEDULES[0].name!r}; GET /v1/instances lists them",
+        field="instance",
+    )
+
+
+def default_schedule(problem: Reduction, facts: Facts) -> Schedule:
+    return next(candidate_schedules(problem, facts))
+
+
+def candidate_schedules(problem: Reduction, facts: Facts) -> Iterator[Schedule]:
+    """The default first, and with repeats."""
+    columns = ColumnTraversal.of(problem)
+    if columns.is_natural:
+        yield from _column_schedules(problem, columns, facts)
+    else:
+        yield from _row_schedules(problem, RowTraversal.of(problem), facts)
+
+
+def _row_schedules(problem: Reduction, rows: RowTraversal, facts: Facts) -> Iterator[RowSchedule]:
+    vector = rows.peeled_vector
+    vectors = max(problem.length // vector, 1)
+    loads = _loads_in_flight(problem, vector)
+    smallest_team = vector if vector > rows.vector else 1
+    team = clamp(ceil_power_of_two(ceil_div(vectors, 4)), smallest_team, BLOCK)
+
+    def schedule(team: int, loads: int, blocks_per_unit: int) -> RowSchedule:
+        unroll = min(loads, ceil_power_of_two(ceil_div(vectors, team)))
+        whole = RowSchedule(team, unroll, min(loads // unroll, 4))
+        blocks = blocks_per_unit * facts.compute_units
+        return _split(whole, whole.groups(rows), whole.steps(rows), blocks)
+
+    yield schedule(team, loads, _BLOCKS_PER_UNIT)
+    for other_team in (team // 8, team // 4, team // 2, team, team * 2):
+        for other_loads in (loads // 2, loads, min(loads * 2, _MAX_LOADS)):
+            if other_team >= smallest_team:
+                yield schedule(other_team, other_loads, _BLOCKS_PER_UNIT)
+    yield from (schedule(team, loads, blocks) for blocks in (4, 8, 32, 64))
+
+
+def _column_schedules(
+    problem: Reduction, columns: ColumnTraversal, facts: Facts
+) -> Iterator[ColumnSchedule]:
+    loads = min(_loads_in_flight(problem, columns.vector), ceil_power_of_two(columns.reduced.size))
+    width = min(ceil_power_of_two(columns.kept.run // columns.vector), 32)
+    depth = min(BLOCK // width, ceil_power_of_two(ceil_div(columns.reduced.size, 4 * loads)))
+
+    def schedule(depth: int, loads: int, blocks_per_unit: int) -> ColumnSchedule:
+        whole = ColumnSchedule(clamp(depth, 1, BLOCK), clamp(loads, 1, _MAX_LOADS))
+        blocks = blocks_per_unit * facts.compute_units
+        return _split(whole, whole.groups(columns), whole.steps(columns), blocks)
+
+    yield schedule(depth, loads, _BLOCKS_PER_UNIT)
+    for other_depth in (depth // 4, depth, depth * 2, depth * 4):
+        for other_loads in (loads, loads * 2):
+            yield from (schedule(other_depth, other_loads, blocks) for blocks in (4, 8, 16, 32))
+
+
+def _loads_in_flight(problem: Reduction, vector: int) -> int:
+    """About 64 bytes a thread cover the latency of memory."""
+    return min(4 * VECTOR_BYTES // (vector * problem.x.dtype.itemsize), _MAX_LOADS)
+
+
+def _split(schedule: _S, groups: int, steps: int, wanted_blocks: int) -> _S:
+    """Into enough parts to fill the device, each long enough to be worth a second pass."""
+    parts = min(wanted_blocks // groups, steps // 4)
+    return replace(schedule, parts=parts) if parts > 1 else schedule
+
+
+def _split_prefix(parts: int) -> str:
+    return f"split_{parts}_" if parts > 1 else ""

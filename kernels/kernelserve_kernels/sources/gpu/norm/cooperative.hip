@@ -1,0 +1,76 @@
+// Normalizes a row that is spread over the registers of several blocks: one read and one write.
+//
+// Each block posts its part's summary on a board in device memory, and waits for the others'.
+// Nothing promises that they run at the same time, so a block that has waited long enough measures
+// the missing parts itself. That gives the same bits, and cannot deadlock.
+// Parameters: MAX_PARTS, which is at most BLOCK.
+#include "gpu/norm/rescale.h"
+#include "gpu/norm/tile.h"
+
+// Each word is written and read whole, and says by itself whether it is there: no fence is needed.
+struct Notice {
+  using Word = Choose<sizeof(Acc) == 4, u32, u64>;
+  static constexpr int WORDS = sizeof(Summary) / sizeof(Word);
+  static constexpr Word BLANK = ~Word(0);  // a NaN, which `clear.hip` writes
+  volatile Word words[WORDS];
+
+  KS_FN void post(Summary summary) {
+    const auto bits = bit_cast<Array<Word, WORDS>>(summary);
+    KS_UNROLL for (int i = 0; i < WORDS; ++i) words[i] = smaller(bits[i], BLANK - 1);
+  }
+
+  KS_FN bool await(Summary& summary, int polls) const {
+    Array<Word, WORDS> bits;
+    bool posted;
+    KS_ROLLED do {
+      KS_UNROLL for (int i = 0; i < WORDS; ++i) bits[i] = words[i];
+      posted = true;
+      KS_UNROLL for (int i = 0; i < WORDS; ++i) posted &= bits[i] != BLANK;
+    } while (!posted && --polls > 0);
+    summary = bit_cast<Summary>(bits);
+    return posted;
+  }
+};
+
+struct Args {
+  Problem problem;
+  Divisor parts;
+  Notice* board;
+};
+
+// A poll is a round trip to memory, so this is some hundreds of microseconds.
+constexpr int PATIENCE = 512;
+
+extern "C" __global__ void __launch_bounds__(BLOCK) kernel(Args args) {
+  __shared__ Summary summaries[MAX_PARTS];
+  const Problem& problem = args.problem;
+  const int parts = int(args.parts.value), watched = threadIdx.x;
+  const i64 row = args.parts.quotient(blockIdx.x);
+  const int own = int(blockIdx.x - row * parts);
+  Notice* notices = args.board + row * parts;
+
+  for (int part = own, polls = PATIENCE;; polls = 1) {
+    Tile tile(problem, row, part);
+    const Summary summary =
+        Norm::summarize(tile, 1 / part_count(problem.length, part, TILE_LENGTH))[0];
+    if (watched == part) notices[part].post(summary);
+    const bool missing = watched < parts && !notices[watched].await(summaries[watched], polls);
+
+    if (__syncthreads_or(missing)) {
+      Array<int, 1> first_missing{missing ? watched : parts};
+      Cluster::reduce(first_missing, [](int a, int b) { return smaller(a, b); });
+      part = first_missing[0];
+    } else if (part != own) {
+      part = own;
+    } else {
+      Array<Transform, 1> transform;
+      const bool usable = problem.prepare(
+          merge_parts<Team<WAVE, 1>>(problem, summaries, parts, TILE_LENGTH), transform[0]);
+      if (!usable) break;
+      if (own == 0 && threadIdx.x == 0) problem.write_statistics(row, transform[0]);
+      tile.write(transform);
+      return;
+    }
+  }
+  if (own == 0) rescale_row<Cluster>(problem, row, true);
+}

@@ -1,0 +1,62 @@
+// The arguments that every normalization kernel takes, and what they mean for a single element.
+// Parameters: Norm, Acc, Post, and the operands X, Residual, Sum, Gamma, Beta and Y.
+#pragma once
+#include "common/functions.h"
+#include "gpu/norm/norms.h"
+#include "gpu/norm/operand.h"
+#include "parameters.h"
+
+using Summary = Norm::Summary;
+using Transform = Norm::Transform;
+
+struct Problem {
+  X x;
+  Residual residual;
+  Sum sum;
+  Gamma gamma;
+  Beta beta;
+  Y y;
+  Acc* mean;
+  Acc* inv_std;
+  i64 rows, length;
+  f64 inverse_length;
+  Epsilon epsilon;
+  Post post;
+
+  // The value that is normalized.
+  KS_FN Acc input(i64 row, i64 column) const {
+    const Acc value = convert<Acc>(*x.at(row, column));
+    if constexpr (!Residual::PRESENT) return value;
+    else return convert<Acc>(convert<X::Element>(value + convert<Acc>(*residual.at(row, column))));
+  }
+
+  KS_FN Acc output(Acc normalized, Acc gain, Acc bias) const {
+    if constexpr (Beta::PRESENT) return post(multiply_add(normalized, gain, bias));
+    else return post(normalized * gain);
+  }
+
+  // False if the row must be rescaled, and `transform` is of no use.
+  template <class N = Norm> KS_FN bool prepare(typename N::Summary summary,
+                                               typename N::Transform& transform) const {
+    if constexpr (N::RESCALES) {
+      const auto moments = N::moments(summary);
+      transform = N::plain(moments.centre, moments.residue, moments.variance, epsilon);
+      return N::in_range(moments.variance, epsilon);
+    } else {
+      transform = summary;
+      return true;
+    }
+  }
+
+  template <class T> KS_FN void write_statistics(i64 row, T transform) const {
+    if constexpr (Norm::RESCALES) {
+      if (mean) mean[row] = transform.mean();
+      if (inv_std) inv_std[row] = transform.inv_std;
+    }
+  }
+};
+
+// Of a part's elements. Only the last part of a row can be short.
+KS_FN Acc part_count(i64 length, i64 part, i64 part_length) {
+  return Acc(int(smaller(length - part * part_length, part_length)));
+}

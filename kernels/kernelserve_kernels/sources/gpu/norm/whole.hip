@@ -1,0 +1,28 @@
+// Normalizes rows that fit in a tile: one read and one write.
+#include "gpu/norm/rescale.h"
+#include "gpu/norm/tile.h"
+
+struct Args {
+  Problem problem;
+};
+
+extern "C" __global__ void __launch_bounds__(BLOCK) kernel(Args args) {
+  const Problem& problem = args.problem;
+  Tile tile(problem, blockIdx.x, 0);
+  const auto summaries = Norm::summarize(tile, Acc(problem.inverse_length));
+
+  Array<Transform, M_SLICE> transforms;
+  u64 to_rescale = 0;
+  KS_UNROLL for (int i = 0; i < M_SLICE; ++i) {
+    const bool usable = problem.prepare(summaries[i], transforms[i]);
+    if (!tile.window.has_row(i)) continue;
+    to_rescale |= u64(!usable) << i;
+    if (Cluster::rank() == 0) problem.write_statistics(tile.window.row(i), transforms[i]);
+  }
+  tile.write(transforms, to_rescale);
+
+  if (!Norm::RESCALES || !Cluster::any(to_rescale != 0)) return;
+  KS_ROLLED for (int i = 0; i < M_SLICE; ++i) {
+    rescale_row<Cluster>(problem, tile.window.readable_row(i), to_rescale >> i & 1);
+  }
+}

@@ -1,0 +1,100 @@
+// Reduces down the columns of a matrix whose rows are neighbours in memory. A thread takes VECTOR
+// columns, and a team of DEPTH threads shares their rows, or with SPLIT one part of them.
+//
+// Several columns may belong to one slice: a narrow matrix is folded until its rows are whole
+// vectors, and a short reduced axis at the end is left for the second pass. Such a column is one of
+// the `interleave` members of its slice, and its row r is the slice's element r * interleave + member.
+// Parameters: DEPTH, UNROLL, VECTOR, SPLIT, RAGGED, Slices and Members (layouts), PACKED_OUTPUT.
+#include "gpu/reduce/input.h"
+
+using Readers = Team<DEPTH, BLOCK / DEPTH>;
+constexpr int STEP = DEPTH * UNROLL;
+
+struct Args {
+  Input input;
+  Output output;
+  Slices slices;
+  Members members;
+  i64 columns, rows, interleave;
+  Divisor column_tiles;
+  i64 parts, part_rows;  // part_rows is a multiple of STEP
+  State* partials;
+};
+
+using States = Array<State, VECTOR>;
+
+KS_FN States reduce_rows(const Input& input, const X* top, i64 first_row, int rows) {
+  States states;
+  KS_UNROLL for (int at = 0; at < VECTOR; ++at) states[at] = State::identity();
+  KS_ROLLED for (int row = Readers::rank(); row < rows; row += STEP) {
+    Pack<X, VECTOR> packs[UNROLL] = {};
+    KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
+      const X* from = top + input.reduced.offset(first_row + row + u * DEPTH);
+      if (row + u * DEPTH < rows) packs[u] = load<VECTOR>(from);
+    }
+    KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
+      if (row + u * DEPTH >= rows) continue;
+      KS_UNROLL for (int at = 0; at < VECTOR; ++at) {
+        states[at].add(input.value(packs[u][at]), Position(first_row + row + u * DEPTH));
+      }
+    }
+  }
+  return states;
+}
+
+// Folding can leave a last row that only the first members have.
+KS_FN void add_ragged_row(const Args& args, const X* top, i64 column, States& states) {
+  const X* row = top + args.input.reduced.offset(args.rows);
+  const i64 members = args.output.count - args.rows * args.interleave;
+  KS_UNROLL for (int at = 0; at < VECTOR; ++at) {
+    if (args.members.offset(column + at) < members) {
+      states[at].add(args.input.value(row[at]), Position(args.rows));
+    }
+  }
+}
+
+KS_FN void write_partials(const Args& args, i64 column, i64 part, const States& states) {
+  KS_UNROLL for (int at = 0; at < VECTOR; ++at) {
+    const i64 slice = args.slices.offset(column + at), member = args.members.offset(column + at);
+    args.partials[(slice * args.parts + part) * args.interleave + member] =
+        relocated(states[at], args.interleave, member);
+  }
+}
+
+template <class S> KS_FN void write_results(const Args& args, i64 column, const Array<S, VECTOR>& states) {
+  if constexpr (PACKED_OUTPUT) {
+    Array<Y, VECTOR> results;
+    KS_UNROLL for (int at = 0; at < VECTOR; ++at) {
+      results[at] = args.output.result(column + at, states[at]);
+    }
+    store(args.output.y + column, Pack<Y, VECTOR>::of(results));
+    if constexpr (INDEXED) {
+      Array<Index, VECTOR> indices;
+      KS_UNROLL for (int at = 0; at < VECTOR; ++at) indices[at] = Index(states[at].index);
+      store(args.output.indices + column, Pack<Index, VECTOR>::of(indices));
+    }
+  } else {
+    KS_UNROLL for (int at = 0; at < VECTOR; ++at) {
+      args.output.write(args.slices.offset(column + at), states[at]);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(BLOCK) kernel(Args args) {
+  const i64 part = SPLIT ? args.column_tiles.quotient(blockIdx.x) : 0;
+  const i64 tile = blockIdx.x - part * args.column_tiles.value;
+  const i64 column = (tile * Readers::COUNT + Readers::index()) * VECTOR;
+  const bool inside = column < args.columns;
+  const X* top = args.input.x + args.input.kept.offset(column);
+
+  const i64 first_row = part * args.part_rows;
+  const int rows = inside ? int(smaller(args.rows - first_row, args.part_rows)) : 0;
+  States states = reduce_rows(args.input, top, first_row, rows);
+  const bool leads = inside && Readers::rank() == 0;
+  if (RAGGED && leads && part == 0) add_ragged_row(args, top, column, states);
+
+  Readers::reduce<false>(states, [](State a, State b) { return merged(a, b); });
+  if (!leads) return;
+  if constexpr (SPLIT) write_partials(args, column, part, states);
+  else write_results(args, column, states);
+}

@@ -1,0 +1,118 @@
+// Reduces slices whose elements are neighbours in memory. A team of threads takes ROWS slices, or
+// with SPLIT one part of each, and a thread has ROWS * UNROLL loads of VECTOR elements in flight.
+//
+// With PEEL a slice may start anywhere: its aligned middle is read in vectors, and the few elements
+// at either end one to a thread.
+// Parameters: TEAM, ROWS, UNROLL, VECTOR, PEEL, SPLIT, LOOP.
+#include "gpu/reduce/input.h"
+
+using Readers = Team<TEAM, 1>;
+constexpr int STEP = TEAM * UNROLL;
+
+struct Args {
+  Input input;
+  Output output;
+  i64 slices;
+  Divisor parts;
+  i64 part_vectors;  // a multiple of STEP
+  State* partials;
+};
+
+struct Slice {
+  const X* start;
+  int head;       // elements before the first aligned vector
+  i64 vectors;
+
+  KS_FN Slice(const Args& args, i64 slice) : start(args.input.x + args.input.kept.offset(slice)) {
+    head = PEEL ? int(0 - u64(start) / sizeof(X)) & (VECTOR - 1) : 0;
+    vectors = u64(args.output.count - head) / VECTOR;
+  }
+  Slice() = default;
+};
+
+// The elements at a slice's ends that no vector covers.
+struct Ends {
+  X head{}, tail{};
+  i64 tail_position;
+  bool has_head, has_tail;
+
+  KS_FN void read(const Slice& slice, i64 count, bool wanted) {
+    tail_position = slice.head + slice.vectors * VECTOR + Readers::rank();
+    has_head = wanted && Readers::rank() < slice.head;
+    has_tail = wanted && tail_position < count;
+    if (has_head) head = load<1>(slice.start + Readers::rank())[0];
+    if (has_tail) tail = load<1>(slice.start + tail_position)[0];
+  }
+
+  KS_FN State reduce(const Input& input) const {
+    State state = State::identity();
+    if (has_head) state.add(input.value(head), Readers::rank());
+    if (has_tail) state.add(input.value(tail), Position(tail_position));
+    return state;
+  }
+};
+
+// Each step is summed by itself, and then added to the total, so that no chain of additions is long.
+KS_FN void take_step(const Input& input, const Array<Slice, ROWS>& slices, i64 first_vector,
+                     Array<State, ROWS>& totals) {
+  const i64 own = first_vector + Readers::rank();
+  Pack<X, VECTOR> packs[ROWS][UNROLL] = {};
+  Array<int, ROWS> left;
+  KS_UNROLL for (int row = 0; row < ROWS; ++row) {
+    left[row] = LOOP ? int(smaller<i64>(slices[row].vectors - own, STEP))
+                     : int(slices[row].vectors) - int(own);
+    KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
+      const X* from = slices[row].start + slices[row].head +
+                      input.reduced.offset((own + u * TEAM) * VECTOR);
+      if (u * TEAM < left[row]) packs[row][u] = load<VECTOR>(from);
+    }
+  }
+  KS_UNROLL for (int row = 0; row < ROWS; ++row) {
+    State step = State::identity();
+    KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
+      State further = step;
+      KS_UNROLL for (int at = 0; at < VECTOR; ++at) {
+        further.add(input.value(packs[row][u][at]), u * TEAM * VECTOR + at);
+      }
+      if (u * TEAM < left[row]) step = further;
+    }
+    step = relocated(step, 1, slices[row].head + own * VECTOR);
+    totals[row] = LOOP || PEEL ? merged(totals[row], step) : step;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(BLOCK) kernel(Args args) {
+  const i64 group = SPLIT ? args.parts.quotient(blockIdx.x) : blockIdx.x;
+  const i64 part = SPLIT ? blockIdx.x - group * args.parts.value : 0;
+  const i64 first_slice = group * (ROWS * Readers::COUNT) + Readers::index();
+
+  Array<Slice, ROWS> slices;
+  Array<Ends, ROWS> ends;
+  Array<State, ROWS> totals;
+  KS_UNROLL for (int row = 0; row < ROWS; ++row) {
+    // Slices past the end read the last one again, which spares their loads a test.
+    slices[row] = Slice(args, smaller(first_slice + row * Readers::COUNT, args.slices - 1));
+    if constexpr (PEEL) ends[row].read(slices[row], args.output.count, part == 0);
+    totals[row] = State::identity();
+  }
+
+  const i64 begin = part * args.part_vectors;
+  if constexpr (LOOP) {
+    KS_ROLLED for (int done = 0; done < int(args.part_vectors); done += STEP) {
+      take_step(args.input, slices, begin + done, totals);
+    }
+  } else {
+    take_step(args.input, slices, begin, totals);
+  }
+  if constexpr (PEEL) {
+    KS_UNROLL for (int row = 0; row < ROWS; ++row) totals[row].merge(ends[row].reduce(args.input));
+  }
+
+  Readers::reduce<false>(totals, [](State a, State b) { return merged(a, b); });
+  KS_UNROLL for (int row = 0; row < ROWS; ++row) {
+    const i64 slice = first_slice + row * Readers::COUNT;
+    if (Readers::rank() != 0 || slice >= args.slices) continue;
+    if constexpr (SPLIT) args.partials[slice * args.parts.value + part] = totals[row];
+    else args.output.write(slice, totals[row]);
+  }
+}
