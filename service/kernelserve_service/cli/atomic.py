@@ -1,0 +1,40 @@
+"""Write a file so that it is either complete or untouched."""
+
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from kernelserve._errors import InvalidRequest
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` if the block ends well.
+
+    Enter it before the work that fills it, so that a bad path costs no time.
+    """
+    target = path.resolve()  # a link stays a link
+    draft = target.with_name(f".kernelserve-{secrets.token_hex(6)}.part")
+    try:
+        if target.exists() and not target.is_file():
+            raise InvalidRequest(f"cannot write {path}: it is not a regular file")
+        file = draft.open("xb")
+    except OSError as error:
+        raise _refusal(path, error) from None
+    try:
+        with file:
+            if target.exists():
+                shutil.copymode(target, draft)
+            yield file
+        draft.replace(target)
+    except OSError as error:
+        raise _refusal(path, error) from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _refusal(path: Path, error: OSError) -> InvalidRequest:
+    return InvalidRequest(f"cannot write {path}: {error.strerror or error}")

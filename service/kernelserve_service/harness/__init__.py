@@ -1,0 +1,1 @@
+"""`kernelserve check`: cases that judge a live service through the public SDK."""

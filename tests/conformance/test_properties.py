@@ -1,0 +1,101 @@
+"""Random requests against the reference. Each costs a compile, so by default there are few.
+
+KERNELSERVE_TEST_EXAMPLES=500 looks further. A test's name is its seed.
+"""
+
+import os
+from math import prod
+
+import numpy as np
+import pytest
+
+from kernelserve import IndicesType, NanPropagation, ReduceTensorOp
+from kernelserve_service.harness import data
+from kernelserve_service.harness.case import Case
+from kernelserve_service.harness.cases.reduce import EXTREMES, FLOAT_KINDS
+
+SEEDS = range(int(os.environ.get("KERNELSERVE_TEST_EXAMPLES", "10")))
+MAX_ELEMENTS = 100_000
+
+
+def pick(rng, choices):
+    choices = list(choices)
+    return choices[rng.integers(len(choices))]
+
+
+def some(rng, **options):
+    return {name: value for name, value in options.items() if rng.random() < 0.4}
+
+
+def any_layout(rng, *, min_axes):
+    """Lengths are log-uniform, and often a power of two or beside one."""
+    shape = []
+    for _ in range(rng.integers(1, 6)):
+        room = MAX_ELEMENTS / prod(shape)
+        length = room ** (rng.random() * 0.8)
+        if rng.random() < 0.5:
+            length = 2 ** int(np.log2(max(length, 1))) + pick(rng, [-1, 0, 0, 1])
+        shape.append(max(int(length), 1))
+    rng.shuffle(shape)
+    axes = rng.permutation(len(shape))[: rng.integers(min_axes, len(shape) + 1)]
+    return data.Layout(tuple(shape), tuple(sorted(axes.tolist())))
+
+
+def any_spelling(rng, layout):
+    return [int(axis) - pick(rng, [0, len(layout.shape)]) for axis in rng.permutation(layout.axes)]
+
+
+def any_types(rng, dtype):
+    return (
+        some(rng, out_dtype=pick(rng, data.FLOATS), acc_dtype="float64") if dtype.is_float else {}
+    )
+
+
+def random_reduction(probe):
+    rng = probe.rng
+    layout, op = any_layout(rng, min_axes=0), pick(rng, ReduceTensorOp)
+    dtype = pick(rng, data.FLOATS * 2 + data.INTEGERS)
+    fields = {"op": op, "axes": any_spelling(rng, layout), **any_types(rng, dtype)}
+    fields |= some(rng, keepdims=True, nan_propagation=NanPropagation.NOT_PROPAGATE_NAN)
+    if op in EXTREMES and rng.random() < 0.7:
+        widths = zip(IndicesType, [32, 64, 16, 8], strict=True)
+        wide_enough = [width for width, bits in widths if layout.rows[1] <= 2 ** (bits - 1)]
+        fields |= {"indices": 1, "indices_type": pick(rng, wide_enough)}
+    if dtype.is_float and "keepdims" not in fields and "out_dtype" not in fields:
+        fields |= some(rng, alpha=rng.uniform(-1, 1))
+        if rng.random() < 0.3:
+            fields |= {"beta": rng.normal(), "prior": data.normal(rng, layout.kept_shape, dtype)}
+    kinds = FLOAT_KINDS[op] if dtype.is_float else data.of_integers
+    for kind, rows in kinds(rng, layout.rows, dtype):
+        probe.check("reduce", kind, x=layout.arrange(rows, dtype), **fields)
+
+
+def random_normalization(probe):
+    rng = probe.rng
+    layout, dtype = any_layout(rng, min_axes=1), pick(rng, data.FLOATS)
+    operation = pick(rng, ["layernorm", "layernorm", "rmsnorm", "softmax"])
+    fields = {"axes": any_spelling(rng, layout), **any_types(rng, dtype)}
+
+    def weights():
+        broadcast = tuple(pick(rng, [1, length]) for length in layout.shape)
+        shape = pick(rng, [layout.slice_shape, layout.slice_shape, broadcast])
+        return data.normal(rng, shape, pick(rng, [dtype, *data.FLOATS]))
+
+    if operation == "softmax":
+        kinds = data.for_softmax
+        fields |= some(rng, log=True)
+    else:
+        kinds = data.for_norms
+        residual = data.normal(rng, layout.shape, dtype)
+        epsilon = pick(rng, [1e-12, 1e-3, 1.0])
+        fields |= some(rng, gamma=weights(), residual=residual, stats=True, epsilon=epsilon)
+    if operation == "layernorm":
+        fields |= some(rng, beta=weights())
+    for kind, rows in kinds(rng, layout.rows, dtype):
+        probe.check(operation, kind, x=layout.arrange(rows, dtype), **fields)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("body", [random_reduction, random_normalization])
+def test_any_request_is_within_its_bound(passes, body, seed):
+    passes(Case(f"{body.__name__}/{seed}", body))
