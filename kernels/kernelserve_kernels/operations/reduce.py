@@ -1,0 +1,98 @@
+"""The nine reductions."""
+
+from math import prod
+
+from kernelserve._dtypes import DType
+from kernelserve._enums import IndicesType, NanPropagation
+from kernelserve._enums import ReduceTensorOp as Op
+from kernelserve._errors import InvalidRequest
+from kernelserve._requests import ReduceRequest
+from kernelserve._views import resolve_axes
+from kernelserve_kernels.descriptor import Descriptor
+from kernelserve_kernels.operations.chains import chain
+from kernelserve_kernels.operations.precision import accumulator, float_result
+from kernelserve_kernels.operations.workspace import Workspace
+from kernelserve_kernels.problems import Reduction
+
+_INDEX_TYPES = {
+    IndicesType.INDICES_8BIT: DType.INT8,
+    IndicesType.INDICES_16BIT: DType.INT16,
+    IndicesType.INDICES_32BIT: DType.INT32,
+    IndicesType.INDICES_64BIT: DType.INT64,
+}
+
+
+def reduce(request: ReduceRequest, work: Workspace) -> Reduction:
+    x = work.inputs["x"]
+    axes = tuple(sorted(resolve_axes(request.axes, len(x.shape))))
+    length, shape = prod(x.shape[axis] for axis in axes), request.output_shape("y", x.shape)
+    if request.op.selects and length == 0 and 0 not in shape:
+        raise InvalidRequest(
+            f"x has shape {list(x.shape)}, so its slices over axes {list(axes)} are empty, "
+            f"and {request.op} of nothing has no value",
+            field="x",
+        )
+    y = work.output("y", _result_type(request, x.dtype), shape)
+    indices = (
+        work.output("indices", _index_type(request, length), shape) if request.indices else None
+    )
+    return Reduction(
+        request.op,
+        work.strided(x),
+        y,
+        axes,
+        accumulator(request, x.dtype),
+        propagate_nan=request.nan_propagation is NanPropagation.PROPAGATE_NAN,
+        indices=indices,
+        alpha=request.alpha + 0.0,
+        beta=request.beta + 0.0,
+        prior=_prior(work, shape) if request.beta else None,
+        pre=chain(request.pre, request.fast),
+        post=chain(request.post, request.fast),
+    )
+
+
+def _result_type(request: ReduceRequest, x: DType) -> DType:
+    if x.is_float:
+        return float_result(request, x)
+    if x is DType.INT16:
+        message = "x is int16, which is only a type for indices: send it as int32"
+        raise InvalidRequest(message, field="x")
+    if request.pre:
+        raise InvalidRequest(f"pre needs float values, but x is {x}", field="pre")
+    if request.op in (Op.AVG, Op.NORM2):
+        return float_result(request, DType.FLOAT64)
+
+    result = x if request.op in (Op.MIN, Op.MAX) else DType.INT64
+    float_only = {
+        "alpha": request.alpha != 1,
+        "beta": request.beta != 0,
+        "post": bool(request.post),
+        "out_dtype": request.out_dtype not in (None, result),
+    }
+    for field, is_given in float_only.items():
+        if is_given:
+            value = "" if field == "post" else f" ({getattr(request, field)})"
+            message = f"{field}{value} needs a float result, but {request.op} of {x} gives {result}"
+            raise InvalidRequest(message, field=field)
+    return result
+
+
+def _index_type(request: ReduceRequest, length: int) -> DType:
+    dtype = _INDEX_TYPES[request.indices_type]
+    largest = 2 ** (8 * dtype.itemsize - 1) - 1
+    if length - 1 > largest:
+        raise InvalidRequest(
+            f"indices_type {request.indices_type} holds indices up to {largest}, "
+            f"but a slice has {length} elements, so its last index is {length - 1}",
+            field="indices_type",
+        )
+    return dtype
+
+
+def _prior(work: Workspace, shape: tuple[int, ...]) -> Descriptor:
+    prior = work.inputs["prior"]
+    if prior.shape != shape:
+        message = f"prior has shape {list(prior.shape)}, but the result has shape {list(shape)}"
+        raise InvalidRequest(message, field="prior")
+    return work.contiguous(prior)

@@ -1,0 +1,12 @@
+"""Softmax and its logarithm."""
+
+from kernelserve._requests import SoftmaxRequest
+from kernelserve._views import resolve_axes
+from kernelserve_kernels.operations.normalization import normalization
+from kernelserve_kernels.operations.workspace import Workspace
+from kernelserve_kernels.problems import Norm, Normalization
+
+
+def softmax(request: SoftmaxRequest, work: Workspace) -> Normalization:
+    axes = resolve_axes(request.axes, len(work.inputs["x"].shape))
+    return normalization(Norm.LOG_SOFTMAX if request.log else Norm.SOFTMAX, request, work, axes)

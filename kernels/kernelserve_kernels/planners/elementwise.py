@@ -1,0 +1,122 @@
+"""Elementwise work: map, gather and fill are one kernel with different inputs and chains."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from kernelserve._dtypes import DType
+from kernelserve_kernels.descriptor import BUFFER_ALIGNMENT, Descriptor
+from kernelserve_kernels.plan import Arguments, Kernel, Parameter, Plan
+from kernelserve_kernels.problems import Chain
+from kernelserve_kernels.stages import Extent, View
+
+INSTANCE = "elementwise"
+"""The name of the only instance."""
+
+MAX_DEPTH = 6
+"""The most stages that one kernel reads through: a GPU takes 4 KiB of arguments."""
+
+_MAX_RANK = 12
+_SHALLOW_RANK = 4
+
+
+class Noise(NamedTuple):
+    """Repeatable values, spread evenly over `[low, high)`."""
+
+    seed: int
+    low: float
+    high: float
+    dtype: DType = DType.FLOAT32
+
+
+@dataclass(frozen=True, slots=True)
+class Map:
+    """`y = tail(head(x))` and `sine = sin(head(x))`. Outputs are contiguous and never empty."""
+
+    x: View | Noise
+    y: Descriptor
+    acc: DType = DType.FLOAT32
+    head: Chain = field(default_factory=Chain)
+    tail: Chain = field(default_factory=Chain)
+    sine: Descriptor | None = None
+
+    @property
+    def only_moves(self) -> bool:
+        is_same_type = isinstance(self.x, View) and self.x.dtype is self.y.dtype
+        return is_same_type and not (self.head.steps or self.tail.steps)
+
+
+class Elementwise(Protocol):
+    def map(self, plan: Plan, problem: Map) -> None: ...
+
+
+class GpuElementwise:
+    def map(self, plan: Plan, problem: Map) -> None:
+        parameters, arguments = _describe(problem)
+        threads = 256
+        lanes = BUFFER_ALIGNMENT // max(problem.x.dtype.itemsize, problem.y.dtype.itemsize)
+        # A chain is inlined once for each element that a thread holds, so narrow types hold fewer.
+        packs = 4 if lanes <= 4 and _is_dense(problem.x) else 2
+        kernel = Kernel.of(
+            "elementwise/gpu.cu", **parameters, THREADS=threads, PACKS=packs, LANES=lanes
+        )
+        tiles = -(-problem.y.size // (threads * packs * lanes))
+        plan.launch(kernel, arguments, min(tiles, (2**32 - 1) // threads), threads)
+
+
+class CpuElementwise:
+    def map(self, plan: Plan, problem: Map) -> None:
+        parameters, arguments = _describe(problem)
+        task_size = 2**16 if problem.only_moves else 2**13
+        kernel = Kernel.of("elementwise/cpu.cpp", **parameters, TASK_SIZE=task_size)
+        plan.launch(kernel, arguments, -(-problem.y.size // task_size))
+
+
+def _describe(problem: Map) -> tuple[dict[str, Parameter], Arguments]:
+    """The parameters and the `Args` of `elementwise/mapping.h`."""
+    x, y = problem.x, problem.y
+    source: Arguments
+    if isinstance(x, Noise):
+        input_type, source = "Noise", (x.seed, float(x.low), float(x.high))
+    else:
+        input_type, source = ("Dense<X>", x.descriptor()) if _is_dense(x) else _staged(x)
+    types: dict[str, Parameter] = {"X": x.dtype, "Value": problem.acc, "Y": y.dtype}
+    if problem.only_moves:
+        # As integers, the elements keep their bits, and types of one size share a kernel.
+        types = dict.fromkeys(types, f"u{8 * y.dtype.itemsize}")
+    parameters: dict[str, Parameter] = {
+        **types,
+        "Input": input_type,
+        "Head": problem.head.cpp_type,
+        "Tail": problem.tail.cpp_type,
+        "HAS_SINE": problem.sine is not None,
+        "FAST_SINE": problem.sine is not None and problem.tail.fast,
+    }
+    return parameters, (y, problem.sine, y.size, problem.head.words, problem.tail.words, source)
+
+
+def _is_dense(x: View | Noise) -> bool:
+    tensor = x.descriptor() if isinstance(x, View) else None
+    return (
+        tensor is not None
+        and tensor.is_contiguous
+        and tensor.offset * tensor.dtype.itemsize % BUFFER_ALIGNMENT == 0
+    )
+
+
+def _staged(view: View) -> tuple[str, Arguments]:
+    """The type and the fields of a `Staged`. Two capacities keep the compiles few."""
+    stages = [(stage, stage.merged_axes() or [Extent.whole(1, 0)]) for stage in view.stages]
+    is_shallow = len(stages) == 1 and len(stages[0][1]) <= _SHALLOW_RANK
+    depth, rank = (1, _SHALLOW_RANK) if is_shallow else (MAX_DEPTH, _MAX_RANK)
+    index = "u32" if all(stage.size < 2**32 for stage in view.stages) else "u64"
+    unused_axis = Extent.whole(0, 0)
+    unused_stage = (0, 0, 0, [unused_axis] * rank)
+    fields = [
+        (len(axes), stage.offset, stage.fill, axes[::-1] + [unused_axis] * (rank - len(axes)))
+        for stage, axes in stages
+    ]
+    start = Descriptor.contiguous(view.buffer, view.dtype, (0,))
+    return (
+        f"Staged<X, {index}, {depth}, {rank}>",
+        (start, len(stages), fields + [unused_stage] * (depth - len(stages))),
+    )
