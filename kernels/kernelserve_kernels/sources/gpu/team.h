@@ -4,7 +4,7 @@
 #include "gpu/prelude.h"
 #include "parameters.h"
 
-template <class T, int COUNT> KS_FN T* shared_slots() {
+template <class T, int COUNT> static KS_FN T* shared_slots() {
   __shared__ T slots[COUNT];
   return slots;
 }

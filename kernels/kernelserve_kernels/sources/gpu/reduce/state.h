@@ -1,8 +1,9 @@
 // What the reduction kernels share: the state that they carry, and where it ends up.
 // Parameters: Op, Acc, Position, INDEXED.
 #pragma once
-#include "common/reduce_output.h"
+// The layouts come first, because the parameters name them.
 #include "gpu/layout.h"
+#include "common/reduce_output.h"
 #include "gpu/team.h"
 
 template <class T> using StateOf = Partial<Op, T, Choose<INDEXED, Position, NoIndex>>;
