@@ -1,0 +1,61 @@
+"""Plans for the CPU. Row lengths and strides are arguments, so few problems cost a compile."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from kernelserve._errors import InvalidRequest
+from kernelserve._instances import LayernormInstance
+from kernelserve_kernels.plan import Plan
+from kernelserve_kernels.planners.cpu import normalizations, reductions
+from kernelserve_kernels.planners.elementwise import CpuElementwise
+from kernelserve_kernels.problems import Normalization, Reduction
+
+if TYPE_CHECKING:
+    from kernelserve_kernels.devices.base import Facts
+
+_GPU_NAMES = ("tile_", "threadwise", "blockwise", "column_", "split_")
+
+
+class CpuPlanner(CpuElementwise):
+    def __init__(self, facts: "Facts") -> None:
+        self._facts = facts
+
+    def normalize(
+        self, plan: Plan, problem: Normalization, instance: str | LayernormInstance | None
+    ) -> str:
+        if instance is None:
+            name = normalizations.candidates(problem, self._facts)[0]
+        else:
+            name = _known(instance, normalizations.INSTANCES)
+        normalizations.add_launches(plan, problem, normalizations.INSTANCES[name], self._facts)
+        return name
+
+    def reduce(self, plan: Plan, problem: Reduction, instance: str | None) -> str:
+        if instance is None:
+            name = reductions.candidates(problem)[0]
+        else:
+            name = _known(instance, reductions.INSTANCES)
+        reductions.add_launches(plan, problem, reductions.INSTANCES[name])
+        return name
+
+    def instances(self, kind: type[Normalization | Reduction]) -> Mapping[str, Mapping[str, Any]]:
+        listed = reductions.INSTANCES if kind is Reduction else normalizations.INSTANCES
+        return {name: instance._asdict() for name, instance in listed.items()}
+
+    def candidates(self, problem: Normalization | Reduction) -> list[str]:
+        if isinstance(problem, Reduction):
+            return reductions.candidates(problem)
+        return normalizations.candidates(problem, self._facts)
+
+
+def _known(instance: str | LayernormInstance, listed: Mapping[str, object]) -> str:
+    choices = f"The cpu device's instances for this operation are {', '.join(listed)}"
+    if not isinstance(instance, str) or instance.startswith(_GPU_NAMES):
+        raise InvalidRequest(
+            f"{instance!r} is a GPU instance; to run it without a GPU, serve with "
+            f"--device sim:64. {choices}",
+            field="instance",
+        )
+    if instance not in listed:
+        raise InvalidRequest(f"there is no instance {instance!r}. {choices}", field="instance")
+    return instance

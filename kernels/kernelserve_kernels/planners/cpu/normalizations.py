@@ -1,0 +1,124 @@
+"""The choice of a kernel for a normalization, and its launches.
+
+The arithmetic for a contiguous row depends on its length alone: streaming and splitting, which
+depend on the number of rows, change no bit of the result.
+"""
+
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from kernelserve._dtypes import DType
+from kernelserve_kernels.descriptor import Axis, split_axes
+from kernelserve_kernels.plan import Kernel, Plan
+from kernelserve_kernels.planners.cpu import tasks
+from kernelserve_kernels.problems import Normalization
+
+if TYPE_CHECKING:
+    from kernelserve_kernels.devices.base import Facts
+
+
+class Instance(NamedTuple):
+    """Every instance runs every problem: what it cannot pack or split goes row by row."""
+
+    plan: Literal["packed", "rows", "split", "columns"]
+    streaming: bool
+    """Whether the output bypasses the caches."""
+
+    @property
+    def name(self) -> str:
+        return f"cpu_{self.plan}{'_streaming' * self.streaming}"
+
+
+_PLANS: tuple[Literal["packed", "rows", "split", "columns"], ...] = (
+    "packed",
+    "rows",
+    "split",
+    "columns",
+)
+_LISTED = [Instance(plan, streaming) for plan in _PLANS for streaming in (False, True)]
+INSTANCES = {instance.name: instance for instance in _LISTED}
+
+_OPERANDS = ("X", "RESIDUAL", "GAMMA", "BETA", "Y")
+_PART = 32768  # elements, as in normalize_rows.cpp
+_SUMMARY_WORDS = 3
+_WHOLE_SLICES, _MEASURE_PARTS, _EMIT_PARTS = range(3)
+_LINE_BYTES = 64
+_TILE_BYTES = 512  # of accumulators, as in normalize_columns.cpp
+
+
+def candidates(problem: Normalization, facts: "Facts") -> list[str]:
+    kept, reduced = _axes(problem)
+    slices = problem.x.size // problem.length
+    across, along = kept[-1], reduced[-1]
+    by_row = ["packed" if problem.length <= tasks.LONGEST_PACKED else "rows"]
+    if problem.length > _PART:
+        # Splitting reads a row from memory twice, where one core may find it in its cache again.
+        is_scarce = slices < 4 * facts.compute_units
+        by_row = ["split", "rows"] if is_scarce else ["rows", "split"]
+    if along.strides[0] == 1 or across.strides[-1] != 1:
+        plans = by_row
+    else:
+        plans = ["columns", *by_row] if across.length >= 4 else [*by_row, "columns"]
+
+    row_bytes = (across if plans[0] == "columns" else along).length * problem.y.dtype.itemsize
+    has_whole_lines = row_bytes % _LINE_BYTES == 0 or row_bytes >= 16 * _LINE_BYTES
+    overflows_cache = problem.x.nbytes + problem.y.nbytes > facts.cache_bytes
+    streams = overflows_cache and has_whole_lines
+    return [f"cpu_{plan}{'_streaming' * way}" for plan in plans for way in (streams, not streams)]
+
+
+def add_launches(plan: Plan, problem: Normalization, instance: Instance, facts: "Facts") -> None:
+    kept, reduced = _axes(problem)
+    slices = problem.x.size // problem.length
+    itemsize = problem.x.dtype.itemsize
+    parts = tasks.divide_up(problem.length, _PART)
+    partials = None
+
+    if instance.plan == "split" and parts > 1:
+        source, phases = "rows", [_MEASURE_PARTS, _EMIT_PARTS]
+        partials = plan.allocate("summaries", DType.FLOAT64, (slices, parts, _SUMMARY_WORDS))
+        # Each task merges all of its slice's summaries, so a slice must not have too many tasks.
+        each = tasks.slices_per_task(parts, _PART * itemsize)
+        blocks = slices * tasks.divide_up(parts, each)
+    else:
+        source, phases, multiple = "rows", [_WHOLE_SLICES], 1
+        if instance.plan == "columns":
+            share = slices // facts.compute_units // 32 * 32
+            source, multiple = "columns", min(max(share, 32), _TILE_BYTES // problem.acc.itemsize)
+        elif instance.plan == "packed" and problem.length <= tasks.LONGEST_PACKED:
+            source, multiple = "packed", 32
+        each = tasks.slices_per_task(slices, problem.length * itemsize, multiple)
+        blocks = tasks.divide_up(slices, each)
+
+    kernel = _kernel(problem, source, (kept if source == "columns" else reduced)[-1], instance)
+    inputs = (problem.x, problem.residual, problem.gamma, problem.beta)
+    outputs = (problem.y, problem.sum, problem.mean, problem.inv_std)
+    constants = (float(problem.epsilon), problem.post.words)
+    sizes = (problem.length, slices, each, tasks.axes_arguments(kept, reduced))
+    for phase in phases:
+        plan.launch(kernel, (phase, inputs, outputs, constants, partials, sizes), blocks)
+
+
+def _axes(problem: Normalization) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
+    """With strides in the order of `_OPERANDS`. An absent one takes y's, which hinder no merge."""
+    operands = (problem.x, problem.residual, problem.gamma, problem.beta, problem.y)
+    return split_axes([operand or problem.y for operand in operands], problem.axes)
+
+
+def _kernel(problem: Normalization, source: str, along: Axis, instance: Instance) -> Kernel:
+    steps = zip(_OPERANDS, along.strides, strict=True)
+    return Kernel.of(
+        f"cpu/normalize_{source}.cpp",
+        Norm=problem.norm.value,
+        X=problem.x.dtype,
+        Y=problem.y.dtype,
+        Acc=problem.acc,
+        Gamma=(problem.gamma or problem.x).dtype,
+        Beta=(problem.beta or problem.x).dtype,
+        Post=problem.post.cpp_type,
+        HAS_RESIDUAL=problem.residual is not None,
+        HAS_GAMMA=problem.gamma is not None,
+        HAS_BETA=problem.beta is not None,
+        STREAMING=instance.streaming,
+        FLAT=len(_axes(problem)[1]) == 1,
+        **{f"{operand}_STEP": tasks.step(stride) for operand, stride in steps},
+    )

@@ -1,0 +1,170 @@
+"""The choice of a kernel for a reduction, and its launches."""
+
+from math import prod
+from typing import Literal, NamedTuple
+
+from kernelserve._dtypes import DType
+from kernelserve_kernels.descriptor import Axis, merge_axes, split_axes
+from kernelserve_kernels.plan import Kernel, Plan
+from kernelserve_kernels.planners import reducers
+from kernelserve_kernels.planners.cpu import tasks
+from kernelserve_kernels.problems import Reduction
+
+
+class Instance(NamedTuple):
+    """Every instance runs every problem: rows that cannot be packed go one by one."""
+
+    plan: Literal["packed", "rows", "columns"]
+    split: bool
+    """Whether several tasks share a slice, if it is long enough to repay its scratch memory."""
+
+
+INSTANCES = {
+    "cpu_packed": Instance("packed", split=False),
+    "cpu_rows": Instance("rows", split=False),
+    "cpu_rows_split": Instance("rows", split=True),
+    "cpu_columns": Instance("columns", split=False),
+    "cpu_columns_split": Instance("columns", split=True),
+}
+
+_TILE = 2048  # elements in a line, as in reduce_columns.cpp
+_FOLDED_WIDTH = 512
+_PARTIAL_WORDS = 3
+_BYTES_PER_PARTIAL = 1024  # of input, which holds scratch memory under 2.5% of it
+
+
+class _Layout(NamedTuple):
+    """A problem as a kernel walks it. `fold` and `inner` are explained in reduce_columns.cpp."""
+
+    source: str
+    kept: tuple[Axis, ...]
+    reduced: tuple[Axis, ...]
+    fold: int = 1
+    inner: int = 1
+
+    @property
+    def steps(self) -> int:
+        """The elements or lines of a slice, which parts divide among them."""
+        return prod(axis.length for axis in self.reduced)
+
+    @property
+    def tile(self) -> int:
+        """The slices that are best kept in one task."""
+        if self.source == "columns":
+            return min(self.kept[-1].length, _TILE // self.inner)
+        return 32 if self.source == "packed" else 1
+
+    @property
+    def stride(self) -> int:
+        """Between the lanes of a vector."""
+        if self.inner > 1:
+            return 1
+        return (self.kept if self.source == "columns" else self.reduced)[-1].strides[0]
+
+
+def candidates(problem: Reduction) -> list[str]:
+    kept, reduced = _axes(problem)
+    plans = ["packed", "rows"] if _can_pack(reduced) else ["rows"]
+    across, along = abs(kept[-1].strides[0]), abs(reduced[-1].strides[0])
+    if kept[-1].length > 1:
+        is_nearer = problem.length == 1 or 0 < across < along or (along, across) == (0, 1)
+        plans.insert(0 if is_nearer or _inner(kept, reduced) > 1 else len(plans), "columns")
+    names = []
+    for plan in plans:
+        if plan != "packed" and _parts(problem, _layout(problem, plan), least=1) > 1:
+            names.append(f"cpu_{plan}_split")
+        names.append(f"cpu_{plan}")
+    return names
+
+
+def add_launches(plan: Plan, problem: Reduction, instance: Instance) -> None:
+    layout = _layout(problem, instance.plan)
+    slices = problem.y.size
+    parts = _parts(problem, layout, least=2) if instance.split else 1
+    part_length = tasks.divide_up(layout.steps, parts)
+    if parts > 1:
+        parts = tasks.divide_up(layout.steps, part_length)
+    partials = None
+    if parts > 1:
+        partials = plan.allocate("partials", DType.INT64, (parts, slices, _PARTIAL_WORDS))
+    kernel = _kernel(problem, layout)
+
+    def launch(is_combining: bool, each: int) -> None:
+        operands = (problem.x, reducers.output_arguments(problem), problem.pre.words, partials)
+        sizes = (slices, each, parts, part_length, layout.fold, layout.inner)
+        axes = tasks.axes_arguments(layout.kept, layout.reduced)
+        blocks = tasks.divide_up(slices, each) * (1 if is_combining else parts)
+        plan.launch(kernel, (int(is_combining), operands, sizes, axes), blocks)
+
+    part_bytes = problem.length * problem.x.dtype.itemsize // parts
+    launch(False, tasks.slices_per_task(slices, part_bytes, layout.tile))
+    if parts > 1:
+        launch(True, tasks.slices_per_task(slices, parts * _PARTIAL_WORDS * 8))
+
+
+def _axes(problem: Reduction) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
+    kept, reduced = split_axes([problem.x], problem.axes)
+    if problem.length == 0:
+        return kept, (Axis(0, (1,)),)
+    if problem.indices is None:
+        # No position is reported, so a slice may be read in the order in which it lies.
+        by_stride = sorted(reduced, key=lambda axis: -abs(axis.strides[0]) or -problem.x.size)
+        reduced = merge_axes(by_stride) or reduced
+    return kept, reduced
+
+
+def _can_pack(reduced: tuple[Axis, ...]) -> bool:
+    return len(reduced) == 1 and reduced[0].length <= tasks.LONGEST_PACKED
+
+
+def _inner(kept: tuple[Axis, ...], reduced: tuple[Axis, ...]) -> int:
+    """The length of a short last axis that a line can take in, where many lines repay that."""
+    *outer, last = reduced
+    is_dense = last.strides == (1,) and kept[-1].strides == (last.length,)
+    is_short = 0 < last.length <= tasks.LONGEST_PACKED
+    lines = prod(axis.length for axis in outer)
+    return last.length if is_dense and is_short and lines >= min(last.length, 32) else 1
+
+
+def _layout(problem: Reduction, plan: str) -> _Layout:
+    kept, reduced = _axes(problem)
+    if plan != "columns":
+        return _Layout(plan if _can_pack(reduced) else "rows", kept, reduced)
+    inner = _inner(kept, reduced)
+    if inner > 1:
+        reduced = reduced[:-1]
+    rows, width = reduced[-1], kept[-1].length * inner
+    is_dense = len(reduced) == 1 and rows.strides == (width,) and kept[-1].strides == (inner,)
+    # Merging a line's accumulators costs as much as adding many lines to them.
+    fold = min(_FOLDED_WIDTH // width, rows.length // 64) if is_dense else 1
+    if fold >= 16:
+        fold -= fold % 16  # whole vectors
+    if fold > 1:
+        reduced = (Axis(tasks.divide_up(rows.length, fold), (width * fold,)),)
+    return _Layout("columns", kept, reduced, max(fold, 1), inner)
+
+
+def _parts(problem: Reduction, layout: _Layout, least: int) -> int:
+    """Into how many parts to cut each slice, where there are too few slices to go round."""
+    tiles = tasks.divide_up(problem.y.size, layout.tile)
+    wanted = min(tasks.TASKS, problem.x.nbytes // tasks.TASK_BYTES) // tiles
+    if layout.source == "columns":
+        wanted = min(wanted, layout.steps // 128)
+    affordable = problem.length * problem.x.dtype.itemsize // _BYTES_PER_PARTIAL
+    return max(1, min(max(wanted, least), affordable, layout.steps))
+
+
+def _kernel(problem: Reduction, layout: _Layout) -> Kernel:
+    reducer = reducers.reducer(problem)
+    return Kernel.of(
+        f"cpu/reduce_{layout.source}.cpp",
+        X=problem.x.dtype,
+        Op=reducer.op,
+        Acc=reducer.acc,
+        Total=reducer.total,
+        Pre=problem.pre.cpp_type,
+        PreValue=problem.acc,
+        INDEXED=problem.indices is not None,
+        STEP=tasks.step(layout.stride),
+        **reducers.output_parameters(problem),
+    )

@@ -1,0 +1,110 @@
+// Conversions between vectors of the element types. They round as the scalar `convert` does.
+#pragma once
+#include "cpu/vectors.h"
+
+// A vector as it lies in memory, where the 16-bit floats are only bits.
+template <class T, int N> using Stored = Vec<Choose<is_half<T>, u16, T>, N>;
+
+// An instruction's operand is a whole register, even where only its first bytes are read.
+template <class V> KS_INLINE auto in_register(V x) {
+  if constexpr (sizeof(V) == 4) return Vec<u32, 4>{bit_cast<u32>(x)};
+  else if constexpr (sizeof(V) == 8) return Vec<u64, 2>{bit_cast<u64>(x)};
+  else return x;
+}
+
+// A C++ cast of each lane.
+template <class To, class V> KS_INLINE Vec<To, lanes<V>> cast(V x) {
+  using Result = Vec<To, lanes<V>>;
+#if defined(__AVX2__) && !defined(__clang__)
+  // g++ widens a vector half by half, or lane by lane, where one instruction would do.
+  using From = Element<V>;
+  if constexpr (sizeof(To) > sizeof(From) && sizeof(Result) >= 16) {
+    Result wide;
+#define KS_WIDEN(instruction) asm(instruction " %1, %0" : "=v"(wide) : "v"(in_register(x)))
+    if constexpr (is_same<From, f32>) KS_WIDEN("vcvtps2pd");
+    else if constexpr (is_real<To> && sizeof(From) == 1) wide = cast<To>(cast<i32>(x));
+    else if constexpr (is_real<To>) KS_WIDEN("vcvtdq2pd");
+    else if constexpr (is_same<From, u16>) KS_WIDEN("vpmovzxwd");
+    else if constexpr (is_same<From, i32>) KS_WIDEN("vpmovsxdq");
+    else if constexpr (is_same<From, i8> && sizeof(To) == 4) KS_WIDEN("vpmovsxbd");
+    else if constexpr (is_same<From, u8> && sizeof(To) == 4) KS_WIDEN("vpmovzxbd");
+    else if constexpr (is_same<From, i8> && sizeof(To) == 8) KS_WIDEN("vpmovsxbq");
+    else if constexpr (is_same<From, u8> && sizeof(To) == 8) KS_WIDEN("vpmovzxbq");
+    else wide = __builtin_convertvector(x, Result);
+#undef KS_WIDEN
+    return wide;
+  }
+#endif
+  return __builtin_convertvector(x, Result);
+}
+
+template <int N> KS_INLINE Vec<f32, N> widen_f16(Vec<u16, N> x) {
+  using Floats = Vec<f32, N>;
+  using Bits = Vec<u32, N>;
+  [[maybe_unused]] Floats wide;
+#if defined(__F16C__)
+  if constexpr (N >= 4) {
+    asm("vcvtph2ps %1, %0" : "=v"(wide) : "v"(in_register(x)));
+    return wide;
+  }
+#elif defined(__aarch64__)
+  if constexpr (N == 4) {
+    asm("fcvtl %0.4s, %1.4h" : "=w"(wide) : "w"(x));
+    return wide;
+  }
+#endif
+  const Bits bits = cast<u32>(x), sign = (bits & 0x8000) << 16;
+  const auto rest = Vec<i32, N>(bits & 0x7fff);
+  const Bits normal = Bits(rest << 13) + (112u << 23);
+  const Bits subnormal = Bits(cast<f32>(rest) * 0x1p-24f);
+  return Floats(sign | (rest >= 0x7c00 ? normal | 0x7f800000 : rest >= 0x0400 ? normal : subnormal));
+}
+
+template <int N> KS_INLINE Vec<u16, N> narrow_to_f16(Vec<f32, N> x) {
+  using Bits = Vec<u32, N>;
+  [[maybe_unused]] Vec<u16, N> narrow;
+#if defined(__F16C__)
+  if constexpr (N >= 4) {
+    decltype(in_register(narrow)) whole;
+    asm("vcvtps2ph $0, %1, %0" : "=v"(whole) : "v"(x));
+    if constexpr (N == 4) return bit_cast<Vec<u16, N>>(u64(whole[0]));
+    else return whole;
+  }
+#elif defined(__aarch64__)
+  if constexpr (N == 4) {
+    asm("fcvtn %0.4h, %1.4s" : "=w"(narrow) : "w"(x));
+    return narrow;
+  }
+#endif
+  const Bits sign = Bits(x) >> 16 & 0x8000, rest = Bits(magnitude(x));
+  const Bits beyond = x != x ? Bits{} + 0x7e00 : Bits{} + 0x7c00;
+  const Bits normal = (rest - (112u << 23) + 0xfff + (rest >> 13 & 1)) >> 13;
+  const Bits subnormal = Bits(magnitude(x) + 0.5f) - 0x3f000000;
+  return cast<u16>(sign | (rest >= 0x47800000 ? beyond : rest < 0x38800000 ? subnormal : normal));
+}
+
+template <int N> KS_INLINE Vec<u16, N> narrow_to_bf16(Vec<f32, N> x) {
+  using Bits = Vec<u32, N>;
+  const Bits bits = Bits(x), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return cast<u16>(x != x ? Bits{} + 0x7fc0 : rounded);
+}
+
+template <int N> KS_INLINE Vec<f32, N> narrow_to_odd(Vec<f64, N> x) {
+  const Vec<f32, N> nearest = cast<f32>(x);
+  const Vec<f64, N> back = cast<f64>(nearest);
+  // A true comparison is -1.
+  const auto toward_zero = Vec<i32, N>(nearest) + cast<i32>(magnitude(back) > magnitude(x));
+  return Vec<f32, N>(toward_zero | (cast<i32>(back != x) & 1));
+}
+
+template <class To, class From, int N> KS_INLINE Stored<To, N> convert_lanes(Stored<From, N> x) {
+  if constexpr (is_same<To, From>) return x;
+  else if constexpr (is_same<From, f16>) return convert_lanes<To, f32, N>(widen_f16<N>(x));
+  else if constexpr (is_same<From, bf16>)
+    return convert_lanes<To, f32, N>(Vec<f32, N>(cast<u32>(x) << 16));
+  else if constexpr (!is_half<To>) return cast<To>(x);
+  else if constexpr (!is_same<From, f32>)
+    return convert_lanes<To, f32, N>(narrow_to_odd<N>(cast<f64>(x)));
+  else if constexpr (is_same<To, f16>) return narrow_to_f16<N>(x);
+  else return narrow_to_bf16<N>(x);
+}

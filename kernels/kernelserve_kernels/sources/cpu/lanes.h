@@ -1,0 +1,52 @@
+// Merging across lanes. A state is a struct of vectors with `merge`, and an `each_field` overload.
+#pragma once
+#include "cpu/vectors.h"
+
+// Calls `visit(field of a, field of b)` for every field of two states of one kind.
+template <class A, class B, class Visit> KS_INLINE void each_field(A& a, const B& b, Visit visit) {
+  visit(a, b);
+}
+
+// Takes the first `count` lanes of `state` from `changed`.
+template <class V, class State> KS_INLINE void update_first(State& state, State changed, int count) {
+  const auto is_used = lane_numbers<V>() < count;
+  each_field(state, changed, [&](auto& old, auto now) KS_LAMBDA { old = is_used ? now : old; });
+}
+
+// Within each SPAN lanes: the even (or odd) groups of UNIT lanes of one vector, then the other's.
+template <int LANES, int SPAN, int UNIT, bool ODD> struct Alternate {
+  static constexpr int source(int lane) {
+    const int vector = lane % SPAN / (SPAN / 2), place = lane % (SPAN / 2);
+    return vector * LANES + lane / SPAN * SPAN + (place / UNIT * 2 + ODD) * UNIT + place % UNIT;
+  }
+};
+
+// Each state holds ROWS rows, and the result holds them all, in half as many lanes each.
+// Shuffles within 16 bytes are the cheapest, so they come first, when there are the most to do.
+template <class V, int ROWS, class State> KS_INLINE State interleave(State a, State b) {
+  constexpr int N = lanes<V>, NEAR = 16 / sizeof(Element<V>);
+  constexpr int SPAN = ROWS < NEAR ? NEAR : N, UNIT = ROWS < NEAR ? 1 : NEAR;
+  State even = a, odd = a;
+  each_field(even, b, [](auto& x, auto y) KS_LAMBDA {
+    x = shuffle<Alternate<N, SPAN, UNIT, false>>(x, y);
+  });
+  each_field(odd, b, [](auto& x, auto y) KS_LAMBDA {
+    x = shuffle<Alternate<N, SPAN, UNIT, true>>(x, y);
+  });
+  even.merge(odd);
+  return even;
+}
+
+// Lane `i` of the result merges all lanes of `rows[i]`, in an order that does not depend on `i`.
+template <class V, int ROWS = lanes<V>, class State> KS_INLINE State merge_rows(const State* rows) {
+  if constexpr (ROWS == 1) return *rows;
+  else
+    return interleave<V, ROWS / 2>(merge_rows<V, ROWS / 2>(rows),
+                                   merge_rows<V, ROWS / 2>(rows + ROWS / 2));
+}
+
+// Every lane of the result merges all lanes of `state`.
+template <class V, int ROWS = 1, class State> KS_INLINE State merge_lanes(State state) {
+  if constexpr (ROWS == lanes<V>) return state;
+  else return merge_lanes<V, 2 * ROWS>(interleave<V, ROWS>(state, state));
+}

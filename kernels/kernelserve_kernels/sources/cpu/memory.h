@@ -1,0 +1,110 @@
+// Loads and stores that convert, for any stride and for the last few elements of a run.
+#pragma once
+#include "cpu/conversions.h"
+
+constexpr int LINE_BYTES = 64, PAGE_BYTES = 4096;
+
+// A STEP parameter is an operand's stride along the vector: 0, 1, or this for the run-time stride.
+constexpr int ANY_STEP = 2;
+
+template <int STEP> KS_INLINE i64 step_of(i64 stride) { return STEP == ANY_STEP ? stride : STEP; }
+
+template <class T> KS_INLINE void prefetch(const T* address, i64 bytes_ahead = 0) {
+  __builtin_prefetch(reinterpret_cast<const void*>(u64(address) + bytes_ahead));
+}
+
+template <class T, int N> KS_OUTLINE Stored<T, N> gather(const T* from, i64 stride, int count) {
+  Stored<T, N> stored{};
+  for (int lane = 0; lane < count; ++lane)
+    stored[lane] = bit_cast<Element<Stored<T, N>>>(from[lane * stride]);
+  return stored;
+}
+
+// Lanes from `count` on hold anything. Reading past a run is safe within its last page.
+template <class V, int STEP = 1, class T>
+KS_INLINE V load(const T* from, int count = lanes<V>, i64 stride = 1) {
+  constexpr int N = lanes<V>;
+  Stored<T, N> stored;
+  if constexpr (STEP == 0) {
+    stored = splat<Stored<T, N>>(bit_cast<Element<Stored<T, N>>>(*from));
+  } else {
+    const bool is_whole = __builtin_constant_p(count) && count == N;
+    const bool is_safe = is_whole || u64(from) % PAGE_BYTES <= PAGE_BYTES - sizeof stored;
+    if (STEP == 1 && __builtin_expect(is_safe, true)) __builtin_memcpy(&stored, from, sizeof stored);
+    else stored = gather<T, N>(from, step_of<STEP>(stride), count);
+  }
+  return convert_lanes<Element<V>, T, N>(stored);
+}
+
+template <class T, class V> KS_INLINE Stored<T, lanes<V>> stored_as(V x) {
+  return convert_lanes<T, Element<V>, lanes<V>>(x);
+}
+
+template <class T, class V> KS_INLINE void store(T* to, V x) {
+  const auto stored = stored_as<T>(x);
+  __builtin_memcpy(to, &stored, sizeof stored);
+}
+
+// Writes `count` lanes and nothing else.
+template <int STEP = 1, class T, class V>
+KS_INLINE void store_first(T* to, V x, int count, i64 stride = 1) {
+  T elements[lanes<V>];
+  store(elements, x);
+  if constexpr (STEP == 1) {
+    int done = 0;
+#pragma GCC unroll 5
+    for (int piece = lanes<V>; piece > 0; piece /= 2) {
+      if (!(count & piece)) continue;
+      __builtin_memcpy(to + done, elements + done, piece * sizeof(T));
+      done += piece;
+    }
+  } else {
+    for (int lane = 0; lane < count; ++lane) to[lane * stride] = elements[lane];
+  }
+}
+
+// A store to an aligned address that bypasses the caches, and so does not read the line first.
+template <class T, class V> KS_INLINE void stream(T* to, V x) {
+  auto stored = stored_as<T>(x);
+  [[maybe_unused]] auto& target = *reinterpret_cast<decltype(stored)*>(to);
+#if defined(__AVX__)
+  if constexpr (sizeof stored >= 16) asm("vmovntps %1, %0" : "=m"(target) : "v"(stored));
+  else
+#elif defined(__SSE2__)
+  if constexpr (sizeof stored >= 16) asm("movntps %1, %0" : "=m"(target) : "x"(stored));
+  else
+#endif
+    __builtin_memcpy(to, &stored, sizeof stored);
+}
+
+// Makes streamed stores visible to other cores.
+KS_INLINE void finish_streaming() {
+#if defined(__SSE2__)
+  asm volatile("sfence" ::: "memory");
+#endif
+}
+
+// Writes `count` elements, taking `vector_at(first, lanes_used)` in ascending order.
+template <class V, int STEP, bool STREAMING, class T, class Source>
+KS_INLINE void write_run(T* to, i64 stride, i64 count, Source vector_at) {
+  constexpr int N = lanes<V>, LINE = LINE_BYTES / sizeof(T);
+  // Only whole lines are streamed: one that is written both ways costs several trips to memory.
+  constexpr bool STREAMS = STREAMING && STEP == 1;
+  constexpr int UNIT = STREAMS ? larger(N, LINE) : N;
+  const i64 body = STREAMS ? smaller<i64>(-u64(to) % (UNIT * sizeof(T)) / sizeof(T), count) : 0;
+  for (i64 at = 0; at < count;) {
+    if (STEP == 1 && at == body) {
+      for (; at + UNIT <= count; at += UNIT) {
+#pragma GCC unroll 2
+        for (int part = 0; part < UNIT; part += N) {
+          if constexpr (STREAMS) stream(to + at + part, vector_at(at + part, N));
+          else store(to + at + part, vector_at(at + part, N));
+        }
+      }
+      if (at == count) break;
+    }
+    const int used = smaller<i64>(N, (at < body ? body : count) - at);
+    store_first<STEP>(to + at * step_of<STEP>(stride), vector_at(at, used), used, stride);
+    at += used;
+  }
+}

@@ -1,0 +1,137 @@
+// What the normalization kernels share. Each stages values in a buffer that stays in cache,
+// measures them there, and emits the results, so only staging and emitting know types and strides.
+//
+// Parameters: Norm, X, Y, Acc, Gamma, Beta, Post, HAS_RESIDUAL, HAS_GAMMA, HAS_BETA, STREAMING,
+// FLAT (there is one reduced axis), and for each operand its step along the vectors, as in X_STEP.
+#pragma once
+#include "common/functions.h"
+#include "cpu/axes.h"
+#include "cpu/memory.h"
+#include "cpu/norms.h"
+#include "parameters.h"
+
+enum Operand { AT_X, AT_RESIDUAL, AT_GAMMA, AT_BETA, AT_Y, OPERANDS };  // `sum` lies as `y` does
+using Place = Offsets<OPERANDS>;
+
+struct Args {
+  i64 phase;  // see normalize_rows.cpp
+  const X *x, *residual;
+  const Gamma* gamma;
+  const Beta* beta;
+  Y* y;
+  X* sum;
+  Acc *mean, *inv_std;
+  f64 epsilon;
+  Post post;
+  Summary<f64>* partials;
+  i64 length, slices, slices_per_task;
+  i64 kept_rank, reduced_rank;
+  Axis<OPERANDS> axes[24];  // the kept axes and then the reduced; the unused ones are not passed
+
+  KS_INLINE Axes<OPERANDS> kept() const { return {axes, kept_rank}; }
+  KS_INLINE Axes<OPERANDS> reduced() const { return {axes + kept_rank, reduced_rank}; }
+};
+
+using V = Vec<Acc>;
+constexpr int LANES = lanes<V>;
+
+// Calls `visit(place, position, count)` for each run of a slice's positions [begin, end).
+template <class Visit>
+KS_INLINE void each_run(const Args& args, Place origin, i64 begin, i64 end, Visit visit) {
+  if constexpr (FLAT) visit(origin.moved(args.reduced().first->strides, begin), begin, end - begin);
+  else args.reduced().each_run(origin, begin, end, visit);
+}
+
+// One operand's elements along the vectors.
+template <class T, int STEP> struct Run {
+  const T* first;
+  i64 stride;
+
+  KS_INLINE V operator()(i64 at, int used) const {
+    return load<V, STEP>(first + at * step_of<STEP>(stride), used, stride);
+  }
+};
+
+// Copies a run of `x + residual` to `staged`, and may overwrite a vector's length after it.
+// The first time, it writes `sum` too.
+KS_INLINE void stage(const Args& args, Place place, const Place& strides, i64 count, Acc* staged,
+                     bool is_first_time) {
+  const Run<X, X_STEP> x{args.x + place.of[AT_X], strides.of[AT_X]};
+  const Run<X, RESIDUAL_STEP> residual{args.residual + (HAS_RESIDUAL ? place.of[AT_RESIDUAL] : 0),
+                                       strides.of[AT_RESIDUAL]};
+  const auto stage_vector = [&](i64 at, int used) KS_LAMBDA {
+    V value = x(at, used);
+    if constexpr (HAS_RESIDUAL)
+      value = convert_lanes<Acc, X, LANES>(stored_as<X>(value + residual(at, used)));
+    store(staged + at, value);
+    return value;
+  };
+  if (HAS_RESIDUAL && is_first_time) {
+    X* sum = args.sum + place.of[AT_Y];
+    return write_run<V, Y_STEP, STREAMING>(sum, strides.of[AT_Y], count, stage_vector);
+  }
+  i64 at = 0;
+  for (; at + LANES <= count; at += LANES) stage_vector(at, LANES);
+  if (at < count) stage_vector(at, count - at);
+}
+
+// Writes a run of `y`, from the vectors that `normalized(at)` gives. Meanwhile it fetches the
+// input that lies `ahead` elements further on, so that reading overlaps with writing.
+template <class Normalized>
+KS_INLINE void emit(const Args& args, Place place, const Place& strides, i64 count, i64 ahead,
+                    Normalized normalized) {
+  const Run<Gamma, GAMMA_STEP> gamma{args.gamma + (HAS_GAMMA ? place.of[AT_GAMMA] : 0),
+                                     strides.of[AT_GAMMA]};
+  const Run<Beta, BETA_STEP> beta{args.beta + (HAS_BETA ? place.of[AT_BETA] : 0),
+                                  strides.of[AT_BETA]};
+  const X* x = args.x + place.of[AT_X];
+  const X* residual = args.residual + (HAS_RESIDUAL ? place.of[AT_RESIDUAL] : 0);
+  const auto result = [&](i64 at, int used) KS_LAMBDA {
+    if constexpr (X_STEP == 1) prefetch(x, (at + ahead) * i64(sizeof(X)));
+    if constexpr (HAS_RESIDUAL && RESIDUAL_STEP == 1)
+      prefetch(residual, (at + ahead) * i64(sizeof(X)));
+    V y = normalized(at);
+    if constexpr (HAS_GAMMA && HAS_BETA) y = multiply_add(y, gamma(at, used), beta(at, used));
+    else if constexpr (HAS_GAMMA) y *= gamma(at, used);
+    else if constexpr (HAS_BETA) y += beta(at, used);
+    if constexpr (Post::length > 0) y = each_lane(y, args.post);
+    return y;
+  };
+  write_run<V, Y_STEP, STREAMING>(args.y + place.of[AT_Y], strides.of[AT_Y], count, result);
+}
+
+// Passes over `count` staged vectors that lie `spacing` apart, and `tail` lanes of one more.
+template <class Term, int CHAINS>
+KS_INLINE Pass<V, Term> pass_over(V* staged, i64 spacing, i64 count, int tail, V shift) {
+  Pass<V, Term> chains[CHAINS];
+  if constexpr (CHAINS == 4) {
+    for (; count >= CHAINS; count -= CHAINS) {
+#pragma GCC unroll 4
+      for (int chain = 0; chain < CHAINS; ++chain, staged += spacing)
+        chains[chain].add(*staged, shift);
+    }
+    chains[0].merge(chains[1]), chains[2].merge(chains[3]), chains[0].merge(chains[2]);
+  }
+  for (; count > 0; --count, staged += spacing) chains[0].add(*staged, shift);
+  if (tail > 0) {
+    Pass<V, Term> changed = chains[0];
+    changed.add(*staged, shift);
+    update_first<V>(chains[0], changed, tail);
+  }
+  return chains[0];
+}
+
+KS_INLINE Summary<f64> lane_of_summary(const Summary<V>& summary, int lane) {
+  return {summary.shift[lane], summary.offset[lane], summary.spread[lane]};
+}
+
+// The offset takes up what rounding the shift loses.
+KS_INLINE Summary<Acc> narrowed(Summary<f64> summary) {
+  const Acc shift = Acc(summary.shift);
+  return {shift, Acc((summary.shift - shift) + summary.offset), Acc(summary.spread)};
+}
+
+KS_INLINE void write_statistics(const Args& args, i64 slice, const Transform<V>& lanes, int count) {
+  if (args.mean) store_first(args.mean + slice, lanes.shift + lanes.offset, count);
+  if (args.inv_std) store_first(args.inv_std + slice, lanes.scale, count);
+}

@@ -1,0 +1,120 @@
+// Normalizes a tile of neighbouring slices at a time, with vectors along the last kept axis.
+// Slices that fit in a block are read once. Longer ones are measured block by block and read again.
+#include "cpu/normalize_rescaled.h"
+
+constexpr int WIDTH = 512 / sizeof(Acc), VECTORS = WIDTH / LANES;
+constexpr int SPACING = VECTORS + 1;  // the spare vector also spreads a column over the cache's sets
+constexpr i64 BLOCK = 128, PART = 256 * BLOCK;
+constexpr int PREFETCH_ROWS = 8;
+
+struct Columns {
+  V* staged;
+  i64 count;
+  Acc share;
+
+  KS_INLINE V first() const { return *staged; }
+
+  template <class Term> KS_INLINE Pass<V, Term> pass(V shift) const {
+    return pass_over<Term, 4>(staged, SPACING, count, 0, shift);
+  }
+};
+
+struct Tile {
+  const Args& args;
+  Place origin;
+  i64 width;
+  V staged[BLOCK * SPACING];
+  Summary<V> summaries[VECTORS];
+  Acc shifts[WIDTH + LANES], offsets[WIDTH + LANES], scales[WIDTH + LANES];
+
+  explicit Tile(const Args& args) : args(args) {}
+
+  KS_INLINE Acc* values(i64 row) { return reinterpret_cast<Acc*>(staged + row * SPACING); }
+
+  __attribute__((noinline)) void stage_block(i64 begin, i64 end, bool is_first_time) {
+    const i64 ahead = PREFETCH_ROWS * args.reduced().last().strides.of[AT_X] * i64(sizeof(X));
+    for (i64 row = begin; row < end; ++row) {
+      const Place place = args.reduced().locate(row, origin);
+      for (i64 byte = 0; X_STEP == 1 && byte < width * i64(sizeof(X)); byte += LINE_BYTES)
+        prefetch(args.x + place.of[AT_X], ahead + byte);
+      stage(args, place, args.kept().last().strides, width, values(row - begin), is_first_time);
+    }
+  }
+
+  // Leaves the summaries of the positions [begin, end) in `summaries`.
+  __attribute__((noinline)) void measure_block(i64 begin, i64 end) {
+    stage_block(begin, end, true);
+    for (i64 at = 0; at * LANES < width; ++at)
+      summaries[at] = Norm::measure<V>(Columns{staged + at, end - begin, 1 / Acc(end - begin)});
+  }
+
+  // Blocks are merged into parts and parts into totals, so that neither sequence is long.
+  KS_INLINE void measure_blocks() {
+    Summary<f64> parts[WIDTH], totals[WIDTH];
+    for (i64 begin = 0; begin < args.length; begin += BLOCK) {
+      const i64 end = smaller(begin + BLOCK, args.length), start = begin / PART * PART;
+      const f64 weight = f64(end - begin) / f64(end - start);
+      measure_block(begin, end);
+      for (i64 at = 0; at < width; ++at) {
+        const Summary<f64> block = lane_of_summary(summaries[at / LANES], at % LANES);
+        parts[at] = begin == start ? block : Norm::merge(parts[at], block, weight);
+        if (end % PART != 0 && end != args.length) continue;
+        const f64 part_weight = f64(end - start) / f64(end);
+        totals[at] = start == 0 ? parts[at] : Norm::merge(totals[at], parts[at], part_weight);
+      }
+    }
+    for (i64 at = 0; at < width; ++at) {
+      const Summary<Acc> total = narrowed(totals[at]);
+      Summary<V>& lanes = summaries[at / LANES];
+      lanes.shift[at % LANES] = total.shift, lanes.offset[at % LANES] = total.offset;
+      lanes.spread[at % LANES] = total.spread;
+    }
+  }
+
+  KS_INLINE void emit_block(i64 begin, i64 end, bool is_measured) {
+    for (i64 row = begin; row < end; ++row) {
+      const Place place = args.reduced().locate(row, origin);
+      const Acc* from = values(row - begin);
+      emit(args, place, args.kept().last().strides, width, 0, [&](i64 at) KS_LAMBDA {
+        const V shift = load<V>(shifts + at), x = load<V>(from + at);
+        return Norm::apply(is_measured ? x : Norm::as_measured(x, shift), shift,
+                           load<V>(offsets + at), load<V>(scales + at));
+      });
+    }
+  }
+
+  KS_INLINE void normalize(i64 slice) {
+    const bool is_staged = args.length <= BLOCK;
+    if (is_staged) measure_block(0, args.length);
+    else measure_blocks();
+    Integers<V> is_accurate[VECTORS];
+    for (i64 at = 0; at < width; at += LANES) {
+      const Transform<V> by = Norm::finish(summaries[at / LANES], args.epsilon);
+      store(shifts + at, by.shift), store(offsets + at, by.offset), store(scales + at, by.scale);
+      is_accurate[at / LANES] = by.is_accurate;
+      write_statistics(args, slice + at, by, smaller<i64>(width - at, LANES));
+    }
+    for (i64 begin = 0; begin < args.length; begin += BLOCK) {
+      const i64 end = smaller(begin + BLOCK, args.length);
+      if (!is_staged) stage_block(begin, end, false);
+      emit_block(begin, end, is_staged);
+    }
+    for (i64 at = 0; at < width; at += LANES)
+      repair(args, slice + at, is_accurate[at / LANES], smaller<i64>(width - at, LANES));
+  }
+};
+
+extern "C" void kernel(const Args* arguments, i64 task) {
+  const Args& args = *arguments;
+  const i64 begin = task * args.slices_per_task;
+  const i64 end = smaller(begin + args.slices_per_task, args.slices);
+  Tile tile(args);
+  args.kept().each_run({}, begin, end, [&](Place run, i64 slice, i64 count) KS_LAMBDA {
+    for (i64 done = 0; done < count; done += WIDTH) {
+      tile.origin = run.moved(args.kept().last().strides, done);
+      tile.width = smaller<i64>(count - done, WIDTH);
+      tile.normalize(slice + done);
+    }
+  });
+  if constexpr (STREAMING) finish_streaming();
+}

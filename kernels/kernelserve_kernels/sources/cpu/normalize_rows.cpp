@@ -1,0 +1,120 @@
+// Normalizes one slice at a time, with vectors along the last reduced axis.
+//
+// A slice that fits in a block is read once. A longer one is measured block by block and read
+// again. Blocks are merged into parts, and parts into the slice, in one order, so the bits are the
+// same whether one task does all of that or each part has a task.
+#include "cpu/normalize_rescaled.h"
+
+enum Phase { WHOLE_SLICES, MEASURE_PARTS, EMIT_PARTS };
+
+constexpr i64 BLOCK = 512 * LANES;  // so that each lane of four chains takes 128 terms
+constexpr i64 PART = 32768;         // as in the planner
+
+struct Block {
+  V* staged;
+  i64 count;
+  Acc share;
+
+  KS_INLINE V first() const { return splat<V>(staged[0][0]); }
+
+  template <class Term> KS_INLINE Pass<V, Term> pass(V shift) const {
+    return merge_lanes<V>(pass_over<Term, 4>(staged, 1, count / LANES, count % LANES, shift));
+  }
+};
+
+struct Slice {
+  const Args& args;
+  V* staged;
+  i64 index;
+  Place origin;
+
+  KS_INLINE Acc* values() const { return reinterpret_cast<Acc*>(staged); }
+
+  __attribute__((noinline)) void stage_block(i64 begin, i64 end, bool is_first_time) const {
+    each_run(args, origin, begin, end, [&](Place run, i64 at, i64 count) KS_LAMBDA {
+      stage(args, run, args.reduced().last().strides, count, values() + (at - begin), is_first_time);
+    });
+  }
+
+  __attribute__((noinline)) Summary<V> measure_block(i64 begin, i64 end) const {
+    stage_block(begin, end, true);
+    return Norm::measure<V>(Block{staged, end - begin, 1 / Acc(end - begin)});
+  }
+
+  __attribute__((noinline)) void emit_block(i64 begin, i64 end, const Transform<V>& by) const {
+    const V shift = by.shift, offset = by.offset, scale = by.scale;
+    const i64 ahead = args.length <= BLOCK ? args.kept().last().strides.of[AT_X] : BLOCK;
+    each_run(args, origin, begin, end, [&](Place run, i64 at, i64 count) KS_LAMBDA {
+      const Acc* from = values() + (at - begin);
+      emit(args, run, args.reduced().last().strides, count, ahead, [&](i64 next) KS_LAMBDA {
+        return Norm::apply(load<V>(from + next), shift, offset, scale);
+      });
+    });
+  }
+
+  __attribute__((noinline)) Summary<f64> measure_part(i64 part) const {
+    const i64 begin = part * PART, end = smaller(begin + PART, args.length);
+    Summary<f64> total{};
+    for (i64 at = begin; at < end; at += BLOCK) {
+      const i64 stop = smaller(at + BLOCK, end);
+      const Summary<f64> block = lane_of_summary(measure_block(at, stop), 0);
+      total = at == begin ? block : Norm::merge(total, block, f64(stop - at) / f64(stop - begin));
+    }
+    return total;
+  }
+
+  KS_INLINE Summary<V> merge_parts(i64 parts) const {
+    Summary<f64> total{};
+    for (i64 part = 0; part < parts; ++part) {
+      const i64 begin = part * PART, end = smaller(begin + PART, args.length);
+      const auto next = args.phase == EMIT_PARTS ? args.partials[index * parts + part]
+                                                 : measure_part(part);
+      total = part == 0 ? next : Norm::merge(total, next, f64(end - begin) / f64(end));
+    }
+    const Summary<Acc> narrow = narrowed(total);
+    return {splat<V>(narrow.shift), splat<V>(narrow.offset), splat<V>(narrow.spread)};
+  }
+
+  // Writes the positions [begin, end), and the statistics if they start the slice.
+  KS_INLINE void normalize(i64 begin, i64 end, i64 parts) const {
+    const bool is_staged = args.length <= BLOCK;
+    const auto transform =
+        Norm::finish(is_staged ? measure_block(0, args.length) : merge_parts(parts), args.epsilon);
+    if (!transform.is_accurate[0]) {
+      if (begin == 0) repair(args, index, transform.is_accurate, 1);
+      return;
+    }
+    if (begin == 0) write_statistics(args, index, transform, 1);
+    for (i64 at = begin; at < end; at += BLOCK) {
+      const i64 stop = smaller(at + BLOCK, end);
+      if (!is_staged) {
+        stage_block(at, stop, false);
+        for (i64 next = 0; next * LANES < stop - at; ++next)
+          staged[next] = Norm::as_measured(staged[next], transform.shift);
+      }
+      emit_block(at, stop, transform);
+    }
+  }
+};
+
+// In the split phases, `slices_per_task` counts the parts of one slice that a task takes.
+extern "C" void kernel(const Args* arguments, i64 task) {
+  const Args& args = *arguments;
+  V staged[BLOCK / LANES + 1];
+  const i64 parts = divide_up(args.length, PART), each = args.slices_per_task;
+  i64 first = task * each, last = smaller(first + each, args.slices), begin = 0, end = parts;
+  if (args.phase != WHOLE_SLICES) {
+    const i64 tasks = divide_up(parts, each);
+    first = task / tasks, last = first + 1;
+    begin = task % tasks * each, end = smaller(begin + each, parts);
+  }
+  for (i64 index = first; index < last; ++index) {
+    const Slice slice{args, staged, index, args.kept().locate(index)};
+    if (args.phase != MEASURE_PARTS)
+      slice.normalize(begin * PART, smaller(end * PART, args.length), parts);
+    else
+      for (i64 part = begin; part < end; ++part)
+        args.partials[index * parts + part] = slice.measure_part(part);
+  }
+  if constexpr (STREAMING) finish_streaming();
+}

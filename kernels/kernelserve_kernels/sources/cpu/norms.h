@@ -1,0 +1,157 @@
+// Each normalization's arithmetic. A lane is a slice: the kernels differ in how slices fill lanes.
+//
+// `measure` summarizes a block of staged values, `merge` joins two blocks' summaries, `finish`
+// turns a whole slice's summary into a transform, and `apply` transforms a value.
+#pragma once
+#include "cpu/lanes.h"
+
+template <class T> struct Summary {
+  T shift;   // near the mean, or the maximum
+  T offset;  // from the shift to the mean
+  T spread;  // the variance, the mean square, or the sum of exponentials
+};
+
+template <class V> struct Transform {
+  V shift, offset, scale;
+  Integers<V> is_accurate;
+};
+
+// What a pass over a block gathers. `Term::add` takes a value and the pass's shift.
+template <class V, class Term> struct Pass {
+  V first = Term::template start<V>(), second = V{};
+
+  KS_INLINE void add(V& x, V shift) { Term::add(*this, x, shift); }
+  KS_INLINE void merge(Pass other) {
+    first = Term::combine(first, other.first), second += other.second;
+  }
+};
+
+template <class V, class Term, class Visit>
+KS_INLINE void each_field(Pass<V, Term>& a, const Pass<V, Term>& b, Visit visit) {
+  visit(a.first, b.first);
+  if constexpr (Term::HAS_SECOND) visit(a.second, b.second);
+}
+
+struct Differences {
+  static constexpr bool HAS_SECOND = false;
+  template <class V> static KS_INLINE V start() { return V{}; }
+  template <class V> static KS_INLINE V combine(V a, V b) { return a + b; }
+  template <class P, class V> static KS_INLINE void add(P& sums, V x, V shift) {
+    sums.first += x - shift;
+  }
+};
+
+struct DifferencesAndSquares : Differences {
+  static constexpr bool HAS_SECOND = true;
+  template <class P, class V> static KS_INLINE void add(P& sums, V x, V shift) {
+    const V difference = x - shift;
+    sums.first += difference, sums.second = multiply_add(difference, difference, sums.second);
+  }
+};
+
+struct RawSquares : Differences {
+  template <class P, class V> static KS_INLINE void add(P& sums, V x, V) {
+    sums.first = multiply_add(x, x, sums.first);
+  }
+};
+
+// With KEEP, each exponential takes the place of its value, to be used again.
+template <bool KEEP> struct Exponentials : Differences {
+  template <class P, class V> static KS_INLINE void add(P& sums, V& x, V shift) {
+    const V exponential = exp_of_negative(x - shift);
+    sums.first += exponential;
+    if constexpr (KEEP) x = exponential;
+  }
+};
+
+template <class T> constexpr T LARGEST = is_same<T, f32> ? __FLT_MAX__ : __DBL_MAX__;
+
+// It starts finite, so that a block of -inf has a sum of 0. NaN is skipped here, and spoils the sum.
+struct Maximum : Differences {
+  template <class V> static KS_INLINE V start() { return splat<V>(-LARGEST<Element<V>>); }
+  template <class V> static KS_INLINE V combine(V a, V b) { return b > a ? b : a; }
+  template <class P, class V> static KS_INLINE void add(P& top, V x, V) {
+    top.first = combine(top.first, x);
+  }
+};
+
+struct LayerNorm {
+  static constexpr bool HAS_VARIANCE = true, IS_CENTRED = true;
+
+  // The first pass finds a shift near the mean. What it missed is small enough for the second
+  // pass to subtract without cancellation, however large the mean is.
+  template <class V, class Block> static KS_INLINE Summary<V> measure(const Block& block) {
+    const V first = block.first();
+    const V shift = first + block.template pass<Differences>(first).first * block.share;
+    const auto sums = block.template pass<DifferencesAndSquares>(shift);
+    const V offset = sums.first * block.share;
+    return {shift, offset, multiply_add(-offset, offset, sums.second * block.share)};
+  }
+
+  // `weight` is b's share of the elements.
+  static KS_INLINE Summary<f64> merge(Summary<f64> a, Summary<f64> b, f64 weight) {
+    const f64 distance = (b.shift - a.shift) + (b.offset - a.offset);
+    const f64 offset = a.offset + distance * weight, shift = a.shift + offset;
+    const f64 between = distance * distance * weight * (1 - weight);
+    return {shift, (a.shift - shift) + offset, a.spread + (b.spread - a.spread) * weight + between};
+  }
+
+  template <class V> static KS_INLINE Transform<V> finish(Summary<V> summary, f64 epsilon) {
+    using T = Element<V>;
+    // Below this, squares that underflowed could matter.
+    constexpr T SMALLEST = is_same<T, f32> ? 0x1p-100 : 0x1p-960;
+    const V variance = summary.spread + T(epsilon);
+    const auto is_accurate = (variance >= SMALLEST) & (variance <= LARGEST<T>);
+    return {summary.shift, summary.offset, 1 / square_root(variance), Integers<V>(is_accurate)};
+  }
+
+  // What `measure` leaves in the place of a value, for one that was staged again.
+  template <class V> static KS_INLINE V as_measured(V x, V) { return x; }
+
+  template <class V> static KS_INLINE V apply(V x, V shift, V offset, V scale) {
+    return (x - shift - offset) * scale;
+  }
+};
+
+struct RmsNorm : LayerNorm {
+  static constexpr bool IS_CENTRED = false;
+
+  template <class V, class Block> static KS_INLINE Summary<V> measure(const Block& block) {
+    return {V{}, V{}, block.template pass<RawSquares>(V{}).first * block.share};
+  }
+
+  template <class V> static KS_INLINE V apply(V x, V, V, V scale) { return x * scale; }
+};
+
+inline f64 logarithm(f64 x) { return __builtin_log(x); }
+
+template <bool LOG> struct Exponential {
+  static constexpr bool HAS_VARIANCE = false, IS_CENTRED = false;
+
+  template <class V, class Block> static KS_INLINE Summary<V> measure(const Block& block) {
+    const V top = block.template pass<Maximum>(V{}).first;
+    return {top, V{}, block.template pass<Exponentials<!LOG>>(top).first};
+  }
+
+  static KS_INLINE Summary<f64> merge(Summary<f64> a, Summary<f64> b, f64) {
+    const Summary<f64> high = a.shift < b.shift ? b : a, low = a.shift < b.shift ? a : b;
+    return {high.shift, 0, high.spread + low.spread * __builtin_exp(low.shift - high.shift)};
+  }
+
+  template <class V> static KS_INLINE Transform<V> finish(Summary<V> summary, f64) {
+    const auto always = splat<Integers<V>>(-1);
+    if constexpr (!LOG) return {summary.shift, V{}, 1 / summary.spread, always};
+    else return {summary.shift, each_lane(summary.spread, logarithm), V{}, always};
+  }
+
+  template <class V> static KS_INLINE V as_measured(V x, V shift) {
+    return LOG ? x : exp_of_negative(x - shift);
+  }
+
+  template <class V> static KS_INLINE V apply(V x, V shift, V offset, V scale) {
+    return LOG ? x - shift - offset : x * scale;
+  }
+};
+
+using Softmax = Exponential<false>;
+using LogSoftmax = Exponential<true>;

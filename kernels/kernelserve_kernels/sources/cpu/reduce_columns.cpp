@@ -1,0 +1,110 @@
+// Reduces with vectors along the last kept axis. A task takes one part of some tiles of columns.
+//
+// It adds line after line to a tile of accumulators, so it reads memory in order. A line is
+// [fold][slices][inner] elements, and the accumulators of each slice are merged at the end:
+//   fold  > 1 lays that many rows end to end, where one is too narrow to fill the vectors;
+//   inner > 1 takes in a short reduced axis that follows the kept one, and is not among the axes.
+#include "cpu/reduce.h"
+
+constexpr int TILE = 2048;  // the planner's longest line
+constexpr int LINES = 4;    // added in registers, between a load and a store of the accumulators
+
+struct Tile {
+  const Args& args;
+  i64 width, stride;
+  Running running[TILE / LANES];
+  Summed totals[TILE];
+  i64 start;  // the line from which `running` counts
+  bool has_totals;
+
+  explicit Tile(const Args& args) : args(args), stride(args.kept().last().strides.of[0]) {}
+
+  KS_INLINE void restart(i64 line) {
+    for (i64 at = 0; at * LANES < width; ++at) running[at] = Running::identity();
+    start = line;
+  }
+
+  template <int COUNT> KS_INLINE void add(const X* from, i64 spacing, i64 line, i64 used) {
+    const Positions position = splat<Positions>(line - start);
+    const i64 step = step_of<STEP>(stride), ahead = COUNT * spacing * i64(sizeof(X));
+    Running* state = running;
+    for (; used >= LANES; used -= LANES, from += LANES * step, ++state) {
+      Running sum = *state;
+#pragma GCC unroll 4
+      for (int next = 0; next < COUNT; ++next) {
+        prefetch(from + next * spacing, ahead);
+        sum.add(read(args, from + next * spacing, step), position + next);
+      }
+      *state = sum;
+    }
+    for (int next = 0; used > 0 && next < COUNT; ++next)
+      add_first(*state, read(args, from + next * spacing, step, used), position + next, used);
+  }
+
+  __attribute__((noinline)) void flush() {
+    for (i64 at = 0; at * LANES < width; ++at) {
+      Summed* total = totals + at * LANES;
+      for (int lane = 0; lane < LANES; ++lane) {
+        const Summed run = placed(lane_of_state(running[at], lane), start);
+        if (has_totals) total[lane].merge(run);
+        else total[lane] = run;
+      }
+    }
+    has_totals = true;
+  }
+
+  // Adds the lines [begin, end). Only the very last line of a folded slice can be short.
+  KS_INLINE void add_lines(Offsets<1> origin, i64 begin, i64 end, i64 last_line, i64 last_width) {
+    const i64 spacing = args.reduced().last().strides.of[0];
+    has_totals = false;
+    restart(begin);
+    args.reduced().each_run(origin, begin, end, [&](auto run, i64 line, i64 count) KS_LAMBDA {
+      const X* from = args.x + run.of[0];
+      for (const i64 stop = line + count; line < stop;) {
+        if (line - start + LINES > RUN) flush(), restart(line);
+        const bool is_group = line + LINES <= stop && (line + LINES <= last_line || last_width == width);
+        if (is_group) add<LINES>(from, spacing, line, width);
+        else add<1>(from, spacing, line, line == last_line ? last_width : width);
+        line += is_group ? LINES : 1, from += (is_group ? LINES : 1) * spacing;
+      }
+    });
+  }
+
+  KS_INLINE void write(i64 first, i64 slices, i64 part) {
+    if (!has_totals && args.parts == 1 && width == slices) {
+      for (i64 at = 0; at < width; at += LANES)
+        write_lanes(args.output, first + at, running[at / LANES], smaller<i64>(width - at, LANES));
+      return;
+    }
+    flush();
+    const i64 fold = args.fold, inner = args.inner;
+    for (i64 slice = 0; slice < slices; ++slice) {
+      Summed total = Summed::identity();
+      for (i64 row = 0; row < fold; ++row)
+        for (i64 at = 0; at < inner; ++at)
+          total.merge(placed(totals[(row * slices + slice) * inner + at], row * inner + at, fold * inner));
+      write_part(args, first + slice, part, total);
+    }
+  }
+};
+
+extern "C" void kernel(const Args* arguments, i64 task) {
+  const Args& args = *arguments;
+  if (args.is_combining) return combine_parts(args, task);
+  const i64 part = task % args.parts, first = task / args.parts * args.slices_per_task;
+  const i64 rows = args.output.count / args.inner, lines = divide_up(rows, args.fold);
+  const i64 begin = part * args.part_length, end = smaller(begin + args.part_length, lines);
+  const i64 last = smaller(first + args.slices_per_task, args.slices);
+  const i64 most = TILE / (args.fold * args.inner), last_rows = rows - (lines - 1) * args.fold;
+
+  Tile tile(args);
+  args.kept().each_run({}, first, last, [&](auto run, i64 slice, i64 count) KS_LAMBDA {
+    for (i64 done = 0; done < count; done += most) {
+      const i64 slices = smaller(count - done, most), row_width = slices * args.inner;
+      tile.width = args.fold * row_width;
+      const auto origin = run.moved(args.kept().last().strides, done);
+      tile.add_lines(origin, begin, end, lines - 1, last_rows * row_width);
+      tile.write(slice + done, slices, part);
+    }
+  });
+}
