@@ -57,7 +57,7 @@ class GpuElementwise:
         # A chain is inlined once for each element that a thread holds, so narrow types hold fewer.
         packs = 4 if lanes <= 4 and _is_dense(problem.x) else 2
         kernel = Kernel.of(
-            "elementwise/gpu.cu", **parameters, THREADS=threads, PACKS=packs, LANES=lanes
+            "elementwise/gpu.hip", **parameters, THREADS=threads, PACKS=packs, LANES=lanes
         )
         tiles = -(-problem.y.size // (threads * packs * lanes))
         plan.launch(kernel, arguments, min(tiles, (2**32 - 1) // threads), threads)

@@ -6,9 +6,11 @@
 // A GPU's `__builtin_sinf` and its kin are approximations; the plain names are the precise ones.
 #if defined(__HIP_DEVICE_COMPILE__) || defined(__CUDA_ARCH__)
 #define KS_MATH(name) ::name
+#define KS_CALLED __device__ __attribute__((noinline))
 #define KS_IF_FAST(intrinsic) if constexpr (FAST && is_same<T, f32>) return intrinsic
 #else
 #define KS_MATH(name) __builtin_##name
+#define KS_CALLED inline
 #define KS_IF_FAST(intrinsic)
 #endif
 
@@ -141,6 +143,11 @@ KS_STEP(WithPositiveBase, KS_IF_FAST(__powf(f32(constant), x));
 KS_STEP(IsNan, return T(x != x));
 KS_STEP(NanToZero, return x != x ? 0 : x);
 
+template <class Step, class T> static KS_CALLED T call_precise(T x, f64 constant) {
+  return Step::template apply<false>(x, constant);
+}
+
+#undef KS_CALLED
 #undef KS_LIBRARY_STEP
 #undef KS_STEP
 #undef KS_IF_FAST
@@ -155,7 +162,13 @@ template <bool FAST, class... Steps> struct Chain {
 
   template <class T> KS_FN T operator()(T x) const {
     [[maybe_unused]] int step = 0;
-    ((x = Steps::template apply<FAST>(x, constants[step++])), ...);
+    // A GPU kernel holds a copy of the chain for each element of a thread. Long chains of precise
+    // functions would take minutes to compile that way, so they call each function instead.
+    if constexpr (length > 4 && !(FAST && is_same<T, f32>)) {
+      ((x = functions::call_precise<Steps>(x, constants[step++])), ...);
+    } else {
+      ((x = Steps::template apply<FAST>(x, constants[step++])), ...);
+    }
     return x;
   }
 };

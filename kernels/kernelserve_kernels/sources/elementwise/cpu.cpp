@@ -1,8 +1,14 @@
 // Map, gather and fill on the CPU. A task is TASK_SIZE consecutive elements of the output.
+#include "cpu/memory.h"
 #include "elementwise/mapping.h"
 
-// A fixed number of elements is worked on at a time, so that the compiler vectorises the loops.
+// A fixed number of elements is worked on at a time, so that the compiler vectorises the chains.
 constexpr int BLOCK = 64;
+
+template <class To, class From> KS_INLINE void convert_block(const From* from, To* to) {
+  using V = Vec<Value>;
+  for (int at = 0; at < BLOCK; at += lanes<V>) store(to + at, load<V>(from + at));
+}
 
 inline void read(const Dense<X>& input, i64 first, i64 count, X* to) {
   __builtin_memcpy(to, input.data + first, count * sizeof(X));
@@ -25,11 +31,12 @@ void read(const Staged<X, Index, DEPTH, RANK>& input, i64 first, i64 count, X* t
 }
 
 template <class Function>
-inline void write(Y* to, i64 count, const Value (&values)[BLOCK], const Function& function) {
-  Y results[BLOCK];
-  for (int at = 0; at < BLOCK; ++at) results[at] = convert<Y>(function(values[at]));
-  if (count == BLOCK) __builtin_memcpy(to, results, sizeof results);
-  else __builtin_memcpy(to, results, count * sizeof(Y));
+KS_INLINE void write(Y* to, i64 count, const Value (&values)[BLOCK], const Function& function) {
+  Value results[BLOCK];
+  for (int at = 0; at < BLOCK; ++at) results[at] = function(values[at]);
+  Y rounded[BLOCK];
+  convert_block(results, count == BLOCK ? to : rounded);
+  if (count < BLOCK) __builtin_memcpy(to, rounded, count * sizeof(Y));
 }
 
 template <class Output> void run_task(const Args& args, Output* y, i64 first, i64 last) {
@@ -41,10 +48,11 @@ template <class Output> void run_task(const Args& args, Output* y, i64 first, i6
     X elements[BLOCK] = {};
     for (; first < last; first += BLOCK) {
       const i64 count = smaller<i64>(BLOCK, last - first);
-      if (count == BLOCK) read(args.input, first, BLOCK, elements);
+      if (count == BLOCK) read(args.input, first, BLOCK, elements);  // a copy of known size
       else read(args.input, first, count, elements);
       Value values[BLOCK];
-      for (int at = 0; at < BLOCK; ++at) values[at] = head(convert<Value>(elements[at]));
+      convert_block(elements, values);
+      for (Value& value : values) value = head(value);
       write(y + first, count, values, tail);
       if (HAS_SINE) write(args.sine + first, count, values, sine_of<Value>);
     }

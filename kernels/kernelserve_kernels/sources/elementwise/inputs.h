@@ -57,11 +57,13 @@ template <class X, class Index, int MAX_DEPTH, int MAX_RANK> struct Staged {
     using Bits = Choose<sizeof(X) == 1, u8,
                         Choose<sizeof(X) == 2, u16, Choose<sizeof(X) == 4, u32, u64>>>;
     i64 step = 1, length = stages[0].axes[0].length;
+#pragma unroll 1
     for (int level = 0; level < MAX_DEPTH && level < depth; ++level) {
       const Stage& stage = stages[level];
       Index rest = Index(position);
       bool is_padding = false;
       position = stage.offset;
+#pragma unroll (MAX_DEPTH == 1 ? MAX_RANK : 1)
       for (int at = 0; at < MAX_RANK && at < stage.rank; ++at) {
         const Axis& axis = stage.axes[at];
         const Index outer = at + 1 < stage.rank ? rest / Index(axis.length) : 0;

@@ -19,12 +19,18 @@ KS_FN Pack<X, LANES> read(const Noise& input, i64 first) {
 template <class Index, int DEPTH, int RANK>
 KS_FN Pack<X, LANES> read(const Staged<X, Index, DEPTH, RANK>& input, i64 first) {
   Run<X> run = input.locate(first);
-  const bool is_aligned = reinterpret_cast<u64>(run.next) % sizeof(Pack<X, LANES>) == 0;
-  if (run.step == 1 && run.length >= LANES && is_aligned) return load<LANES>(run.next);
-  Array<X, LANES> elements;
-  KS_UNROLL for (int lane = 0; lane < LANES; ++lane) {
-    if (lane > 0 && run.length == 0) run = input.locate(first + lane);
-    elements[lane] = run.take();
+  Array<X, LANES> elements{};
+  if (run.length >= LANES) {
+    const bool is_aligned = reinterpret_cast<u64>(run.next) % sizeof elements == 0;
+    if (run.step == 1 && is_aligned) return load<LANES>(run.next);
+    KS_UNROLL for (int lane = 0; lane < LANES; ++lane) elements[lane] = run.take();
+  } else {
+    // The loop stays rolled for the compiler's sake, and registers cannot be indexed, so it shifts.
+    KS_ROLLED for (int lane = 0; lane < LANES; ++lane) {
+      if (run.length == 0) run = input.locate(first + lane);
+      KS_UNROLL for (int at = 1; at < LANES; ++at) elements[at - 1] = elements[at];
+      elements[LANES - 1] = run.take();
+    }
   }
   return bit_cast<Pack<X, LANES>>(elements);
 }
