@@ -7,6 +7,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from kernelserve._errors import InvalidRequest, brief
+
 
 class DType(StrEnum):
     FLOAT16 = "float16"
@@ -19,6 +21,22 @@ class DType(StrEnum):
     INT32 = "int32"
     INT64 = "int64"
 
+    @staticmethod
+    def of(dtype: np.dtype[Any]) -> "DType":
+        """The type that a NumPy dtype of either byte order stands for."""
+        return _BY_NUMPY.get(dtype) or DType.parse(dtype.name)
+
+    @staticmethod
+    def parse(value: Any) -> "DType":
+        """The type that a name, or a NumPy or torch dtype, stands for."""
+        if isinstance(value, np.dtype | type):
+            value = np.dtype(value).name
+        elif type(value).__module__ == "torch":
+            value = str(value).removeprefix("torch.")
+        if isinstance(value, str) and value in _BY_NAME:
+            return _BY_NAME[value]
+        raise InvalidRequest(f"the dtype {brief(value)} is not one of {', '.join(DType)}")
+
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         return np.dtype(ml_dtypes.bfloat16 if self is DType.BFLOAT16 else self.value)
@@ -30,3 +48,7 @@ class DType(StrEnum):
     @cached_property
     def is_float(self) -> bool:
         return "float" in self.value
+
+
+_BY_NAME = {dtype.value: dtype for dtype in DType}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in DType}

@@ -1,0 +1,191 @@
+"""The base of every request model, and the plain values that their fields hold."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from difflib import get_close_matches
+from numbers import Real
+from typing import Annotated, Any, ClassVar, Self
+
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, WithJsonSchema
+
+from kernelserve._dtypes import DType
+from kernelserve._errors import InvalidRequest, LimitExceeded, brief
+
+MAX_RANK = 12
+MAX_ELEMENTS = 2**60 - 1
+"""A tensor's size in bytes must fit a signed 64-bit integer."""
+
+NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+"""How strict JSON spells the values that it has no numbers for."""
+
+
+def _allow_null(schema: dict[str, Any]) -> None:
+    null = {"type": "null"}
+    for name, field in schema["properties"].items():
+        if name not in schema.get("required", ()) and null not in field.get("anyOf", ()):
+            notes = {k: field.pop(k) for k in ("title", "description", "default") if k in field}
+            choices = field.get("anyOf", [field])
+            schema["properties"][name] = {**notes, "anyOf": [*choices, null]}
+
+
+class Model(BaseModel):
+    """Frozen; reads None as a field's default; refuses what is wrong with `InvalidRequest`."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        use_attribute_docstrings=True,
+        ser_json_inf_nan="strings",
+        json_schema_extra=_allow_null,
+    )
+    field_names: ClassVar[frozenset[str]]
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        cls.field_names = frozenset(cls.model_fields)
+
+    def __init__(self, /, **fields: Any) -> None:
+        if not self.field_names.issuperset(fields):
+            unknown = next(name for name in fields if name not in self.field_names)
+            raise unknown_field(unknown, type(self).model_fields)
+        given = {name: value for name, value in fields.items() if value is not None}
+        try:
+            self.__pydantic_validator__.validate_python(given, self_instance=self)
+        except ValidationError as error:
+            raise _first_problem(error) from None
+        self._check()
+
+    @classmethod
+    def parse(cls, value: object) -> Self:
+        """The model that a decoded JSON value describes."""
+        if isinstance(value, cls):
+            return value
+        return cls(**mapping(value))
+
+    def _check(self) -> None:
+        """Enforce the rules that involve several fields."""
+
+
+def unknown_field(name: str, known: Collection[str]) -> InvalidRequest:
+    printable = name[:64].encode(errors="backslashreplace").decode()
+    close = get_close_matches(printable, known, n=1)
+    hint = f"did you mean {close[0]!r}?" if close else f"the fields are {', '.join(known)}"
+    return InvalidRequest(f"unknown field {brief(name)}: {hint}", field=printable)
+
+
+def _first_problem(error: ValidationError) -> InvalidRequest:
+    problem = error.errors(include_url=False)[0]
+    field, *inner = problem["loc"]
+    path = str(field) + "".join(f"[{brief(part)}]" for part in inner)
+    cause = problem.get("ctx", {}).get("error")
+    if isinstance(cause, InvalidRequest) and cause.step is not None:
+        return cause
+    if problem["type"] == "missing":
+        message = f"{path} is required"
+    elif cause is not None:
+        message = f"{path}: {cause}"
+    else:
+        expected = problem["msg"].replace("Input should", "must", 1)
+        message = f"{path}: {expected}, got {brief(problem['input'])}"
+    return InvalidRequest(message, field=str(field))
+
+
+def mapping(value: object) -> Mapping[str, Any]:
+    if isinstance(value, dict | Mapping) and all(isinstance(key, str) for key in value):
+        return value
+    raise InvalidRequest(f"expected an object with named fields, got {brief(value)}")
+
+
+def sequence(value: object) -> Collection[Any]:
+    if isinstance(value, list | tuple | range) or (isinstance(value, np.ndarray) and value.ndim):
+        return value
+    raise InvalidRequest(f"expected a list, got {brief(value)}")
+
+
+def at_most(limit: int, items: Collection[Any], what: str, field: str) -> Collection[Any]:
+    if len(items) > limit:
+        message = f"{field} has {len(items)} {what}, over the limit of {limit}"
+        raise LimitExceeded(message, field=field)
+    return items
+
+
+def per_axis(value: object) -> Collection[Any]:
+    items = sequence(value)
+    if len(items) > MAX_RANK:
+        raise InvalidRequest(f"{len(items)} axes are too many: the highest rank is {MAX_RANK}")
+    return items
+
+
+def integer(value: object) -> int:
+    if type(value) is int:
+        return value
+    # JSON does not tell 2.0 from 2.
+    if isinstance(value, np.integer) or (isinstance(value, float) and value.is_integer()):
+        return int(value)
+    raise InvalidRequest(f"expected an integer, got {brief(value)}")
+
+
+def integers(value: object) -> tuple[int, ...]:
+    return tuple(map(integer, per_axis(value)))
+
+
+def number(value: Any) -> float:
+    if isinstance(value, str) and value in NON_FINITE:
+        return NON_FINITE[value]
+    if isinstance(value, float | Real | DType.BFLOAT16.numpy.type) and not isinstance(value, bool):
+        try:
+            return float(value)
+        except OverflowError:
+            raise InvalidRequest(f"float64 cannot hold {brief(value)}") from None
+    raise InvalidRequest(f"expected a number, got {brief(value)}")
+
+
+def finite(value: object) -> float:
+    if math.isfinite(result := number(value)):
+        return result
+    raise InvalidRequest(f"must be finite, got {result}")
+
+
+def flag(value: object) -> bool:
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    raise InvalidRequest(f"expected true or false, got {brief(value)}")
+
+
+def shape(value: object) -> tuple[int, ...]:
+    lengths = integers(value)
+    if lengths and min(lengths) < 0:
+        raise InvalidRequest(f"the shape {brief(list(lengths))} has a negative length")
+    if math.prod(filter(None, lengths)) > MAX_ELEMENTS:
+        raise InvalidRequest(f"the shape {brief(list(lengths))} is too large for 64-bit sizes")
+    return lengths
+
+
+def one_or_many(read: Callable[[object], Any]) -> BeforeValidator:
+    """Let a lone value stand for a list of one."""
+    many = list | tuple | range | np.ndarray
+    return BeforeValidator(lambda value: read(value if isinstance(value, many) else (value,)))
+
+
+def list_schema(items: Mapping[str, Any], limit: int = MAX_RANK) -> dict[str, Any]:
+    return {"type": "array", "items": items, "maxItems": limit}
+
+
+_AXIS = {"type": "integer", "minimum": -MAX_RANK, "maximum": MAX_RANK - 1}
+
+Integer = Annotated[int, BeforeValidator(integer)]
+Finite = Annotated[float, BeforeValidator(finite)]
+Flag = Annotated[bool, BeforeValidator(flag)]
+DTypeField = Annotated[DType, BeforeValidator(DType.parse)]
+Integers = Annotated[
+    tuple[int, ...], BeforeValidator(integers), WithJsonSchema(list_schema({"type": "integer"}))
+]
+Shape = Annotated[
+    tuple[int, ...],
+    BeforeValidator(shape),
+    WithJsonSchema(list_schema({"type": "integer", "minimum": 0})),
+]
+Axes = Annotated[
+    tuple[int, ...], one_or_many(integers), WithJsonSchema({"anyOf": [_AXIS, list_schema(_AXIS)]})
+]

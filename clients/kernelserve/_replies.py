@@ -1,0 +1,151 @@
+"""What the service answers. Fields that a later release adds are ignored."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
+
+from kernelserve._dtypes import DType
+from kernelserve._fields import NON_FINITE
+
+_NUMBER = WithJsonSchema(
+    {"anyOf": [{"type": "number"}, {"type": "string", "enum": list(NON_FINITE)}]}
+)
+AnyFloat = Annotated[float, _NUMBER]
+AnyNumber = Annotated[int | float, _NUMBER]
+
+
+class Reply(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, use_attribute_docstrings=True, ser_json_inf_nan="strings"
+    )
+
+
+class Run(Reply):
+    """How an operation ran."""
+
+    device: str
+    instance: str
+    """Names the whole plan. The same release and device accept it back for the same problem."""
+    cache: Literal["compiled", "disk", "memory"]
+    """The slowest source among the kernels used."""
+    kernel_ms: float
+    """Device time, without transfers or compilation."""
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """An operation's outputs by name: arrays, torch tensors, or `RemoteTensor`s where kept."""
+
+    outputs: dict[str, Any]
+    run: Run
+
+
+@dataclass(frozen=True, slots=True)
+class BatchResult:
+    """A batch's outputs by `step.output`, and each step's run."""
+
+    outputs: dict[str, Any]
+    runs: dict[str, Run]
+
+
+class Summary(Reply):
+    """A resident tensor in brief. The statistics skip NaN, and are null for an empty tensor."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    min: AnyNumber | None
+    max: AnyNumber | None
+    mean: AnyFloat | None
+    nan_count: int
+    text: str
+    """The values at the tensor's edges."""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Instance(Reply):
+    """A named kernel instance."""
+
+    name: str
+    operation: str
+    parameters: dict[str, Any]
+
+
+class InstanceList(Reply):
+    instances: list[Instance]
+
+
+class ProfileResult(Reply):
+    """One instance's speed and accuracy on the profiled problem."""
+
+    instance: str
+    kernel_ms: AnyFloat
+    gb_per_s: AnyFloat
+    copy_share: AnyFloat
+    """Its rate over that of a plain copy."""
+    max_error: AnyFloat
+    ok: bool
+
+
+class ProfileProgress(ProfileResult):
+    """A line of a streamed profile: the result that has just been measured."""
+
+    done: int
+    total: int
+
+
+class Profile(Reply):
+    """A profile's results, fastest first. It is also the last line of a streamed profile."""
+
+    device: str
+    copy_gb_per_s: AnyFloat
+    default: str
+    """The instance that ran when none was pinned."""
+    complete: bool
+    """False if the time limit left some instances untried."""
+    results: list[ProfileResult]
+    saved: str | None = None
+    """The instance that `save` made the default."""
+
+
+class Error(Reply):
+    """The body of every failure."""
+
+    error: str
+    code: str
+    field: str | None = None
+    step: str | None = None
+
+
+class TensorData(Reply):
+    dtype: DType
+    shape: tuple[int, ...]
+    data: list[AnyNumber] = Field(description="Flat, in row-major order.")
+
+
+class TensorBase64(Reply):
+    dtype: DType
+    shape: tuple[int, ...]
+    base64: str
+
+
+class TensorId(Reply):
+    id: str
+    dtype: DType
+    shape: tuple[int, ...]
+
+
+class OperationReply(Reply):
+    """The JSON reply of an operation. It describes the body; `_formats` writes it."""
+
+    outputs: dict[str, TensorData | TensorBase64 | TensorId]
+    run: Run
+
+
+class BatchReply(Reply):
+    """The JSON reply of a batch."""
+
+    outputs: dict[str, TensorData | TensorBase64 | TensorId]
+    runs: dict[str, Run]

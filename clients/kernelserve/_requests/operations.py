@@ -1,0 +1,277 @@
+"""One model for each operation. Rules that need a tensor's shape or type are the engine's."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field, WithJsonSchema
+
+from kernelserve._dtypes import DType
+from kernelserve._enums import IndicesType, NanPropagation, ReduceTensorIndices, ReduceTensorOp
+from kernelserve._errors import InvalidRequest, brief
+from kernelserve._fields import Axes, Finite, Flag, Integer, finite, integer
+from kernelserve._functions import Function, Functions
+from kernelserve._instances import LayernormInstance
+from kernelserve._requests.base import Keep, Request, check_names
+from kernelserve._tensors import Encoding, Name, Tensor
+from kernelserve._views import Lengths, resolve_axes
+
+MAX_INSTANCE_NAME_LENGTH = 1024
+
+
+def _one_of(*allowed: DType) -> BeforeValidator:
+    def read(value: object) -> DType:
+        if (dtype := DType.parse(value)) not in allowed:
+            raise InvalidRequest(f"must be one of {', '.join(allowed)}, got {dtype}")
+        return dtype
+
+    return BeforeValidator(read)
+
+
+def _instance(value: object) -> str | LayernormInstance:
+    if not isinstance(value, str):
+        return LayernormInstance.parse(value)
+    if not value.isascii() or not 0 < len(value) <= MAX_INSTANCE_NAME_LENGTH:
+        raise InvalidRequest(f"{brief(value)} is not the name of an instance")
+    return value
+
+
+_ACCUMULATORS = (DType.FLOAT32, DType.FLOAT64)
+AccDType = Annotated[
+    DType, _one_of(*_ACCUMULATORS), WithJsonSchema({"type": "string", "enum": [*_ACCUMULATORS]})
+]
+OutDType = Annotated[DType, BeforeValidator(DType.parse)]
+Epsilon = Annotated[float, Field(ge=0), BeforeValidator(finite)]
+NormInstance = Annotated[str | LayernormInstance, BeforeValidator(_instance)]
+
+
+class OperationRequest(Request):
+    """A request that runs one operation."""
+
+    operation: ClassVar[str]
+    chain_fields: ClassVar[tuple[str, ...]] = ("post",)
+    tensor_fields: ClassVar[tuple[str, ...]] = ("x",)
+
+    x: Tensor
+    out_dtype: OutDType | None = None
+    """The type of a float result. By default, that of x."""
+    acc_dtype: AccDType | None = None
+    """The type that the kernel computes in: never narrower than x, and by default float32."""
+    fast: Flag = False
+    """Let device functions use the hardware's fast, less accurate intrinsics."""
+    instance: Name | LayernormInstance | None = None
+    """Pins a kernel instance."""
+    keep: Keep = False
+    """Leave all outputs, or the named ones, on the device."""
+    encoding: Encoding = "data"
+    """How a JSON reply holds its tensors."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        super().__pydantic_init_subclass__(**kwargs)
+        if hasattr(cls, "operation"):
+            cls.path = f"/v1/{cls.operation}"
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        """Every output, in the order that the SDK returns them."""
+        return ("y",)
+
+    @property
+    def kept(self) -> tuple[str, ...]:
+        """The outputs that stay on the device."""
+        return self.output_names if self.keep is True else self.keep or ()
+
+    def output_shape(self, name: str, x_shape: Lengths) -> Lengths:
+        return x_shape
+
+    def _check(self) -> None:
+        if isinstance(self.keep, tuple):
+            check_names(self.keep, self.output_names, "keep")
+        for field in self.chain_fields:
+            if chain := getattr(self, field):
+                self._check_chain(field, chain)
+
+    def _check_chain(self, field: str, chain: tuple[Function, ...]) -> None:
+        if any(function.fn == "sincos" for function in chain):
+            message = f"{field}: sincos has two results, so it may stand only in map"
+            raise InvalidRequest(message, field=field)
+
+
+class NormRequest(OperationRequest):
+    """An operation that rescales each slice of x."""
+
+    post: Functions = ()
+    """Device functions applied to y before it is stored."""
+    instance: NormInstance | None = None
+    """Pins a kernel instance, by name or by its parameters."""
+
+
+class _AlongAxes(NormRequest):
+    axes: Axes = (-1,)
+    """The axes that a slice spans."""
+
+    def _check(self) -> None:
+        super()._check()
+        if not self.axes:
+            raise InvalidRequest(f"axes: {self.operation} needs at least one axis", field="axes")
+
+
+class _WithStatistics(_AlongAxes):
+    statistics: ClassVar[tuple[str, ...]]
+
+    gamma: Tensor | None = None
+    """A scale, shaped as the axes, or of the rank of x and broadcast against it."""
+    residual: Tensor | None = None
+    """Added to x first. The total is also returned, as `sum`."""
+    epsilon: Epsilon = 1e-5
+    stats: Flag = False
+    """Also return each slice's statistics."""
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        statistics = self.statistics if self.stats else ()
+        return ("y", *statistics) if self.residual is None else ("y", *statistics, "sum")
+
+    def output_shape(self, name: str, x_shape: Lengths) -> Lengths:
+        return _without(x_shape, self.axes) if name in self.statistics else x_shape
+
+
+class LayernormRequest(_WithStatistics):
+    """y = (x - mean) * inv_std * gamma + beta, where inv_std = 1 / sqrt(variance + epsilon)."""
+
+    operation = "layernorm"
+    tensor_fields = ("x", "gamma", "beta", "residual")
+    statistics = ("mean", "inv_std")
+    example: ClassVar[dict[str, Any]] = {
+        "x": {"dtype": "float32", "data": [[1, 2, 3, 4], [2, 4, 6, 9]]},
+        "gamma": {"dtype": "float32", "data": [1, 1, 2, 2]},
+        "stats": True,
+    }
+
+    beta: Tensor | None = None
+    """A shift, shaped like gamma."""
+
+
+class RmsnormRequest(_WithStatistics):
+    """y = x * inv_std * gamma, where inv_std = 1 / sqrt(mean of squares + epsilon)."""
+
+    operation = "rmsnorm"
+    tensor_fields = ("x", "gamma", "residual")
+    statistics = ("inv_std",)
+    example: ClassVar[dict[str, Any]] = {"x": [[1, 2, 3, 4]], "gamma": [1, 1, 2, 2]}
+
+
+class GroupnormRequest(NormRequest):
+    """Layernorm of each sample's groups of channels, with gamma and beta for each channel."""
+
+    operation = "groupnorm"
+    tensor_fields = ("x", "gamma", "beta")
+    example: ClassVar[dict[str, Any]] = {"x": [[[1, 2], [3, 5], [0, 4], [8, 6]]], "groups": 2}
+
+    groups: Annotated[int, Field(ge=1), BeforeValidator(integer)]
+    gamma: Tensor | None = None
+    beta: Tensor | None = None
+    epsilon: Epsilon = 1e-5
+    channel_axis: Integer = 1
+
+
+class SoftmaxRequest(_AlongAxes):
+    """y = exp(x) / sum(exp(x)), or its logarithm."""
+
+    operation = "softmax"
+    example: ClassVar[dict[str, Any]] = {"x": [[1, 2, 3], [0, "-Infinity", 0]]}
+
+    log: Flag = False
+
+
+class ReduceRequest(OperationRequest):
+    """y = alpha * post(op(pre(x))) + beta * prior."""
+
+    operation = "reduce"
+    tensor_fields = ("x", "prior")
+    chain_fields = ("pre", "post")
+    example: ClassVar[dict[str, Any]] = {
+        "x": [[1, 5, 2], [7, 0, 7]],
+        "op": "MAX",
+        "axes": [1],
+        "indices": "FLATTENED_INDICES",
+    }
+
+    op: ReduceTensorOp
+    axes: Axes | None = None
+    """The axes to reduce. By default, all."""
+    keepdims: Flag = False
+    nan_propagation: NanPropagation = NanPropagation.PROPAGATE_NAN
+    indices: ReduceTensorIndices = ReduceTensorIndices.NO_INDICES
+    indices_type: IndicesType = IndicesType.INDICES_32BIT
+    alpha: Finite = 1.0
+    beta: Finite = 0.0
+    prior: Tensor | None = None
+    """Shaped as the result. Not read when beta is 0."""
+    pre: Functions = ()
+    """Device functions applied to each element."""
+    post: Functions = ()
+    """Device functions applied to each result."""
+    instance: Name | None = None
+    """Pins a kernel instance, by name."""
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return ("y", "indices") if self.indices else ("y",)
+
+    def output_shape(self, name: str, x_shape: Lengths) -> Lengths:
+        if not self.keepdims:
+            return _without(x_shape, self.axes)
+        reduced = resolve_axes(self.axes, len(x_shape))
+        return tuple(1 if axis in reduced else length for axis, length in enumerate(x_shape))
+
+    def _check(self) -> None:
+        super()._check()
+        if self.indices and not self.op.selects:
+            message = f"indices exist for MIN, MAX and AMAX only, and op is {self.op}"
+            raise InvalidRequest(message, field="indices")
+        if self.beta and self.prior is None:
+            raise InvalidRequest(f"prior is required, since beta is {self.beta}", field="prior")
+
+
+class MapRequest(OperationRequest):
+    """A chain of device functions, run as one kernel."""
+
+    operation = "map"
+    chain_fields = ("steps",)
+    example: ClassVar[dict[str, Any]] = {"x": [0, 1, 2], "steps": ["cos", {"fn": "pow", "base": 2}]}
+
+    steps: Functions
+    """`sincos` passes the cosine on, and adds the sine as the output `sin`."""
+    instance: Name | None = None
+    """Pins a kernel instance, by name."""
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return ("y", "sin") if any(step.fn == "sincos" for step in self.steps) else ("y",)
+
+    def _check_chain(self, field: str, chain: tuple[Function, ...]) -> None:
+        if (count := sum(function.fn == "sincos" for function in chain)) > 1:
+            raise InvalidRequest(f"{field}: sincos may stand once, not {count} times", field=field)
+
+
+def _without(shape: Lengths, axes: Lengths | None) -> Lengths:
+    reduced = resolve_axes(axes, len(shape))
+    return tuple(length for axis, length in enumerate(shape) if axis not in reduced)
+
+
+_MODELS: tuple[type[OperationRequest], ...] = (
+    LayernormRequest,
+    ReduceRequest,
+    RmsnormRequest,
+    GroupnormRequest,
+    SoftmaxRequest,
+    MapRequest,
+)
+OPERATIONS = {model.operation: model for model in _MODELS}
+
+
+def operation_named(name: object) -> type[OperationRequest]:
+    if isinstance(name, str) and name in OPERATIONS:
+        return OPERATIONS[name]
+    message = f"operation: expected one of {', '.join(OPERATIONS)}, got {brief(name)}"
+    raise InvalidRequest(message, field="operation")

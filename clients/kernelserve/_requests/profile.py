@@ -1,0 +1,76 @@
+"""A request to time and check the instances of an operation."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field, WithJsonSchema
+
+from kernelserve._dtypes import DType
+from kernelserve._errors import InvalidRequest, brief
+from kernelserve._fields import DTypeField, Flag, Shape, at_most, finite, mapping, sequence
+from kernelserve._requests.base import Request
+from kernelserve._requests.operations import (
+    OPERATIONS,
+    NormInstance,
+    OperationRequest,
+    operation_named,
+)
+from kernelserve._tensors import Ref
+
+MAX_PROFILED_INSTANCES = 1024
+
+_NOT_PROFILED = ("x", "instance", "keep", "encoding")
+
+
+def _instances(value: object) -> Any:
+    return at_most(MAX_PROFILED_INSTANCES, sequence(value), "entries", "instances")
+
+
+class ProfileRequest(Request):
+    """A problem whose data the node makes itself."""
+
+    path = "/v1/profile"
+    example: ClassVar[dict[str, Any]] = {
+        "operation": "reduce",
+        "shape": [16, 64],
+        "dtype": "float32",
+        "fields": {"op": "max", "axes": 0},
+        "time_limit_s": 5,
+    }
+
+    operation: Annotated[str, WithJsonSchema({"type": "string", "enum": list(OPERATIONS)})]
+    shape: Shape
+    dtype: DTypeField = DType.FLOAT32
+    fields: Annotated[dict[str, Any], BeforeValidator(mapping)] = Field(default_factory=dict)
+    """The operation's other fields. A tensor field is true, to have it made, or false."""
+    instances: (
+        Annotated[tuple[NormInstance, ...], Field(min_length=1), BeforeValidator(_instances)] | None
+    ) = None
+    """The instances to try. By default, the device's candidates for the problem."""
+    save: Flag = False
+    """Make the fastest correct instance the node's default for such problems."""
+    time_limit_s: Annotated[float, Field(gt=0), BeforeValidator(finite)] = 60.0
+
+    @property
+    def generated(self) -> tuple[str, ...]:
+        """The tensors to make: x, and gamma and beta unless refused, and others if asked for."""
+        usual = {"x": True, "gamma": True, "beta": True, "prior": bool(self.fields.get("beta"))}
+        asked = usual | {name: value for name, value in self.fields.items() if value is not None}
+        return tuple(name for name in OPERATIONS[self.operation].tensor_fields if asked.get(name))
+
+    def request(self, tensors: Mapping[str, Any] | None = None, **more: Any) -> OperationRequest:
+        """The request to time. A generated tensor that is not given is a `Ref` of its own name."""
+        model = OPERATIONS[self.operation]
+        plain = {k: v for k, v in self.fields.items() if k not in model.tensor_fields}
+        refs = {name: Ref(name) for name in self.generated}
+        return model(**(plain | refs | dict(tensors or {}) | more))
+
+    def _check(self) -> None:
+        model = operation_named(self.operation)
+        for name, value in self.fields.items():
+            if name in _NOT_PROFILED:
+                raise InvalidRequest(f"fields: a profile takes no {name}", field=name)
+            if name in model.tensor_fields and not isinstance(value, bool | None):
+                message = f"fields: the node makes {name}, so say true or false, not {brief(value)}"
+                raise InvalidRequest(message, field=name)
+        self.request()

@@ -1,0 +1,224 @@
+"""What a tensor field holds, and the forms in which it may be given."""
+
+import binascii
+from dataclasses import dataclass
+from math import prod
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, PlainSerializer, PlainValidator, StrictStr, WithJsonSchema
+
+from kernelserve._dtypes import DType
+from kernelserve._elements import array_from_elements, elements_of
+from kernelserve._errors import InvalidRequest, brief
+from kernelserve._fields import MAX_RANK, NON_FINITE, DTypeField, Model, Shape, mapping
+from kernelserve._torch import from_torch, is_torch
+from kernelserve._views import Transform, View, view_to_json
+
+MAX_NAME_LENGTH = 256
+
+Array = NDArray[Any]
+Encoding = Literal["data", "base64"]
+Name = Annotated[StrictStr, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
+
+
+@dataclass(frozen=True, slots=True)
+class Resident:
+    """A tensor on the device. Only the SDK knows its replica, which travels in a header."""
+
+    id: str
+    dtype: DType | None = None
+    shape: tuple[int, ...] | None = None
+    replica: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Ref:
+    """In a batch, an input (`a`) or an earlier step's output (`n.y`)."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Operand:
+    """A tensor and a view of it. An array is row-major, aligned, and in native byte order."""
+
+    source: Array | Resident | Ref
+    view: tuple[Transform, ...] = ()
+    from_torch: bool = False
+
+
+class Handle:
+    """An SDK object that stands for a tensor held elsewhere."""
+
+    _operand: Operand
+
+
+_ELEMENT = [{"type": "number"}, {"type": "string", "enum": list(NON_FINITE)}]
+_NESTED = {"type": "array", "items": {"anyOf": [*_ELEMENT, {"type": "array", "items": {}}]}}
+_Elements = Annotated[Any, WithJsonSchema({"anyOf": [_NESTED, *_ELEMENT]})]
+
+
+class DataTensor(Model):
+    """A tensor written out as numbers, in nested lists or in one flat, row-major list."""
+
+    data: _Elements
+    dtype: DTypeField | None = None
+    shape: Shape | None = None
+    view: View = ()
+
+    def source(self) -> Array:
+        array = array_from_elements(self.data, self.dtype)
+        if self.shape is None:
+            return array
+        # Empty lists cannot show the axes inside them.
+        agrees = array.shape == (self.shape if array.size else self.shape[: array.ndim])
+        if agrees or (array.ndim == 1 and array.size == prod(self.shape)):
+            return array.reshape(self.shape)
+        raise InvalidRequest(
+            f"data has shape {list(array.shape)}, but shape is {list(self.shape)} "
+            f"({prod(self.shape)} elements)"
+        )
+
+
+class Base64Tensor(Model):
+    """A tensor's bytes, little-endian and row-major."""
+
+    dtype: DTypeField
+    shape: Shape
+    base64: Annotated[StrictStr, Field(json_schema_extra={"contentEncoding": "base64"})]
+    view: View = ()
+
+    def source(self) -> Array:
+        try:
+            # The base64 command wraps its lines.
+            unwrapped = self.base64.encode("ascii").translate(None, b" \t\r\n")
+            raw = binascii.a2b_base64(unwrapped, strict_mode=True)
+        except ValueError as error:
+            raise InvalidRequest(f"base64 cannot be decoded: {error}") from None
+        if len(raw) != (needed := prod(self.shape) * self.dtype.itemsize):
+            raise InvalidRequest(
+                f"base64 holds {len(raw)} bytes, but {self.dtype} {list(self.shape)} takes {needed}"
+            )
+        return np.frombuffer(raw, self.dtype.numpy).reshape(self.shape)
+
+
+class ResidentTensor(Model):
+    """A tensor on the device."""
+
+    id: Name
+    dtype: DTypeField | None = None
+    shape: Shape | None = None
+    view: View = ()
+
+    def source(self) -> Resident:
+        return Resident(self.id, self.dtype, self.shape)
+
+
+class RefTensor(Model):
+    """In a batch: an input's name, or `step.output` of an earlier step."""
+
+    ref: Name
+    view: View = ()
+
+    def source(self) -> Ref:
+        return Ref(self.ref)
+
+
+_Form = DataTensor | Base64Tensor | ResidentTensor | RefTensor
+_FORMS: dict[str, type[_Form]] = {
+    "data": DataTensor,
+    "base64": Base64Tensor,
+    "id": ResidentTensor,
+    "ref": RefTensor,
+}
+_FORM_FIELDS = frozenset().union(*(form.field_names for form in _FORMS.values()))
+
+
+def to_operand(value: Any) -> Operand:
+    """Read an array, a torch tensor, an SDK handle, or any JSON form of a tensor."""
+    if isinstance(value, np.ndarray | np.generic):
+        return Operand(dense(value))
+    if isinstance(value, Handle):
+        return value._operand
+    if isinstance(value, dict):
+        return _from_object(value)
+    if isinstance(value, Operand):
+        return value
+    if isinstance(value, Resident | Ref):
+        return Operand(value)
+    if is_torch(value):
+        return Operand(dense(from_torch(value)), from_torch=True)
+    if hasattr(value, "__array__"):
+        try:
+            return Operand(dense(np.asarray(value)))
+        except (TypeError, RuntimeError) as error:
+            raise InvalidRequest(f"NumPy cannot read a {type(value).__name__}: {error}") from None
+    return Operand(array_from_elements(value))
+
+
+def _from_object(value: dict[Any, Any]) -> Operand:
+    if len(value) == 1:  # the common case in a batch, where the time of each step counts
+        ((key, name),) = value.items()
+        if key in ("ref", "id") and type(name) is str and _is_plain_name(name):
+            return Operand(Ref(name) if key == "ref" else Resident(name))
+    fields = {k: v for k, v in mapping(value).items() if v is not None or k not in _FORM_FIELDS}
+    forms = [form for key, form in _FORMS.items() if key in fields]
+    if len(forms) != 1:
+        raise InvalidRequest(
+            f"a tensor object has exactly one of {', '.join(_FORMS)}, got {brief(list(fields))}"
+        )
+    tensor = forms[0](**fields)
+    return Operand(tensor.source(), tensor.view)
+
+
+def _is_plain_name(name: str) -> bool:
+    return name.isascii() and 0 < len(name) <= MAX_NAME_LENGTH
+
+
+def dense(array: Array | np.generic) -> Array:
+    """The array itself if kernels and formats can read it as it lies, or else a copy."""
+    if type(array) is not np.ndarray and np.ma.is_masked(array):
+        raise InvalidRequest("the array has masked elements: pass array.filled(value)")
+    if array.ndim > MAX_RANK:
+        raise InvalidRequest(f"the rank is {array.ndim}, but the highest is {MAX_RANK}")
+    result = np.asarray(array, DType.of(array.dtype).numpy, order="C")
+    return result if result.flags.aligned else result.copy()
+
+
+def bytes_of(array: Array) -> memoryview:
+    """The memory of a row-major array. The buffer protocol itself refuses bfloat16."""
+    return array.reshape(-1).view(np.uint8).data
+
+
+def tensor_to_json(tensor: Array | Resident, encoding: Encoding = "data") -> dict[str, Any]:
+    """A tensor as replies give it."""
+    if isinstance(tensor, Resident):
+        return {"id": tensor.id, "dtype": tensor.dtype, "shape": tensor.shape}
+    described: dict[str, Any] = {"dtype": DType.of(tensor.dtype).value, "shape": list(tensor.shape)}
+    if encoding == "base64":
+        raw = bytes_of(dense(tensor))
+        return described | {"base64": binascii.b2a_base64(raw, newline=False).decode()}
+    return described | {"data": elements_of(tensor)}
+
+
+def operand_to_json(operand: Operand) -> dict[str, Any]:
+    source = operand.source
+    form: dict[str, Any]
+    if isinstance(source, Ref):
+        form = {"ref": source.name}
+    elif isinstance(source, Resident):
+        form = {"id": source.id}
+    else:
+        form = tensor_to_json(source)
+    if operand.view:
+        form["view"] = view_to_json(operand.view)
+    return form
+
+
+Tensor = Annotated[
+    Operand,
+    PlainValidator(to_operand, json_schema_input_type=_Elements | _Form),
+    PlainSerializer(operand_to_json),
+]
