@@ -19,7 +19,10 @@ _FLAGS = (
     *("-std=c++17", "-fPIC", "-shared", "-pipe", "-g0", "-fno-exceptions", "-fno-rtti"),
     # These change no value. Nothing may reorder arithmetic, or assume that it is finite.
     *("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-ffp-contract=fast"),
+    # Kernels have many names in common, and each must mean its own.
+    *("-fno-semantic-interposition", "-Wl,-Bsymbolic"),
 )
+_GCC_FLAGS = ("-fno-gnu-unique", "-nodefaultlibs", "-lc", "-lgcc")
 # By the macro that announces it: an instruction set, and the float32 lanes of its vectors.
 _VECTOR_UNITS = {
     "__AVX512F__": ("avx512", 16),
@@ -113,21 +116,19 @@ class HostCompiler:
         after: str = "",
     ) -> None:
         self._toolchain = toolchain
-        self._flags = (*_FLAGS, *flags)
+        self._flags = (*flags, *_FLAGS, "-lm", *(() if toolchain.is_clang else _GCC_FLAGS))
         self._before, self._after = before, after
-        details = (toolchain.command[1:], sorted(toolchain.macros.items()), before, after)
+        macros = sorted(toolchain.macros.items())
+        details = (toolchain.command[1:], macros, self._flags, before, after)
         digest = hashlib.sha256(repr(details).encode()).hexdigest()
-        self.fingerprint = " ".join((toolchain.target, toolchain.version, *self._flags, digest))
+        self.fingerprint = f"{toolchain.target} {toolchain.version} {digest}"
 
     def compile(self, source: str) -> bytes:
         command = self._toolchain.command
-        libraries = (
-            ("-lm",) if self._toolchain.is_clang else ("-nodefaultlibs", "-lm", "-lc", "-lgcc")
-        )
         with scratch_directory() as scratch:
             unit, library = scratch / "kernel.cpp", scratch / "kernel.so"
             text = f'{self._before}\n#line 1 "kernel.cpp"\n{source}\n{self._after}'
             unit.write_text(text, encoding="utf-8")
-            options = (_NATIVE, *self._flags, str(unit), "-o", str(library), *libraries)
+            options = (str(unit), "-o", str(library), _NATIVE, *self._flags)
             run_compiler(command[0], (*command, *options), "", scratch)
             return library.read_bytes()

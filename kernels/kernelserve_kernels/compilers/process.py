@@ -35,7 +35,9 @@ def scratch_directory() -> Iterator[Path]:
         raise compile_failed(f"cannot compile in {parent}: {error}") from error
 
 
-def run_compiler(name: str, command: Sequence[str], source: str, scratch: Path) -> bytes:
+def run_compiler(
+    name: str, command: Sequence[str], source: str, scratch: Path, crash_hint: str = ""
+) -> bytes:
     """The standard output of a command that reads the source on its standard input."""
     try:
         child = subprocess.run(
@@ -53,7 +55,9 @@ def run_compiler(name: str, command: Sequence[str], source: str, scratch: Path) 
         raise compile_failed(f"{name} did not finish in {TIME_LIMIT_S} s") from error
     log = child.stderr.decode(errors="replace")
     if child.returncode < 0:
-        raise compile_failed(f"{name} crashed ({signal.strsignal(-child.returncode)})", log)
+        raise compile_failed(
+            f"{name} crashed ({signal.strsignal(-child.returncode)})", f"{crash_hint}\n{log}"
+        )
     if child.returncode:
         raise compile_failed(f"{name} failed", log)
     return child.stdout

@@ -3,7 +3,7 @@
 from kernelserve_kernels.compilers.host import HostCompiler, Toolchain
 from kernelserve_kernels.source import expand
 
-# The compilers' sanitizers insert the calls; `sim/checks.h` answers them, in place of their runtimes.
+# Sanitizers insert the calls, and `sim/checks.h` answers them in place of their runtimes.
 _SANITIZERS = "-fsanitize=kernel-address,alignment,integer-divide-by-zero"
 _SETTINGS = ("asan-instrumentation-with-call-threshold=0", "asan-stack=0", "asan-globals=0")
 _WRAPPED = ("memcpy", "memmove", "memset")

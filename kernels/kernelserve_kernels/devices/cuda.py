@@ -1,0 +1,104 @@
+"""NVIDIA GPUs, through cuda-bindings."""
+
+from pathlib import Path
+
+from kernelserve._errors import DeviceError
+from kernelserve_kernels.compilers.nvrtc import NvrtcCompiler
+from kernelserve_kernels.devices.base import Device, Facts
+from kernelserve_kernels.devices.driver import Handle, check_number, checked
+from kernelserve_kernels.devices.gpu import open_gpu
+
+
+class CudaDriver:
+    def __init__(self, number: int) -> None:
+        try:
+            from cuda.bindings import driver as cuda
+        except ImportError as error:
+            raise DeviceError("cuda-bindings is not installed: use the `cuda` extra") from error
+
+        self._cuda = cuda
+        checked(cuda.cuInit, 0)
+        check_number(number, checked(cuda.cuDeviceGetCount))
+        device = checked(cuda.cuDeviceGet, number)
+
+        def attribute(name: str) -> int:
+            which = cuda.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+            return int(checked(cuda.cuDeviceGetAttribute, which, device))
+
+        major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        self.facts = Facts(
+            name=f"cuda:{number}",
+            model=checked(cuda.cuDeviceGetName, 256, device).partition(b"\0")[0].decode(),
+            target=f"sm_{major}{minor}",
+            wave_size=attribute("WARP_SIZE"),
+            compute_units=attribute("MULTIPROCESSOR_COUNT"),
+            cache_bytes=attribute("L2_CACHE_SIZE"),
+            memory_bytes=checked(cuda.cuDeviceTotalMem, device),
+        )
+        self.compiler = NvrtcCompiler(self.facts.target)
+        version = checked(cuda.cuDriverGetVersion)
+        self.details = {"cuda_version": f"{version // 1000}.{version // 10 % 100}"}
+        # It is never released, because memory on loan may outlive the device.
+        self._context = checked(cuda.cuDevicePrimaryCtxRetain, device)
+
+    def activate(self) -> None:
+        checked(self._cuda.cuCtxSetCurrent, self._context)
+
+    def allocate(self, nbytes: int) -> int:
+        return int(checked(self._cuda.cuMemAlloc, nbytes))
+
+    def free(self, address: int) -> None:
+        checked(self._cuda.cuMemFree, address)
+
+    def allocate_pinned(self, nbytes: int) -> int:
+        return int(checked(self._cuda.cuMemHostAlloc, nbytes, self._cuda.CU_MEMHOSTALLOC_DEVICEMAP))
+
+    def free_pinned(self, address: int) -> None:
+        checked(self._cuda.cuMemFreeHost, address)
+
+    def copy_to_device(self, to: int, source: int, nbytes: int, stream: Handle) -> None:
+        checked(self._cuda.cuMemcpyHtoDAsync, to, source, nbytes, stream)
+
+    def copy_to_host(self, to: int, source: int, nbytes: int, stream: Handle) -> None:
+        checked(self._cuda.cuMemcpyDtoHAsync, to, source, nbytes, stream)
+
+    def create_stream(self) -> Handle:
+        flags = int(self._cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        return checked(self._cuda.cuStreamCreate, flags)
+
+    def destroy_stream(self, stream: Handle) -> None:
+        checked(self._cuda.cuStreamDestroy, stream)
+
+    def synchronize(self, stream: Handle) -> None:
+        checked(self._cuda.cuStreamSynchronize, stream)
+
+    def create_event(self) -> Handle:
+        return checked(self._cuda.cuEventCreate, 0)
+
+    def destroy_event(self, event: Handle) -> None:
+        checked(self._cuda.cuEventDestroy, event)
+
+    def record(self, event: Handle, stream: Handle) -> None:
+        checked(self._cuda.cuEventRecord, event, stream)
+
+    def elapsed_ms(self, start: Handle, end: Handle) -> float:
+        return float(checked(self._cuda.cuEventElapsedTime, start, end))
+
+    def load(self, binary: bytes) -> Handle:
+        return checked(self._cuda.cuModuleLoadData, binary)
+
+    def unload(self, module: Handle) -> None:
+        checked(self._cuda.cuModuleUnload, module)
+
+    def function(self, module: Handle, name: bytes) -> Handle:
+        return checked(self._cuda.cuModuleGetFunction, module, name)
+
+    def launch(
+        self, function: Handle, blocks: int, threads: int, stream: Handle, parameters: int
+    ) -> None:
+        launch = self._cuda.cuLaunchKernel
+        checked(launch, function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, 0)
+
+
+def open_device(number: int, cache_dir: Path | None) -> Device:
+    return open_gpu(CudaDriver, number, cache_dir)

@@ -1,0 +1,93 @@
+"""What the GPU device needs of a vendor's library."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, TypeAlias
+
+from kernelserve._errors import DeviceError
+from kernelserve_kernels.devices.base import Compiler, Facts
+
+Handle: TypeAlias = Any
+"""A stream, event, module or function, as the library gave it."""
+
+# HIP numbers its errors as CUDA does.
+_OUT_OF_MEMORY = 2
+# Bad ECC, a bad address, a timeout, a destroyed context, an assertion, and the hardware's traps.
+_FATAL = frozenset({214, 700, 702, 709, 710, *range(714, 720)})
+
+
+class DriverError(Exception):
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.is_out_of_memory = status == _OUT_OF_MEMORY
+        self.is_fatal = status in _FATAL
+
+
+def checked(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
+    """Call a binding that returns its status first. Gives the result that follows, if any."""
+    try:
+        returned = function(*arguments)
+    except (RuntimeError, ValueError) as error:
+        # A missing library or symbol, or a status that is newer than the binding.
+        raise DriverError(f"{function.__name__} failed: {error}") from error
+    if status := returned[0]:
+        raise DriverError(f"{function.__name__} failed with {status.name}", int(status))
+    return returned[1] if len(returned) > 1 else None
+
+
+def check_number(number: int, count: int) -> None:
+    if number >= count:
+        raise DeviceError(f"there is no GPU {number}: {count} found, numbered from 0")
+
+
+class Driver(Protocol):
+    """One GPU. Each method is one call of the library, and raises `DriverError` if that fails."""
+
+    @property
+    def facts(self) -> Facts: ...
+
+    @property
+    def compiler(self) -> Compiler: ...
+
+    @property
+    def details(self) -> Mapping[str, Any]: ...
+
+    def activate(self) -> None:
+        """Make this the calling thread's current GPU, as the other methods require."""
+
+    def allocate(self, nbytes: int) -> int: ...
+
+    def free(self, address: int) -> None: ...
+
+    def allocate_pinned(self, nbytes: int) -> int:
+        """Host memory, which kernels can read at the same address."""
+
+    def free_pinned(self, address: int) -> None: ...
+
+    def copy_to_device(self, to: int, source: int, nbytes: int, stream: Handle) -> None: ...
+
+    def copy_to_host(self, to: int, source: int, nbytes: int, stream: Handle) -> None: ...
+
+    def create_stream(self) -> Handle: ...
+
+    def destroy_stream(self, stream: Handle) -> None: ...
+
+    def synchronize(self, stream: Handle) -> None: ...
+
+    def create_event(self) -> Handle: ...
+
+    def destroy_event(self, event: Handle) -> None: ...
+
+    def record(self, event: Handle, stream: Handle) -> None: ...
+
+    def elapsed_ms(self, start: Handle, end: Handle) -> float: ...
+
+    def load(self, binary: bytes) -> Handle: ...
+
+    def unload(self, module: Handle) -> None: ...
+
+    def function(self, module: Handle, name: bytes) -> Handle: ...
+
+    def launch(
+        self, function: Handle, blocks: int, threads: int, stream: Handle, parameters: int
+    ) -> None:
+        """`parameters` is the address of a pointer to the `Args`, which are copied at once."""

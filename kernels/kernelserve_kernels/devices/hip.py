@@ -1,0 +1,110 @@
+"""AMD GPUs, through hip-python."""
+
+from pathlib import Path
+
+from kernelserve_kernels.compilers.hiprtc import HiprtcCompiler, bare_architecture, rocm_version
+from kernelserve_kernels.devices.base import Device, Facts
+from kernelserve_kernels.devices.driver import Handle, check_number, checked
+from kernelserve_kernels.devices.gpu import open_gpu
+
+# HIP reports the L2 cache alone. Behind it these have an Infinity Cache, of at most this many MiB.
+_INFINITY_CACHE_MIB = {
+    "gfx942": 256,
+    "gfx950": 256,
+    "gfx1030": 128,
+    "gfx1100": 96,
+    "gfx1101": 64,
+    "gfx1102": 32,
+    "gfx1151": 32,
+    "gfx1200": 32,
+    "gfx1201": 64,
+}
+
+
+def wave_size_of(architecture: str) -> int:
+    """For where there is no device to ask: Instinct (gfx9) has 64 lanes, and RDNA 32."""
+    return 64 if architecture.startswith("gfx9") else 32
+
+
+class HipDriver:
+    def __init__(self, number: int) -> None:
+        version = rocm_version()  # This explains a missing hip-python or ROCm.
+        from rocm.bindings import hip
+
+        self._hip, self._number = hip, number
+        checked(hip.hipInit, 0)
+        check_number(number, checked(hip.hipGetDeviceCount))
+        properties = checked(hip.hipGetDeviceProperties, number)
+        target = bare_architecture(properties.gcnArchName)
+        self.facts = Facts(
+            name=f"hip:{number}",
+            model=properties.name,
+            target=target,
+            wave_size=properties.warpSize,
+            compute_units=properties.multiProcessorCount,
+            cache_bytes=max(properties.l2CacheSize, _INFINITY_CACHE_MIB.get(target, 0) << 20),
+            memory_bytes=properties.totalGlobalMem,
+        )
+        self.compiler = HiprtcCompiler(target)
+        self.details = {"architecture": properties.gcnArchName, "hip_version": version}
+
+    def activate(self) -> None:
+        checked(self._hip.hipSetDevice, self._number)
+
+    def allocate(self, nbytes: int) -> int:
+        return int(checked(self._hip.hipMalloc, nbytes))
+
+    def free(self, address: int) -> None:
+        checked(self._hip.hipFree, address)
+
+    def allocate_pinned(self, nbytes: int) -> int:
+        return int(checked(self._hip.hipHostMalloc, nbytes, self._hip.hipHostMallocDefault))
+
+    def free_pinned(self, address: int) -> None:
+        checked(self._hip.hipHostFree, address)
+
+    def copy_to_device(self, to: int, source: int, nbytes: int, stream: Handle) -> None:
+        checked(self._hip.hipMemcpyHtoDAsync, to, source, nbytes, stream)
+
+    def copy_to_host(self, to: int, source: int, nbytes: int, stream: Handle) -> None:
+        checked(self._hip.hipMemcpyDtoHAsync, to, source, nbytes, stream)
+
+    def create_stream(self) -> Handle:
+        return checked(self._hip.hipStreamCreateWithFlags, self._hip.hipStreamNonBlocking)
+
+    def destroy_stream(self, stream: Handle) -> None:
+        checked(self._hip.hipStreamDestroy, stream)
+
+    def synchronize(self, stream: Handle) -> None:
+        checked(self._hip.hipStreamSynchronize, stream)
+
+    def create_event(self) -> Handle:
+        return checked(self._hip.hipEventCreate)
+
+    def destroy_event(self, event: Handle) -> None:
+        checked(self._hip.hipEventDestroy, event)
+
+    def record(self, event: Handle, stream: Handle) -> None:
+        checked(self._hip.hipEventRecord, event, stream)
+
+    def elapsed_ms(self, start: Handle, end: Handle) -> float:
+        return float(checked(self._hip.hipEventElapsedTime, start, end))
+
+    def load(self, binary: bytes) -> Handle:
+        return checked(self._hip.hipModuleLoadData, binary)
+
+    def unload(self, module: Handle) -> None:
+        checked(self._hip.hipModuleUnload, module)
+
+    def function(self, module: Handle, name: bytes) -> Handle:
+        return checked(self._hip.hipModuleGetFunction, module, name)
+
+    def launch(
+        self, function: Handle, blocks: int, threads: int, stream: Handle, parameters: int
+    ) -> None:
+        launch = self._hip.hipModuleLaunchKernel
+        checked(launch, function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, None)
+
+
+def open_device(number: int, cache_dir: Path | None) -> Device:
+    return open_gpu(HipDriver, number, cache_dir)

@@ -1,0 +1,226 @@
+"""A GPU made of the simulator, which is stricter than a real driver about how it is called.
+
+Work waits in its stream until someone synchronizes, copies need pinned memory and valid ranges,
+and each thread must choose its device. A module must be a real binary for the right architecture;
+what runs is the source that the kernel cache keeps beside it.
+
+`STAND_IN_FAULT` may name a file. While it holds `no_memory`, `failed_launch`, `poisoned` or `hang`,
+that is what happens.
+"""
+
+import ctypes
+import gc
+import itertools
+import os
+import struct
+import threading
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelserve._errors import DeviceError, OutOfMemory
+from kernelserve_kernels.cache import KernelCache
+from kernelserve_kernels.compilers import code_object
+from kernelserve_kernels.devices import open_device
+from kernelserve_kernels.devices.base import Call
+from kernelserve_kernels.plan import Kernel
+from kernelserve_kernels.store import Store
+
+INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE, INVALID_CONTEXT = 1, 2, 101, 201
+NO_BINARY, INVALID_HANDLE, NOT_FOUND, NOT_READY = 209, 400, 500, 600
+ILLEGAL_ADDRESS, OUT_OF_RESOURCES = 700, 701
+
+_ELF_HEADER_BYTES = 64
+_PINNED_ALIGNMENT = 256
+
+
+class Failure(Exception):
+    def __init__(self, status, why=""):
+        super().__init__(why)
+        self.status = status
+
+
+class Module(NamedTuple):
+    program: object
+    max_threads: int
+
+
+class Event:
+    time_ms = None
+
+
+def injected():
+    path = Path(os.environ.get("STAND_IN_FAULT", os.devnull))
+    return path.read_text().strip() if path.exists() else ""
+
+
+class PretendGpu:
+    name = "stand-in GPU"
+    compute_units = 4
+    cache_bytes = 1 << 20
+
+    def __init__(self, architecture, wave_size):
+        self.architecture, self.wave_size = architecture, wave_size
+        self.memory_bytes = int(os.environ.get("STAND_IN_MEMORY", 8 << 30))
+        self._sim = open_device(f"sim:{wave_size}", os.environ.get("KERNELSERVE_TEST_CACHE"))
+        self._thread = threading.local()
+        self._device, self._pinned = {}, {}  # address -> (size, memory)
+        self._objects, self._handles = {}, itertools.count(0x1000, 0x10)
+        self._sources, self._indexed = {}, set()
+        self._is_poisoned = False
+        self._clock_ms = 0.0
+
+    def activate(self, number):
+        if number != 0:
+            raise Failure(INVALID_DEVICE)
+        self._thread.is_active = True
+
+    def require_context(self):
+        if not getattr(self._thread, "is_active", False):
+            raise Failure(INVALID_CONTEXT, "this thread has no current device")
+        if self._is_poisoned:
+            raise Failure(ILLEGAL_ADDRESS)
+
+    def allocate(self, nbytes):
+        used = sum(size for size, _ in self._device.copy().values())
+        if injected() == "no_memory" or used + nbytes > self.memory_bytes:
+            raise Failure(OUT_OF_MEMORY)
+        memory = self._allocate(nbytes)
+        self._device[memory.address] = (nbytes, memory)
+        return memory.address
+
+    def allocate_pinned(self, nbytes):
+        memory = self._allocate(nbytes + _PINNED_ALIGNMENT)
+        address = memory.address + -memory.address % _PINNED_ALIGNMENT
+        self._pinned[address] = (nbytes, memory)
+        return address
+
+    def free(self, address):
+        if not self._device.pop(address, None):
+            raise Failure(INVALID_VALUE, "not device memory")
+
+    def free_pinned(self, address):
+        if not self._pinned.pop(address, None):
+            raise Failure(INVALID_VALUE, "not pinned memory")
+
+    def copy_to_device(self, to, source, nbytes, stream):
+        self._copy(to, self._device, source, self._pinned, nbytes, stream)
+
+    def copy_to_host(self, to, source, nbytes, stream):
+        self._copy(to, self._pinned, source, self._device, nbytes, stream)
+
+    def create_stream(self, flags):
+        return self._add([])
+
+    def create_event(self):
+        return self._add(Event())
+
+    def destroy(self, handle):
+        self._get(handle, object)
+        del self._objects[handle]
+
+    def synchronize(self, stream):
+        queue = self._get(stream, list)
+        while queue:
+            queue.pop(0)()
+
+    def record(self, event, stream):
+        event = self._get(event, Event)
+        event.time_ms = None
+        self._get(stream, list).append(lambda: setattr(event, "time_ms", self._clock_ms))
+
+    def elapsed_ms(self, start, end):
+        start, end = (self._get(event, Event).time_ms for event in (start, end))
+        if None in (start, end):
+            raise Failure(NOT_READY)
+        return end - start
+
+    def load(self, image):
+        binary = _elf_at(image)
+        store, key = self._find_in_caches(binary)
+        cache = KernelCache(store.path.parent, self._sim.compiler, self._sim.load)
+        program, _ = cache.program(Kernel.of(str(store.path.absolute() / f"{key}.cpp")))
+        if self.architecture.startswith("sm_"):
+            return self._add(Module(program, 1024))
+        facts = code_object.read(binary)
+        built_for = (facts.architecture, facts.wave_size)
+        if built_for != (self.architecture.partition(":")[0], self.wave_size):
+            raise Failure(NO_BINARY, f"built for {built_for}")
+        if facts.argument_bytes != program.argument_bytes:
+            raise Failure(NO_BINARY, "the GPU and the host lay out Args differently")
+        return self._add(Module(program, facts.max_threads))
+
+    def function(self, module, name):
+        self._get(module, Module)
+        if name != b"kernel":
+            raise Failure(NOT_FOUND)
+        return module
+
+    def launch(self, function, *details):
+        blocks, y, z, threads, *other_dimensions, shared, stream, parameters, extra = details
+        module = self._get(function, Module)
+        if injected() == "failed_launch" or threads > module.max_threads:
+            raise Failure(OUT_OF_RESOURCES)
+        if not blocks or {y, z, *other_dimensions} != {1} or shared or extra:
+            raise Failure(INVALID_VALUE, "not a launch that the simulator can run")
+        address = ctypes.c_void_p.from_address(parameters).value
+        arguments = ctypes.string_at(address, module.program.argument_bytes)
+        call = Call(module.program, blocks, threads, arguments)
+        self._get(stream, list).append(lambda: self._run(function, call))
+
+    def _run(self, function, call):
+        self._get(function, Module)
+        if injected() == "hang":
+            threading.Event().wait()
+        try:
+            if injected() == "poisoned":
+                raise DeviceError("an injected fault")
+            self._clock_ms += self._sim.run([call])
+        except DeviceError as error:
+            self._is_poisoned = True
+            raise Failure(ILLEGAL_ADDRESS, str(error)) from None
+
+    def _allocate(self, nbytes):
+        try:
+            return self._sim.allocate(nbytes)
+        except OutOfMemory:
+            raise Failure(OUT_OF_MEMORY) from None
+
+    def _copy(self, to, to_blocks, source, source_blocks, nbytes, stream):
+        def check():
+            for address, blocks in ((to, to_blocks), (source, source_blocks)):
+                ranges = blocks.copy().items()
+                if not any(0 <= address - start <= size - nbytes for start, (size, _) in ranges):
+                    raise Failure(INVALID_VALUE, "a copy's range is not memory of the right kind")
+
+        check()
+        self._get(stream, list).append(lambda: (check(), ctypes.memmove(to, source, nbytes)))
+
+    def _add(self, thing):
+        self._objects[handle := next(self._handles)] = thing
+        return handle
+
+    def _get(self, handle, kind):
+        if handle not in self._objects or not isinstance(self._objects[handle], kind):
+            raise Failure(INVALID_HANDLE)
+        return self._objects[handle]
+
+    def _find_in_caches(self, binary):
+        """Searches whichever disk caches this process has open, so that none has to be named."""
+        if hash(binary) not in self._sources:
+            for store in [each for each in gc.get_objects() if type(each) is Store]:
+                for path in set(store.path.glob("*.bin")) - self._indexed:
+                    self._sources[hash(store.read(path.stem))] = (store, path.stem)
+                    self._indexed.add(path)
+        if hash(binary) not in self._sources:
+            raise Failure(NO_BINARY, "the stand-in can only run kernels that are cached on disk")
+        return self._sources[hash(binary)]
+
+
+def _elf_at(address):
+    """An ELF image has no stated length. These end with one of their two tables."""
+    header = ctypes.string_at(address, _ELF_HEADER_BYTES)
+    if not header.startswith(b"\x7fELF"):
+        raise Failure(NO_BINARY, "not an ELF image")
+    segments, sections, *sizes = struct.unpack_from("<QQ6x4H", header, 32)
+    end = max(segments + sizes[0] * sizes[1], sections + sizes[2] * sizes[3])
+    return ctypes.string_at(address, end)
