@@ -155,9 +155,9 @@ int hiprtcCreateProgram(Handle* program, const char* source, const char* name, i
 
 // Keeps the target and the language standard. The other options are clang's own.
 int hiprtcCompileProgram(Handle program, int count, const char** options) {
-  const char* kept[MAX_OPTIONS];
+  const char* kept[MAX_OPTIONS + 1] = {"-default-device"};  // as lambdas are in HIP
   char target[64];
-  int kept_count = 0;
+  int kept_count = 1;
   for (int at = 0; at < count && at < MAX_OPTIONS; ++at) {
     if (char name[32]; sscanf(options[at], "--offload-arch=%31s", name) == 1) {
       snprintf(target, sizeof target, "--gpu-architecture=%s", name);
@@ -177,6 +177,9 @@ int hiprtcGetCodeSize(Handle program, size_t* bytes) {
   return NVRTC(nvrtcGetCUBINSize, program, bytes);
 }
 
-int hiprtcGetProgramLog(Handle program, char* log) { return NVRTC(nvrtcGetProgramLog, program, log); }
+int hiprtcGetProgramLog(Handle program, char* log) {
+  return NVRTC(nvrtcGetProgramLog, program, log);
+}
+
 int hiprtcGetCode(Handle program, char* code) { return NVRTC(nvrtcGetCUBIN, program, code); }
 }

@@ -5,7 +5,7 @@ from typing import Any
 from kernelserve._errors import DeviceError
 from kernelserve_kernels.compilers.process import compile_failed
 
-_FLAGS = ("--std=c++17",)
+_FLAGS = ("--std=c++17", "-default-device")
 
 
 class NvrtcCompiler:
