@@ -1,18 +1,28 @@
 """Launches for a reduction: one pass along rows or down columns, and one over partials if split."""
 
 from kernelserve._dtypes import DType
+from kernelserve._errors import InvalidRequest
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.devices.base import Facts
 from kernelserve_kernels.plan import Arguments, Kernel, Parameter, Plan
 from kernelserve_kernels.planners.gpu.geometry import BLOCK, Layout, ceil_div, divisor, launch
-from kernelserve_kernels.planners.gpu.schedules import ColumnSchedule, RowSchedule, Schedule
-from kernelserve_kernels.planners.gpu.traversals import ColumnTraversal, RowTraversal
+from kernelserve_kernels.planners.gpu.schedules import (
+    ColumnSchedule,
+    RowSchedule,
+    Schedule,
+    SlabSchedule,
+)
+from kernelserve_kernels.planners.gpu.traversals import (
+    MAX_TERMS,
+    ColumnTraversal,
+    RowTraversal,
+    SlabTraversal,
+)
 from kernelserve_kernels.planners.reducers import output_arguments, output_parameters, reducer
 from kernelserve_kernels.problems import Reduction
 
 # A slice is split further than its instance asks where a thread would otherwise pass these, which
 # bound the rounding error, and keep a block's sum of bytes within an i32.
-_MAX_COLUMN_TERMS = 128
 _MAX_ROW_STEPS = 64
 _MAX_ROW_TERMS = 4096
 
@@ -26,14 +36,15 @@ class ReductionLaunches:
         self._position = DType.INT32 if is_narrow else DType.INT64
 
     def add(self, schedule: Schedule) -> None:
-        if isinstance(schedule, RowSchedule):
-            partials = self._reduce_rows(schedule, RowTraversal.of(self._problem))
-        else:
-            partials = self._reduce_columns(schedule, ColumnTraversal.of(self._problem))
-        if partials is not None:
-            self._combine(partials)
+        match schedule:
+            case RowSchedule():
+                self._reduce_rows(schedule, RowTraversal.of(self._problem))
+            case ColumnSchedule():
+                self._reduce_columns(schedule, ColumnTraversal.of(self._problem))
+            case SlabSchedule():
+                self._reduce_slabs(schedule, SlabTraversal.of(self._problem))
 
-    def _reduce_rows(self, schedule: RowSchedule, rows: RowTraversal) -> Descriptor | None:
+    def _reduce_rows(self, schedule: RowSchedule, rows: RowTraversal) -> None:
         vector = schedule.vector(rows)
         most_steps = min(_MAX_ROW_STEPS, _MAX_ROW_TERMS // (vector * schedule.unroll))
         parts, part_steps = _divide(schedule.steps(rows), schedule.parts, most_steps)
@@ -61,12 +72,10 @@ class ReductionLaunches:
             ),
         )
         launch(self._plan, kernel, arguments, schedule.groups(rows) * parts, schedule.block)
-        return partials
+        self._combine(partials)
 
-    def _reduce_columns(
-        self, schedule: ColumnSchedule, columns: ColumnTraversal
-    ) -> Descriptor | None:
-        most_steps = _MAX_COLUMN_TERMS // schedule.unroll
+    def _reduce_columns(self, schedule: ColumnSchedule, columns: ColumnTraversal) -> None:
+        most_steps = MAX_TERMS // schedule.unroll
         parts, part_steps = _divide(schedule.steps(columns), schedule.parts, most_steps)
         partials = self._allocate_partials(parts * columns.interleave)
         kept, slices, members = columns.kept, columns.slices, columns.members
@@ -91,9 +100,35 @@ class ReductionLaunches:
             (divisor(tiles), parts, part_steps * schedule.depth * schedule.unroll, partials),
         )
         launch(self._plan, kernel, arguments, tiles * parts, BLOCK)
-        return partials
+        self._combine(partials)
 
-    def _combine(self, partials: Descriptor) -> None:
+    def _reduce_slabs(self, schedule: SlabSchedule, slabs: SlabTraversal | None) -> None:
+        problem = self._problem
+        if slabs is None:
+            raise InvalidRequest(
+                f"instance {schedule.name!r} takes only short slices of a contiguous tensor, "
+                f"and not axes {list(problem.axes)} of this one, of shape {list(problem.x.shape)}",
+                field="instance",
+            )
+        slab = slabs.rows * slabs.width
+        block_slabs = BLOCK * schedule.unroll // slab * slabs.vector
+        kernel = self._first_pass(
+            "slabs",
+            BLOCK,
+            Kept=slabs.kept.cpp_type(1),
+            Reduced=slabs.reduced.cpp_type(1),
+            UNROLL=schedule.unroll,
+            VECTOR=slabs.vector,
+        )
+        arguments = (
+            self._input_and_output(slabs.kept, slabs.reduced),
+            (problem.x.size, problem.y.size, block_slabs * slab, block_slabs * slabs.width),
+        )
+        launch(self._plan, kernel, arguments, ceil_div(slabs.slabs, block_slabs), BLOCK)
+
+    def _combine(self, partials: Descriptor | None) -> None:
+        if partials is None:
+            return
         slices, parts, _ = partials.shape
         team = next((team for team in (4, 32, 256) if parts <= 8 * team), 1024)
         block = max(team, BLOCK)

@@ -14,11 +14,12 @@ from kernelserve_kernels.planners.gpu.geometry import (
     ceil_power_of_two,
     clamp,
 )
-from kernelserve_kernels.planners.gpu.traversals import ColumnTraversal, RowTraversal
+from kernelserve_kernels.planners.gpu.traversals import ColumnTraversal, RowTraversal, SlabTraversal
 from kernelserve_kernels.problems import Reduction
 
 _MAX_LOADS = 16
-_BLOCKS_PER_UNIT = 16
+_COLUMN_RUN_BYTES = 256  # that a block reads from each row
+_BLOCKS_PER_UNIT = 4  # as many as are sure to be resident together
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +73,18 @@ class ColumnSchedule:
         return ceil_div(traversal.reduced.size, self.depth * self.unroll)
 
 
-Schedule: TypeAlias = RowSchedule | ColumnSchedule
+@dataclass(frozen=True, slots=True)
+class SlabSchedule:
+    """A block stages small slabs in shared memory, `unroll` vectors a thread."""
+
+    unroll: int
+
+    @property
+    def name(self) -> str:
+        return f"threadwise_staged_u{self.unroll}"
+
+
+Schedule: TypeAlias = RowSchedule | ColumnSchedule | SlabSchedule
 _S = TypeVar("_S", RowSchedule, ColumnSchedule)
 
 _LOADS = "1|2|4|8|16"
@@ -82,6 +94,8 @@ _NAME = re.compile(
     f"(?:threadwise|blockwise_t(?P<team>{_DEPTH}|512|1024))_u(?P<unroll>{_LOADS})_r(?P<rows>{_LOADS})"
     f"|column_d(?P<depth>{_DEPTH})_u(?P<column_unroll>{_LOADS}))"
 )
+
+_SLAB_SCHEDULES = (SlabSchedule(4), SlabSchedule(8))
 
 LISTED_SCHEDULES: tuple[Schedule, ...] = (
     RowSchedule(1, 1, 4),
@@ -101,6 +115,9 @@ LISTED_SCHEDULES: tuple[Schedule, ...] = (
 
 
 def pinned_schedule(name: str) -> Schedule:
+    for schedule in _SLAB_SCHEDULES:
+        if schedule.name == name:
+            return schedule
     match = _NAME.fullmatch(name)
     if match is not None:
         sizes = {key: int(size) for key, size in match.groupdict("1").items()}
@@ -121,11 +138,16 @@ def default_schedule(problem: Reduction, facts: Facts) -> Schedule:
 
 def candidate_schedules(problem: Reduction, facts: Facts) -> Iterator[Schedule]:
     """The default first, and with repeats."""
-    columns = ColumnTraversal.of(problem)
+    rows, columns = RowTraversal.of(problem), ColumnTraversal.of(problem)
+    vector = columns.vector if columns.is_natural else rows.vector
+    slab_schedules = _SLAB_SCHEDULES if SlabTraversal.of(problem) else ()
+    if vector * problem.x.dtype.itemsize < VECTOR_BYTES:
+        yield from slab_schedules
     if columns.is_natural:
         yield from _column_schedules(problem, columns, facts)
     else:
-        yield from _row_schedules(problem, RowTraversal.of(problem), facts)
+        yield from _row_schedules(problem, rows, facts)
+    yield from slab_schedules
 
 
 def _row_schedules(problem: Reduction, rows: RowTraversal, facts: Facts) -> Iterator[RowSchedule]:
@@ -133,7 +155,10 @@ def _row_schedules(problem: Reduction, rows: RowTraversal, facts: Facts) -> Iter
     vectors = max(problem.length // vector, 1)
     loads = _loads_in_flight(problem, vector)
     smallest_team = vector if vector > rows.vector else 1
-    team = clamp(ceil_power_of_two(ceil_div(vectors, 4)), smallest_team, BLOCK)
+    # Indices make a team's last step costly, so each thread takes more before it.
+    team = ceil_power_of_two(ceil_div(vectors, 4 if problem.indices is None else 16))
+    # A few neighbours cover a cache line with each load.
+    team = clamp(team, max(smallest_team, min(ceil_power_of_two(vectors) // 2, 8)), BLOCK)
 
     def schedule(team: int, loads: int, blocks_per_unit: int) -> RowSchedule:
         unroll = min(loads, ceil_power_of_two(ceil_div(vectors, team)))
@@ -142,19 +167,21 @@ def _row_schedules(problem: Reduction, rows: RowTraversal, facts: Facts) -> Iter
         return _split(whole, whole.groups(rows), whole.steps(rows), blocks)
 
     yield schedule(team, loads, _BLOCKS_PER_UNIT)
-    for other_team in (team // 8, team // 4, team // 2, team, team * 2):
+    for other_team in (team // 4, team // 2, team, team * 2, team * 4):
         for other_loads in (loads // 2, loads, min(loads * 2, _MAX_LOADS)):
             if other_team >= smallest_team:
                 yield schedule(other_team, other_loads, _BLOCKS_PER_UNIT)
-    yield from (schedule(team, loads, blocks) for blocks in (4, 8, 32, 64))
+    yield from (schedule(team, loads, blocks) for blocks in (6, 8, 16, 64))
 
 
 def _column_schedules(
     problem: Reduction, columns: ColumnTraversal, facts: Facts
 ) -> Iterator[ColumnSchedule]:
-    loads = min(_loads_in_flight(problem, columns.vector), ceil_power_of_two(columns.reduced.size))
-    width = min(ceil_power_of_two(columns.kept.run // columns.vector), 32)
-    depth = min(BLOCK // width, ceil_power_of_two(ceil_div(columns.reduced.size, 4 * loads)))
+    rows = columns.reduced.size
+    loads = min(_loads_in_flight(problem, columns.vector), ceil_power_of_two(rows))
+    run_vectors = _COLUMN_RUN_BYTES // (columns.vector * problem.x.dtype.itemsize)
+    width = min(ceil_power_of_two(columns.kept.run // columns.vector), run_vectors)
+    depth = min(BLOCK // width, ceil_power_of_two(ceil_div(rows, 8 * loads)))
 
     def schedule(depth: int, loads: int, blocks_per_unit: int) -> ColumnSchedule:
         whole = ColumnSchedule(clamp(depth, 1, BLOCK), clamp(loads, 1, _MAX_LOADS))
@@ -162,9 +189,9 @@ def _column_schedules(
         return _split(whole, whole.groups(columns), whole.steps(columns), blocks)
 
     yield schedule(depth, loads, _BLOCKS_PER_UNIT)
-    for other_depth in (depth // 4, depth, depth * 2, depth * 4):
+    for other_depth in (depth // 2, depth, depth * 2, depth * 4):
         for other_loads in (loads, loads * 2):
-            yield from (schedule(other_depth, other_loads, blocks) for blocks in (4, 8, 16, 32))
+            yield from (schedule(other_depth, other_loads, blocks) for blocks in (2, 4, 8, 16))
 
 
 def _loads_in_flight(problem: Reduction, vector: int) -> int:
@@ -174,7 +201,11 @@ def _loads_in_flight(problem: Reduction, vector: int) -> int:
 
 def _split(schedule: _S, groups: int, steps: int, wanted_blocks: int) -> _S:
     """Into enough parts to fill the device, each long enough to be worth a second pass."""
-    parts = min(wanted_blocks // groups, steps // 4)
+    parts = wanted_blocks // groups
+    if parts and parts * groups < 0.75 * wanted_blocks:
+        # No one round of blocks fills the device, so make the last of several rounds matter less.
+        parts = 4 * wanted_blocks // groups
+    parts = min(parts, steps // 4)
     return replace(schedule, parts=parts) if parts > 1 else schedule
 
 

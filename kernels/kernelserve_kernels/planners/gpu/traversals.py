@@ -1,4 +1,4 @@
-"""The two ways to walk through a reduction's input: along its slices, or across them."""
+"""The ways to walk through a reduction's input: along its slices, across them, or by slabs."""
 
 from dataclasses import dataclass, replace
 from math import gcd, prod
@@ -8,9 +8,13 @@ from kernelserve_kernels.descriptor import row_major_strides
 from kernelserve_kernels.planners.gpu.geometry import VECTOR_BYTES, Layout
 from kernelserve_kernels.problems import Reduction
 
+MAX_TERMS = 128
+"""How many terms a thread may add up in sequence."""
+
 _MAX_COLUMN_VECTOR = 8  # each column takes registers of its own
 _MIN_ROWS_PER_PARTIAL = 128  # which keeps the partials under 5% of the input
 _SHORT_RUN_BYTES = 128
+_MAX_SLAB_BYTES = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +122,34 @@ class ColumnTraversal:
             is_ragged=rows % factor != 0,
         )
         return folded if folded.vector > self.vector else self
+
+
+@dataclass(frozen=True, slots=True)
+class SlabTraversal:
+    """For `slabs.hip`: the tensor is dense, and shaped (slabs, rows, width)."""
+
+    slabs: int
+    rows: int
+    width: int
+    vector: int
+
+    @classmethod
+    def of(cls, problem: Reduction) -> Self | None:
+        """None unless the slabs are small."""
+        x, rows = problem.x, problem.length
+        _, reduced = Layout.split(x, problem.axes)
+        width, vector = reduced.step, VECTOR_BYTES // x.dtype.itemsize
+        is_dense = x.is_contiguous and x.offset % vector == 0 and len(reduced.axes) == 1
+        is_small = 1 < rows <= MAX_TERMS and 0 < rows * width * x.dtype.itemsize <= _MAX_SLAB_BYTES
+        return cls(x.size // (rows * width), rows, width, vector) if is_dense and is_small else None
+
+    @property
+    def kept(self) -> Layout:
+        return Layout.of([(self.slabs, self.rows * self.width), (self.width, 1)])
+
+    @property
+    def reduced(self) -> Layout:
+        return Layout.of([(self.rows, self.width)])
 
 
 def _outermost_first(stride: int) -> tuple[bool, int]:

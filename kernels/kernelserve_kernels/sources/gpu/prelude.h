@@ -26,6 +26,7 @@ template <class T> KS_FN T shuffle_xor(T value, int mask) {
 
 #ifdef KS_SIM
 #define KS_ROLLED
+#define KS_UNROLL_BY_4
 KS_FN u64 multiply_high(u64 a, u64 b) { return u64(static_cast<unsigned __int128>(a) * b >> 64); }
 KS_FN f32 exponential(f32 x) { return __builtin_expf(x); }
 KS_FN f64 exponential(f64 x) { return __builtin_exp(x); }
@@ -34,6 +35,7 @@ KS_FN f64 logarithm(f64 x) { return __builtin_log(x); }
 KS_FN f32 inverse_root(f32 x) { return 1 / square_root(x); }
 #else
 #define KS_ROLLED _Pragma("unroll 1")
+#define KS_UNROLL_BY_4 _Pragma("unroll 4")
 KS_FN u64 multiply_high(u64 a, u64 b) { return __umul64hi(a, b); }
 // The hardware's exponential is within 1e-5 for results above 1e-30, which is what softmax needs.
 KS_FN f32 exponential(f32 x) { return __expf(x); }
@@ -126,6 +128,16 @@ template <int N, class T> KS_FN Pack<T, N> load(const T* from) {
 #else
   return *reinterpret_cast<const Pack<T, N>*>(from);
 #endif
+}
+
+// A load of data that is not needed again, and so should leave the caches first.
+template <int N, class T> KS_FN Pack<T, N> load_once(const T* from) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(Pack<T, N>) == 16) {
+    return bit_cast<Pack<T, N>>(__ldcs(reinterpret_cast<const uint4*>(from)));
+  }
+#endif
+  return load<N>(from);
 }
 
 template <int N, class T> KS_FN void store(T* to, Pack<T, N> pack) {

@@ -23,22 +23,31 @@ struct Args {
 
 using States = Array<State, VECTOR>;
 
+// UNROLL rows, of which those from `rows_left` on do not exist. Their loads read the first row
+// again: a load under a condition would be moved down to its use, and wait there by itself.
+KS_FN void take_step(const Input& input, const X* top, i64 row, int rows_left, States& states) {
+  Array<Pack<X, VECTOR>, UNROLL> packs;
+  KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
+    const int below = u * DEPTH < rows_left ? u * DEPTH : 0;
+    packs[u] = load_once<VECTOR>(top + input.reduced.offset(row + below));
+  }
+  KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
+    KS_UNROLL for (int at = 0; at < VECTOR; ++at) {
+      State further = states[at];
+      further.add(input.value(packs[u][at]), Position(row + u * DEPTH));
+      if (u * DEPTH < rows_left) states[at] = further;
+    }
+  }
+}
+
 KS_FN States reduce_rows(const Input& input, const X* top, i64 first_row, int rows) {
   States states;
   KS_UNROLL for (int at = 0; at < VECTOR; ++at) states[at] = State::identity();
-  KS_ROLLED for (int row = Readers::rank(); row < rows; row += STEP) {
-    Pack<X, VECTOR> packs[UNROLL] = {};
-    KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
-      const X* from = top + input.reduced.offset(first_row + row + u * DEPTH);
-      if (row + u * DEPTH < rows) packs[u] = load<VECTOR>(from);
-    }
-    KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
-      if (row + u * DEPTH >= rows) continue;
-      KS_UNROLL for (int at = 0; at < VECTOR; ++at) {
-        states[at].add(input.value(packs[u][at]), Position(first_row + row + u * DEPTH));
-      }
-    }
+  int row = Readers::rank();
+  KS_ROLLED for (; row + STEP - DEPTH < rows; row += STEP) {
+    take_step(input, top, first_row + row, STEP, states);
   }
+  if (UNROLL > 1 && row < rows) take_step(input, top, first_row + row, rows - row, states);
   return states;
 }
 

@@ -1,0 +1,46 @@
+// Reduces a dense tensor of small slabs, each `count` rows by `width` columns, down their columns.
+// Slices this short and unaligned leave vectors no room. So a block copies whole slabs into shared
+// memory, 16 bytes at a time, and a thread walks through each slice there.
+// Parameters: UNROLL, VECTOR.
+#include "gpu/reduce/input.h"
+
+using Vector = Pack<X, VECTOR>;
+
+struct Args {
+  Input input;  // `kept` leads from a slice to its first element
+  Output output;
+  i64 elements, slices;
+  i64 block_elements, block_slices;  // block_elements is a multiple of VECTOR
+};
+
+KS_FN void stage(const X* from, int elements, Vector* staged) {
+  const int vectors = elements / VECTOR, own = threadIdx.x;
+  Array<Vector, UNROLL> packs{};
+  KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
+    if (own + u * BLOCK < vectors) packs[u] = load_once<VECTOR>(from + (own + u * BLOCK) * VECTOR);
+  }
+  KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
+    if (own + u * BLOCK < vectors) staged[own + u * BLOCK] = packs[u];
+  }
+  const int rest = vectors * VECTOR + own;
+  if (rest < elements) reinterpret_cast<X*>(staged)[rest] = from[rest];
+  __syncthreads();
+}
+
+extern "C" __global__ void __launch_bounds__(BLOCK) kernel(Args args) {
+  __shared__ Vector staged[UNROLL * BLOCK];
+  const Input& input = args.input;
+  const i64 first_element = blockIdx.x * args.block_elements;
+  const i64 first_slice = blockIdx.x * args.block_slices;
+  stage(input.x + first_element, int(smaller(args.elements - first_element, args.block_elements)),
+        staged);
+
+  const int slices = int(smaller(args.slices - first_slice, args.block_slices));
+  const int count = int(args.output.count), width = int(input.reduced.offset(1));
+  KS_ROLLED for (int slice = threadIdx.x; slice < slices; slice += BLOCK) {
+    const X* top = reinterpret_cast<const X*>(staged) + int(input.kept.offset(slice));
+    State state = State::identity();
+    KS_UNROLL_BY_4 for (int row = 0; row < count; ++row) state.add(input.value(top[row * width]), row);
+    args.output.write(first_slice + slice, state);
+  }
+}
