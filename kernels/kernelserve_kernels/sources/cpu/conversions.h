@@ -22,7 +22,7 @@ template <class To, class V> KS_INLINE Vec<To, lanes<V>> cast(V x) {
     Result wide;
 #define KS_WIDEN(instruction) asm(instruction " %1, %0" : "=v"(wide) : "v"(in_register(x)))
     if constexpr (is_same<From, f32>) KS_WIDEN("vcvtps2pd");
-    else if constexpr (is_real<To> && sizeof(From) == 1) wide = cast<To>(cast<i32>(x));
+    else if constexpr (is_real<To> && sizeof(From) < 4) wide = cast<To>(cast<i32>(x));
     else if constexpr (is_real<To>) KS_WIDEN("vcvtdq2pd");
     else if constexpr (is_same<From, u16>) KS_WIDEN("vpmovzxwd");
     else if constexpr (is_same<From, i32>) KS_WIDEN("vpmovsxdq");
