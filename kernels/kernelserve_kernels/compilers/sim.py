@@ -17,6 +17,7 @@ def sim_compiler(toolchain: Toolchain) -> HostCompiler:
         # Past the driver, which would link the runtimes.
         flags += ["-Xclang", _SANITIZERS, "-Xclang", "-fsanitize-recover=kernel-address"]
         flags += [part for setting in _SETTINGS for part in ("-mllvm", f"-{setting}")]
+        flags += [f"-Wl,--wrap=__asan_{access}16_noabort" for access in ("load", "store")]
     else:
         flags += [_SANITIZERS, "-fno-sanitize-recover=alignment,integer-divide-by-zero"]
         flags += [f"--param={setting}" for setting in _SETTINGS]

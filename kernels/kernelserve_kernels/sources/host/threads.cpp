@@ -154,11 +154,12 @@ extern "C" double ks_threads_run(Team* team, const char* steps, i64 bytes) {
   for (const char* at = steps; at < steps + bytes;) {
     const auto* step = reinterpret_cast<const Step*>(at);
     at += sizeof(Step) + step->argument_bytes;
+    if (step->tasks < 1) continue;
     const bool is_shared = step->tasks > 1;
     if (is_shared) pthread_mutex_lock(&team->turn);
     const i64 start = now_ns();
     if (is_shared) team->share(step);
-    else if (step->tasks == 1) step->function(step + 1, 0);
+    else step->function(step + 1, 0);
     elapsed_ns += now_ns() - start;
     if (is_shared) pthread_mutex_unlock(&team->turn);
   }

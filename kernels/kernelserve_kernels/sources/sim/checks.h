@@ -58,7 +58,15 @@ struct Mismatch {
   unsigned char log2_alignment;
 };
 
-#define SIZED_CHECKS(SIZE)                                                            \
+// Clang checks the alignment of a struct only if it is bound to a reference, and not when it is
+// copied from a pointer. Such a copy could crash the host, so Clang's vector accesses come here.
+static void check_vector(Address address, bool is_write) {
+  if (address % 16)
+    fail("misaligned access: the address is %lu past a multiple of 16", address % 16);
+  check(address, 16, is_write);
+}
+
+#define SIZED_CHECKS(SIZE)                                                           \
   void __asan_load##SIZE##_noabort(Address address) { check(address, SIZE, false); } \
   void __asan_store##SIZE##_noabort(Address address) { check(address, SIZE, true); }
 
@@ -67,6 +75,8 @@ SIZED_CHECKS(1) SIZED_CHECKS(2) SIZED_CHECKS(4) SIZED_CHECKS(8) SIZED_CHECKS(16)
 void __asan_loadN_noabort(Address address, Address size) { check(address, size, false); }
 void __asan_storeN_noabort(Address address, Address size) { check(address, size, true); }
 void __asan_handle_no_return() {}
+void __wrap___asan_load16_noabort(Address address) { check_vector(address, false); }
+void __wrap___asan_store16_noabort(Address address) { check_vector(address, true); }
 
 void* __wrap_memmove(void* to, const void* from, Address size) {
   check(Address(from), size, false);

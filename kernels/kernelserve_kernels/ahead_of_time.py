@@ -1,0 +1,92 @@
+"""The kernels that a node is likely to need, found by planning typical requests with no device."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from kernelserve._dtypes import DType
+from kernelserve_kernels.descriptor import Descriptor
+from kernelserve_kernels.devices.base import Facts
+from kernelserve_kernels.devices.gpu import GATE
+from kernelserve_kernels.devices.hip import wave_size_of
+from kernelserve_kernels.operations import OPERATIONS, plan_request
+from kernelserve_kernels.plan import Kernel
+from kernelserve_kernels.planners.gpu import GpuPlanner
+
+Shape: TypeAlias = tuple[int, ...]
+
+DTYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
+
+# How a problem is split depends on the size of the GPU, or of its partition, so try many.
+_COMPUTE_UNITS = (2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384)
+_WIDTHS = (64, 128, 256, 512, 768, 1024, 1280, 1536, 2048, 3072, 4096, 5120, 8192, 16384)
+_REDUCTIONS: tuple[dict[str, Any], ...] = (
+    *({"op": op} for op in ("ADD", "AVG", "MIN", "MAX", "AMAX", "NORM2")),
+    {"op": "MAX", "indices": "FLATTENED_INDICES"},
+)
+_REDUCED: tuple[tuple[Shape, Shape], ...] = (
+    ((8192, 1024), (1,)),
+    ((8192, 4096), (1,)),
+    ((8192, 4096), (0,)),
+    ((8192, 4096), (0, 1)),
+)
+
+
+class Typical(NamedTuple):
+    operation: str
+    tensors: Mapping[str, Shape]
+    fields: Mapping[str, Any] = {}
+
+    def describe(self, dtype: DType) -> str:
+        fields = (f"{name}={value}" for name, value in self.fields.items())
+        others = (name for name in self.tensors if name != "x")
+        return " ".join((self.operation, dtype.value, str(self.tensors["x"]), *others, *fields))
+
+
+def typical_requests() -> Iterator[Typical]:
+    for width in _WIDTHS:
+        x, row = (8192, width), (width,)
+        yield Typical("layernorm", {"x": x})
+        yield Typical("layernorm", {"x": x, "gamma": row, "beta": row})
+        yield Typical("rmsnorm", {"x": x, "gamma": row})
+        yield Typical("softmax", {"x": x})
+    yield Typical("softmax", {"x": (64, 131072)})
+    for channels, side in ((320, 64), (640, 32), (1280, 16)):
+        tensors = {"x": (2, channels, side, side), "gamma": (channels,), "beta": (channels,)}
+        yield Typical("groupnorm", tensors, {"groups": 32})
+    for fields in _REDUCTIONS:
+        for shape, axes in _REDUCED:
+            yield Typical("reduce", {"x": shape}, {**fields, "axes": axes})
+    for step in ("exp", "sigmoid", "swish"):
+        yield Typical("map", {"x": (8192, 4096)}, {"steps": [step]})
+
+
+def kernels_of(request: Typical, dtype: DType, planners: list[GpuPlanner]) -> list[Kernel]:
+    placeholders = {name: {"id": name} for name in request.tensors}
+    model = OPERATIONS[request.operation].request.model_validate({**placeholders, **request.fields})
+    tensors = {
+        name: Descriptor.contiguous(name, dtype, shape) for name, shape in request.tensors.items()
+    }
+    plans = (plan_request(planner, model, tensors).plan for planner in planners)
+    return list(dict.fromkeys(launch.kernel for plan in plans for launch in plan.launches))
+
+
+def planners_for(architecture: str) -> list[GpuPlanner]:
+    wave_size = wave_size_of(architecture)
+    return [
+        GpuPlanner(Facts("hip", "any", architecture, wave_size, units, 4 << 20, 1 << 40))
+        for units in _COMPUTE_UNITS
+    ]
+
+
+def common_kernels(
+    architecture: str, operations: Collection[str] = OPERATIONS, dtypes: Collection[DType] = DTYPES
+) -> dict[Kernel, str]:
+    """Each kernel, with the first request that needs it."""
+    planners = planners_for(architecture)
+    kernels = {GATE: "start-up"}
+    for dtype in dtypes:
+        for request in typical_requests():
+            if request.operation in operations:
+                for kernel in kernels_of(request, dtype, planners):
+                    kernels.setdefault(kernel, request.describe(dtype))
+    return kernels

@@ -1,0 +1,138 @@
+"""`kernelserve cache`: build kernels ahead of time, list them, and clear them."""
+
+import re
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kernelserve._errors import InvalidRequest, KernelServeError
+
+if TYPE_CHECKING:
+    from kernelserve_kernels.plan import Kernel
+
+CacheDir = Annotated[
+    Path | None,
+    typer.Option(
+        envvar="KERNELSERVE_CACHE_DIR", metavar="DIR", help="Default: the same as for `serve`."
+    ),
+]
+
+
+def _repeatable(help: str) -> Any:
+    return typer.Option(metavar="NAME", help=f"{help} Repeat it for more.", show_default=False)
+
+
+def register(app: typer.Typer) -> None:
+    commands = typer.Typer(help="Build, list and clear compiled kernels.", no_args_is_help=True)
+    commands.command("build")(build)
+    commands.command("list")(list_entries)
+    commands.command("clear")(clear)
+    app.add_typer(commands, name="cache")
+
+
+def build(
+    arch: Annotated[list[str], _repeatable("An AMD architecture, such as gfx942.")],
+    operation: Annotated[list[str] | None, _repeatable("Build only this operation.")] = None,
+    dtype: Annotated[
+        list[str] | None, _repeatable("Default: float32, float16 and bfloat16.")
+    ] = None,
+    cache_dir: CacheDir = None,
+) -> None:
+    """Compile the common kernels for an AMD GPU. This needs ROCm, but no GPU."""
+    from kernelserve._dtypes import DType
+    from kernelserve_kernels.ahead_of_time import DTYPES, common_kernels
+    from kernelserve_kernels.compilers.hiprtc import bare_architecture
+    from kernelserve_kernels.operations import OPERATIONS
+
+    architectures = list(dict.fromkeys(map(bare_architecture, arch)))
+    for name in architectures:
+        if not re.fullmatch("gfx[0-9a-f]{3,4}", name):
+            raise InvalidRequest(f"--arch {name!r} is not an AMD architecture, such as gfx942")
+    _check_choices("--operation", operation, OPERATIONS)
+    _check_choices("--dtype", dtype, [each.value for each in DType if each.is_float])
+    dtypes = [DType(name) for name in dtype] if dtype else DTYPES
+    for name in architectures:
+        _build(name, common_kernels(name, operation or OPERATIONS, dtypes), _resolve(cache_dir))
+
+
+def _build(architecture: str, kernels: dict["Kernel", str], directory: Path) -> None:
+    from kernelserve_kernels.cache import KernelCache
+    from kernelserve_kernels.compilers import code_object
+    from kernelserve_kernels.compilers.hiprtc import HiprtcCompiler
+    from kernelserve_kernels.devices.machine import thread_count
+
+    cache = KernelCache(directory, HiprtcCompiler(architecture))
+    row = "{:>9}  {:>5} {:>5} {:>6} {:>6} {:>7}  {:8}  {:20}  {}".format
+    print(row("", "VGPRs", "SGPRs", "LDS", "spills", "scratch", "from", "kernel", "first used by"))
+    spilling = 0
+    with ThreadPoolExecutor(thread_count()) as compilers:
+        built = zip(kernels.items(), compilers.map(cache.binary, kernels), strict=True)
+        try:
+            for done, ((kernel, purpose), (binary, tier)) in enumerate(built, 1):
+                # A server can do without the disk, but here the disk is the whole point.
+                if tier == "compiled" and (problem := cache.describe()["disk"]["problem"]):
+                    raise KernelServeError(f"cannot write to the cache in {directory}: {problem}")
+                code = code_object.read(binary)
+                spills = code.vector_spills + code.scalar_spills
+                spilling += bool(spills or code.scratch_bytes)
+                registers = (code.vector_registers, code.scalar_registers)
+                name = kernel.path.removeprefix("gpu/").removesuffix(".hip")
+                figures = (*registers, code.lds_bytes, spills, code.scratch_bytes)
+                print(row(f"{done}/{len(kernels)}", *figures, tier, name, purpose), flush=True)
+        finally:
+            compilers.shutdown(cancel_futures=True)
+    print(
+        f"{len(kernels)} kernels for {architecture} are in {directory}: "
+        f"{cache.counts['compiled']} newly compiled, {spilling} with spills or scratch"
+    )
+
+
+def list_entries(
+    cache_dir: CacheDir = None,
+    parameters: Annotated[bool, typer.Option(help="Show each kernel's parameters.")] = False,
+) -> None:
+    """List the compiled kernels, the most recently used first."""
+    from kernelserve_kernels.store import Store
+
+    store = Store(_resolve(cache_dir))
+    entries = store.entries()
+    row = "{:12}  {:14} {:>8}  {:16}  {}".format
+    if entries:
+        print(row("key", "target", "bytes", "last used", "kernel"))
+    for key, about, binary, last_used in entries:
+        target, when = about["compiler"].split()[0], datetime.fromtimestamp(last_used)
+        print(row(key[:12], target, len(binary), f"{when:%Y-%m-%d %H:%M}", about["kernel"]))
+        if parameters:
+            for name, value in about["parameters"].items():
+                print(f"    {name} = {value}")
+    megabytes = store.usage()[1] / 2**20
+    print(f"{len(entries)} kernels in {store.path}: {megabytes:.1f} MiB with their sources")
+
+
+def clear(cache_dir: CacheDir = None) -> None:
+    """Delete the compiled kernels. Tuning results stay, and running servers are not disturbed."""
+    from kernelserve_kernels.store import Store
+
+    store = Store(_resolve(cache_dir))
+    count, _ = store.usage()
+    try:
+        store.clear()
+    except OSError as error:
+        raise KernelServeError(f"cannot clear {store.path}: {error}") from error
+    print(f"deleted {count} kernels from {store.path}")
+
+
+def _resolve(cache_dir: Path | None) -> Path:
+    from kernelserve_kernels.cache import default_directory
+
+    return cache_dir.expanduser() if cache_dir else default_directory()
+
+
+def _check_choices(flag: str, chosen: list[str] | None, choices: Collection[str]) -> None:
+    for name in chosen or ():
+        if name not in choices:
+            raise InvalidRequest(f"{flag} {name!r} is not one of {', '.join(choices)}")
