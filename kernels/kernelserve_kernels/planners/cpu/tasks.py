@@ -12,7 +12,7 @@ TASKS = 64
 """Enough to balance the cores. It is fixed, so that sums have one order on any number of them."""
 
 LONGEST_PACKED = 256
-"""Up to this length, rows are packed: the lanes of each are merged together with its neighbours'."""
+"""Rows up to this length are packed: neighbours share the merging of their lanes."""
 
 _ANY_STEP = 2
 

@@ -1,0 +1,72 @@
+"""Check and time one case, for us and for each peer."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from benchmarks.kernels import ours, timing
+from benchmarks.kernels.cases import Case
+from benchmarks.kernels.data import Reference, make_inputs
+from benchmarks.kernels.peers import Peer
+from benchmarks.kernels.results import COPY, OURS, Row
+from kernelserve_kernels.engine import Engine
+
+
+class Arena:
+    """`place` is the torch device that holds the data, and on which the peers run."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        place: str,
+        peers: Sequence[Peer],
+        copy_elements: int,
+        statistic: Callable[[Iterable[float]], float],
+        note: Callable[[str], None],
+    ) -> None:
+        self._engine, self._place, self._peers = engine, place, peers
+        self._statistic, self._note = statistic, note
+        self._bridge = ours.Bridge(engine, place)
+
+        copied = Case(COPY, "swish", "float32", (copy_elements,))
+        self._copy_bytes = copied.moved_bytes
+        source = make_inputs(copied, place)["x"]
+        if self._bridge.is_shared:
+            target = source.clone()
+            self._copy = timing.timed(lambda: target.copy_(source), place)
+        else:
+            note("The copy is kernelserve's own, because torch cannot use this device.")
+            x = self._bridge.lend({"x": source})["x"]
+            self._copy = ours.timed(engine, ours.prepare_copy(engine, x))
+
+    def measure(self, case: Case) -> Row:
+        inputs = make_inputs(case, self._place)
+        reference = Reference(case, inputs)
+        job = ours.prepare(self._engine, case, self._bridge.lend(inputs))
+        outputs, runs = self._engine.execute(job)
+        errors = {OURS: reference.error(self._bridge.borrow(outputs))}
+        del outputs
+        contenders = {COPY: self._copy, OURS: ours.timed(self._engine, job)}
+
+        for peer in self._peers:
+            try:
+                work = peer.set_up(case, inputs)
+                theirs = {name: torch.from_dlpack(array) for name, array in work().items()}
+                errors[peer.title] = reference.error(theirs)
+                contenders[peer.title] = timing.timed(work, self._place)
+            except NotImplementedError as lack:
+                self._note(f"{peer.title} skips some cases: {lack}.")
+            except Exception as failure:  # A peer's fault must not cost the rest of the run.
+                self._note(f"{peer.title} failed on {case.name}: {str(failure)[:200]!r}")
+
+        times = timing.race(contenders)
+        ms = {name: self._statistic(each) for name, each in times.items()}
+        scratch = job.peak_bytes - sum(output.nbytes for output in job.outputs.values())
+        return Row(
+            case=case,
+            instance=" ".join(run.instance for run in runs.values()),
+            copy_gb_per_s=self._copy_bytes / ms.pop(COPY) / 1e6,
+            ms=ms,
+            errors=errors,
+            scratch_share=scratch / case.input_bytes,
+        )

@@ -1,0 +1,121 @@
+"""kernelserve's default instances, through the engine, on tensors that are on the device."""
+
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from benchmarks.kernels.cases import EPSILON, GROUPS, Case
+from benchmarks.kernels.data import Tensor, Tensors
+from benchmarks.kernels.timing import Timed
+from kernelserve._dtypes import DType
+from kernelserve._requests import MapRequest, OperationRequest, operation_named
+from kernelserve_kernels.devices.base import Memory
+from kernelserve_kernels.engine import Engine
+from kernelserve_kernels.jobs import DeviceTensor, Job
+
+
+class _Foreign(NamedTuple):
+    """Memory that torch owns, or none at all for a job that is only planned."""
+
+    address: int
+    nbytes: int
+    owner: Tensor = None
+
+
+class _Exported:
+    """The engine's GPU memory, as torch takes it on CUDA and ROCm alike."""
+
+    def __init__(self, memory: Memory, nbytes: int) -> None:
+        self.memory = memory
+        self.__cuda_array_interface__ = {
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "data": (memory.address, False),
+            "version": 2,
+        }
+
+
+def request_for(case: Case) -> OperationRequest:
+    """Its tensors are resident, under the names of their fields."""
+    fields: dict[str, Any] = {field: {"id": field} for field in case.operands}
+    if case.is_reduction:
+        op, _, indices = case.work.partition("+")
+        fields |= {"op": op, "axes": case.axes, "indices": int(bool(indices))}
+        return operation_named("reduce")(**fields)
+    if case.work == "swish":
+        fields["steps"] = ["swish"]
+    elif case.work != "softmax":
+        fields["epsilon"] = EPSILON
+    if case.work == "groupnorm":
+        fields["groups"] = GROUPS
+    operation = {"swish": "map", "residual": "layernorm"}.get(case.work, case.work)
+    return operation_named(operation)(**fields)
+
+
+def prepare(engine: Engine, case: Case, tensors: Mapping[str, DeviceTensor]) -> Job:
+    def resolve(operand: Any) -> DeviceTensor:
+        return tensors[operand.source.id]
+
+    return engine.prepare(request_for(case), resolve)
+
+
+def plan_only(engine: Engine, case: Case) -> Job:
+    """A job that can be compiled and measured, but not run."""
+    nowhere, dtype = _Foreign(0, 0), DType(case.dtype)
+    tensors = {name: DeviceTensor(nowhere, dtype, shape) for name, shape in case.operands.items()}
+    return prepare(engine, case, tensors)
+
+
+def prepare_copy(engine: Engine, x: DeviceTensor) -> Job:
+    """As near to a copy as an operation comes."""
+    return engine.prepare(MapRequest.parse({"x": {"id": "x"}, "steps": ["neg"]}), lambda _: x)
+
+
+def timed(engine: Engine, job: Job) -> Timed:
+    return lambda: engine.execute(job).run.kernel_ms
+
+
+def compile_all(engine: Engine, cases: Iterable[Case], threads: int) -> None:
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(engine.compile, [plan_only(engine, case) for case in cases]))
+
+
+class Bridge:
+    """Passes tensors between torch and the engine, with no copy if both are on one device."""
+
+    def __init__(self, engine: Engine, place: str) -> None:
+        self._engine, self._place = engine, place
+        self.is_shared = place != "cpu" or engine.device.facts.name == "cpu"
+
+    def lend(self, inputs: Tensors) -> dict[str, DeviceTensor]:
+        if self._place != "cpu":
+            torch.cuda.synchronize()  # The engine has a stream of its own.
+        return {name: self._lend(tensor) for name, tensor in inputs.items()}
+
+    def borrow(self, outputs: Mapping[str, DeviceTensor]) -> Tensors:
+        return {
+            name: self._bytes_of(tensor).view(getattr(torch, tensor.dtype)).reshape(tensor.shape)
+            for name, tensor in outputs.items()
+        }
+
+    def _lend(self, tensor: Tensor) -> DeviceTensor:
+        if not self.is_shared:
+            return self._engine.put(to_numpy(tensor))
+        memory = _Foreign(tensor.data_ptr(), tensor.nbytes, tensor)
+        return DeviceTensor(memory, _dtype_of(tensor), tuple(tensor.shape))
+
+    def _bytes_of(self, tensor: DeviceTensor) -> Tensor:
+        if self._place != "cpu":
+            return torch.as_tensor(_Exported(tensor.memory, tensor.nbytes), device=self._place)
+        return torch.from_numpy(np.array(self._engine.download(tensor)).reshape(-1).view(np.uint8))
+
+
+def to_numpy(tensor: Tensor) -> Any:
+    return tensor.view(torch.uint8).numpy().view(_dtype_of(tensor).numpy)
+
+
+def _dtype_of(tensor: Tensor) -> DType:
+    return DType(str(tensor.dtype).removeprefix("torch."))

@@ -1,0 +1,80 @@
+"""Plan a problem on NumPy views, run it on a machine, and hold it to the reference's bounds."""
+
+import numpy as np
+
+from kernelserve._dtypes import DType
+from kernelserve._enums import ReduceTensorOp
+from kernelserve_kernels.plan import Plan
+from kernelserve_kernels.problems import Norm, Normalization, Reduction
+from kernelserve_kernels.reference import compare, expect
+from tests.cpu.machines import PLANNER, Inputs
+
+OPERATIONS = {
+    Norm.LAYER: "layernorm",
+    Norm.RMS: "rmsnorm",
+    Norm.SOFTMAX: "softmax",
+    Norm.LOG_SOFTMAX: "softmax",
+}
+
+
+def random(shape, dtype="float32", mean=0.0):
+    values = np.random.default_rng(shape).standard_normal(shape)
+    if not DType(dtype).is_float:
+        return (values * 40).astype(np.int64).astype(dtype)
+    return (values + mean).astype(DType(dtype).numpy)
+
+
+def accumulator(x):
+    return DType.FLOAT64 if x.dtype == np.float64 else DType.FLOAT32
+
+
+def normalize(machine, x, axes, instance=None, norm=Norm.LAYER, **fields):
+    """`fields` are gamma, beta, residual, epsilon and out_dtype."""
+    has_variance = norm in (Norm.LAYER, Norm.RMS)
+    options = {"stats": True, "epsilon": 1e-5} if has_variance else {"log": norm != Norm.SOFTMAX}
+    options |= fields
+    expected = expect(OPERATIONS[norm], x=x, axes=axes, **options)
+
+    plan, inputs = Plan(), Inputs()
+    outputs = {name: plan.allocate(name, e.dtype, e.value.shape) for name, e in expected.items()}
+    operands = {
+        name: inputs.describe(np.broadcast_to(fields[name], x.shape))
+        for name in ("gamma", "beta", "residual")
+        if name in fields
+    }
+    problem = Normalization(
+        norm,
+        inputs.describe(x),
+        axes=axes,
+        acc=accumulator(x),
+        epsilon=options.get("epsilon", 0.0),
+        **operands,
+        **outputs,
+    )
+    used = PLANNER.normalize(plan, problem, instance)
+    return judge(machine.run(plan, inputs, outputs), expected, problem, used)
+
+
+def reduce(machine, x, axes, instance=None, op="ADD", indices=False, propagate_nan=True):
+    expected = expect(
+        "reduce", x=x, op=op, axes=axes, indices=int(indices), nan_propagation=int(propagate_nan)
+    )
+    plan, inputs = Plan(), Inputs()
+    outputs = {name: plan.allocate(name, e.dtype, e.value.shape) for name, e in expected.items()}
+    problem = Reduction(
+        ReduceTensorOp[op],
+        inputs.describe(x),
+        axes=axes,
+        acc=accumulator(x),
+        propagate_nan=propagate_nan,
+        **outputs,
+    )
+    used = PLANNER.reduce(plan, problem, instance)
+    return judge(machine.run(plan, inputs, outputs), expected, problem, used)
+
+
+def judge(got, expected, problem, instance):
+    for name, wanted in expected.items():
+        fault = compare(got[name], wanted).fault
+        assert fault is None, f"{name} of {problem.x} over {problem.axes} by {instance}: {fault}"
+    return got
