@@ -67,11 +67,15 @@ class Model(BaseModel):
         """Enforce the rules that involve several fields."""
 
 
+def printable(name: str) -> str:
+    """A name that a caller chose, fit to stand as an error's `field`."""
+    return name[:64].encode(errors="backslashreplace").decode()
+
+
 def unknown_field(name: str, known: Collection[str]) -> InvalidRequest:
-    printable = name[:64].encode(errors="backslashreplace").decode()
-    close = get_close_matches(printable, known, n=1)
+    close = get_close_matches(printable(name), known, n=1)
     hint = f"did you mean {close[0]!r}?" if close else f"the fields are {', '.join(known)}"
-    return InvalidRequest(f"unknown field {brief(name)}: {hint}", field=printable)
+    return InvalidRequest(f"unknown field {brief(name)}: {hint}", field=printable(name))
 
 
 def _first_problem(error: ValidationError) -> InvalidRequest:

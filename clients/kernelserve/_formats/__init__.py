@@ -1,0 +1,33 @@
+"""Bodies and files. Readers view their buffer; writers return parts that view their arrays."""
+
+from kernelserve._formats import json_text, npy, safetensors
+from kernelserve._formats.media import (
+    Body,
+    Format,
+    check_content_type,
+    reply_format,
+    request_format,
+    sniff,
+)
+from kernelserve._formats.query import fields_from_text
+from kernelserve._formats.replies import read_reply, write_reply, write_tensor
+from kernelserve._formats.requests import Limits, read_request, write_request
+
+__all__ = [
+    "Body",
+    "Format",
+    "Limits",
+    "check_content_type",
+    "fields_from_text",
+    "json_text",
+    "npy",
+    "read_reply",
+    "read_request",
+    "reply_format",
+    "request_format",
+    "safetensors",
+    "sniff",
+    "write_reply",
+    "write_request",
+    "write_tensor",
+]

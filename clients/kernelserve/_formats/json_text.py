@@ -1,0 +1,102 @@
+"""JSON text: read as editors and shells save it, and written strictly."""
+
+import json
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pydantic_core
+
+from kernelserve._errors import InvalidRequest, LimitExceeded, brief, unreadable
+from kernelserve._formats.buffers import Buffer
+
+DEFAULT_DEPTH = 64
+MAX_CONTAINERS = 1 << 22
+"""Each list or object takes some 30 times the bytes in memory that it takes in text."""
+
+_LONGEST_INTEGER = 400
+"""In digits. The largest float64 has 309, and converting takes quadratic time."""
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_DEPTH_CHANGE = np.array([(chr(c) in "[{") - (chr(c) in "]}") for c in range(256)], np.int8)
+_SLICE = 1 << 20
+
+
+def dumps(value: Any) -> bytes:
+    return pydantic_core.to_json(value, inf_nan_mode="strings")
+
+
+def loads(source: Buffer | str, max_depth: int = DEFAULT_DEPTH) -> Any:
+    """Accepts NaN and Infinity, and refuses what would be misread: repeated keys, and 1e999."""
+    text = source if isinstance(source, str) else decode(source)
+    if text.count("[") + text.count("{") > max_depth:
+        _check_structure(text, max_depth)
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        found = brief(text[error.pos : error.pos + 24]) if error.pos < len(text) else "the end"
+        raise unreadable(
+            f"invalid JSON at line {error.lineno}, column {error.colno}: "
+            f"{error.msg.removesuffix(' at')}, found {found}"
+        ) from None
+    except RecursionError:
+        raise LimitExceeded("the JSON's nesting is over the limit of the parser") from None
+
+
+def decode(buffer: Buffer, errors: str = "strict") -> str:
+    """Text in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    encoding = json.detect_encoding(bytes(buffer[:4]))
+    try:
+        return str(buffer, encoding, errors).lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        raise unreadable(
+            f"the JSON is not valid {error.encoding.upper()}: {error.reason} at byte {error.start}"
+        ) from None
+
+
+def _check_structure(text: str, max_depth: int) -> None:
+    """Measure the nesting from the brackets outside strings, before anything is built."""
+    unescaped = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    depth = containers = 0
+    in_string = False
+    for start in range(0, len(marks), _SLICE):
+        part = marks[start : start + _SLICE]
+        quoted = np.logical_xor.accumulate(part == ord('"')) ^ in_string
+        changes = _DEPTH_CHANGE[part] * ~quoted
+        depths = depth + changes.cumsum(dtype=np.int64)
+        if depths.max() > max_depth:
+            raise LimitExceeded(f"the JSON's nesting is over the limit of {max_depth} levels")
+        containers += int(np.count_nonzero(changes > 0))
+        if containers > MAX_CONTAINERS:
+            raise LimitExceeded(
+                f"the JSON is over the limit of {MAX_CONTAINERS} lists and objects: "
+                "send flat data with a shape, or a binary format"
+            )
+        depth, in_string = depths[-1], quoted[-1]
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        ((repeated, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise unreadable(f"the JSON key {brief(repeated)} is repeated")
+    return result
+
+
+def _float(text: str) -> float:
+    value = float(text)
+    if math.isinf(value):
+        raise InvalidRequest(f"the number {brief(text)} is out of range for float64")
+    return value
+
+
+def _integer(text: str) -> int | float:
+    if len(text) > _LONGEST_INTEGER:
+        raise InvalidRequest(f"an integer of {len(text)} digits is out of range for every type")
+    return -0.0 if text == "-0" else int(text)
+
+
+# Calling back into Python also lets other threads run during a long parse.
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_float, parse_int=_integer)

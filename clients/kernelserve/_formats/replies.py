@@ -1,0 +1,87 @@
+"""Whole reply bodies: written in any format, and read as the SDK asks for them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pydantic_core
+
+from kernelserve._dtypes import DType
+from kernelserve._elements import elements_of
+from kernelserve._formats import npy, safetensors
+from kernelserve._formats.buffers import Buffer, Part
+from kernelserve._formats.json_text import dumps
+from kernelserve._formats.media import Body, Format
+from kernelserve._replies import Run
+from kernelserve._tensors import Array, Encoding, Resident, tensor_to_json
+
+_SLICE = 3 << 14
+"""Elements written at a time, which bounds both memory and the wait of other threads.
+A multiple of 3, so that the slices' base64 needs no padding between them."""
+
+
+def write_reply(
+    outputs: Mapping[str, Array | Resident],
+    run: Run | Mapping[str, Run],
+    format: Format,
+    encoding: Encoding = "data",
+) -> Body:
+    """An operation's reply, or a batch's. What .npy cannot hold comes in another format."""
+    key = "run" if isinstance(run, Run) else "runs"
+    arrays = {name: out for name, out in outputs.items() if not isinstance(out, Resident)}
+    if format is Format.JSON or (format is Format.NPY and not arrays):
+        parts: list[Part] = [b'{"outputs":{']
+        for position, (name, output) in enumerate(outputs.items()):
+            parts += (b"," * bool(position) + dumps(name) + b":", *_json(output, encoding))
+        parts.append(b'},"%s":%s}' % (key.encode(), dumps(run)))
+        return _json_body(parts)
+    if format is Format.NPY and len(outputs) == 1 and npy.can_hold(*arrays.values()):
+        return Body(format, npy.write(*arrays.values()))
+    metadata = {key: dumps(run).decode()}
+    if kept := {name: tensor_to_json(out) for name, out in outputs.items() if name not in arrays}:
+        metadata["outputs"] = dumps(kept).decode()
+    return Body(Format.SAFETENSORS, safetensors.write(arrays, metadata))
+
+
+def write_tensor(array: Array, format: Format, encoding: Encoding = "data") -> Body:
+    """One tensor alone. In safetensors it is named x, so the body can be sent back as it is."""
+    if format is Format.JSON:
+        return _json_body(list(_json(array, encoding)))
+    if format is Format.NPY and npy.can_hold(array):
+        return Body(format, npy.write(array))
+    return Body(Format.SAFETENSORS, safetensors.write({"x": array}))
+
+
+def _json_body(parts: list[Part]) -> Body:
+    is_small = sum(map(len, parts)) < 1 << 20
+    return Body(Format.JSON, [b"".join(parts)] if is_small else parts)
+
+
+def _json(tensor: Array | Resident, encoding: Encoding) -> Iterator[bytes]:
+    if isinstance(tensor, Resident) or tensor.size <= _SLICE:
+        yield dumps(tensor_to_json(tensor, encoding))
+        return
+    flat = tensor.reshape(-1)
+    slices = (flat[start : start + _SLICE] for start in range(0, flat.size, _SLICE))
+    yield dumps({"dtype": DType.of(tensor.dtype), "shape": tensor.shape})[:-1]
+    if encoding == "base64":
+        yield b',"base64":"'
+        yield from (tensor_to_json(part, encoding)["base64"].encode() for part in slices)
+        yield b'"}'
+    else:
+        for position, part in enumerate(slices):
+            yield (b"," if position else b',"data":[') + dumps(elements_of(part))[1:-1]
+        yield b"]}"
+
+
+def read_reply(body: Buffer) -> tuple[dict[str, Array | Resident], dict[str, str]]:
+    """A safetensors reply's outputs, the kept ones too, and its metadata."""
+    arrays, metadata = safetensors.read(body)
+    outputs: dict[str, Array | Resident] = {**arrays}
+    if "outputs" in metadata:
+        for name, kept in pydantic_core.from_json(metadata["outputs"]).items():
+            outputs[name] = resident_from_json(kept)
+    return outputs, metadata
+
+
+def resident_from_json(kept: Mapping[str, Any]) -> Resident:
+    return Resident(kept["id"], DType(kept["dtype"]), tuple(kept["shape"]))

@@ -1,0 +1,197 @@
+"""Whole request bodies: read in any format, and written as the SDK sends them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from kernelserve._errors import InvalidRequest, KernelServeError, LimitExceeded, brief
+from kernelserve._fields import at_most, printable
+from kernelserve._formats import json_text, npy, safetensors
+from kernelserve._formats.buffers import Buffer
+from kernelserve._formats.media import Body, Format
+from kernelserve._formats.query import fields_from_text
+from kernelserve._functions import MAX_CHAIN_LENGTH
+from kernelserve._requests import BatchRequest, OperationRequest, ProfileRequest, Request
+from kernelserve._tensors import Array, Operand, Ref, operand_to_json
+from kernelserve._views import parse_view, view_to_json
+
+RequestT = TypeVar("RequestT", bound=Request)
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    json_bytes: int = 64 << 20
+    """Of a JSON body, and of a safetensors header."""
+    json_depth: int = json_text.DEFAULT_DEPTH
+    batch_steps: int = 1024
+    chain_steps: int = MAX_CHAIN_LENGTH
+
+
+def read_request(
+    model: type[RequestT],
+    body: Buffer,
+    format: Format,
+    query: Iterable[tuple[str, str]] = (),
+    limits: Limits = Limits(),
+) -> RequestT:
+    """The validated request. The arrays of a binary body are views of it."""
+    fields, tensors = _unpack(body, format, limits)
+    for name, value in fields_from_text(query).items():
+        if fields.get(name) is not None:
+            message = f"{brief(name)} is given in both the query and the body"
+            raise InvalidRequest(message, field=printable(name))
+        fields[name] = value
+    if model is BatchRequest:
+        _add_inputs(fields, tensors, limits)
+    else:
+        for name in tensors:
+            if name not in model.tensor_fields:
+                raise InvalidRequest(
+                    f"the body holds a tensor named {brief(name)}, "
+                    f"which is not one of {list(model.tensor_fields)}",
+                    field=printable(name),
+                )
+        _add_tensors(fields, tensors)
+    request = model(**fields)
+    _check_chains(request, limits)
+    if model is not BatchRequest:
+        _refuse_refs(request)
+    return request
+
+
+def _unpack(
+    body: Buffer, format: Format, limits: Limits
+) -> tuple[dict[str, Any], dict[str, Array]]:
+    if format is Format.NPY:
+        return {}, {"x": npy.read(body)}
+    if format is Format.SAFETENSORS:
+        entries, metadata = safetensors.read_header(body, limits.json_bytes)
+        tensors = {name: entry.array(body) for name, entry in entries.items()}
+        return _read_fields(metadata.get("request", "{}"), limits), tensors
+    if len(body) > limits.json_bytes:
+        raise LimitExceeded(
+            f"the body has {len(body)} bytes, over the limit of {limits.json_bytes} for JSON: "
+            "send safetensors or .npy"
+        )
+    return _read_fields(body, limits), {}
+
+
+def _read_fields(text: Buffer | str, limits: Limits) -> dict[str, Any]:
+    fields = json_text.loads(text, limits.json_depth)
+    if not isinstance(fields, dict):
+        raise InvalidRequest(f'a request is an object such as {{"x": ...}}, got {brief(fields)}')
+    return fields
+
+
+def _add_inputs(fields: dict[str, Any], tensors: dict[str, Array], limits: Limits) -> None:
+    if isinstance(steps := fields.get("steps"), list):
+        at_most(limits.batch_steps, steps, "operations in one batch", "steps")
+    if fields.get("inputs") is None:
+        fields["inputs"] = {}
+    if isinstance(fields["inputs"], dict):
+        _add_tensors(fields["inputs"], tensors)
+
+
+def _add_tensors(fields: dict[str, Any], tensors: dict[str, Array]) -> None:
+    """Put binary tensors among the fields, which may say no more of one than its view."""
+    for name, array in tensors.items():
+        given = fields.get(name)
+        if given is None:
+            fields[name] = Operand(array)
+        elif isinstance(given, dict) and given.keys() == {"view"}:
+            try:
+                fields[name] = Operand(array, parse_view(given["view"]))
+            except InvalidRequest as error:
+                raise InvalidRequest(f"{printable(name)}: {error}", field=printable(name)) from None
+        else:
+            message = f"{brief(name)} is given both as a binary tensor and as a field"
+            raise InvalidRequest(message, field=printable(name))
+
+
+def _check_chains(request: Request, limits: Limits) -> None:
+    if limits.chain_steps >= MAX_CHAIN_LENGTH:
+        return
+    if isinstance(request, OperationRequest):
+        for field in request.chain_fields:
+            at_most(limits.chain_steps, getattr(request, field), "functions in one chain", field)
+    elif isinstance(request, ProfileRequest):
+        _check_chains(request.request(), limits)
+    elif isinstance(request, BatchRequest):
+        for step in request.steps:
+            try:
+                _check_chains(step.request, limits)
+            except KernelServeError as error:
+                raise error.in_step(step.name) from None
+
+
+def _refuse_refs(request: Request) -> None:
+    for field, operand in request.operands().items():
+        if isinstance(operand.source, Ref):
+            message = f"{field}: the ref {brief(operand.source.name)} means nothing outside a batch"
+            raise InvalidRequest(message, field=field)
+
+
+def write_request(request: Request) -> Body:
+    """A safetensors body that views the request's arrays."""
+    tensors: dict[str, Array] = {}
+    if isinstance(request, BatchRequest):
+        fields = _batch_fields(request, tensors)
+    else:
+        _refuse_refs(request)
+        fields = _options(request) | _split(request.operands(), tensors)
+    metadata = {"request": json_text.dumps(fields).decode()}
+    return Body(Format.SAFETENSORS, safetensors.write(tensors, metadata))
+
+
+def _options(request: Request, *more_excluded: str) -> dict[str, Any]:
+    """The fields that were given, other than tensors."""
+    wanted = request.model_fields_set.difference(request.tensor_fields, more_excluded)
+    if not wanted:
+        return {}
+    options: dict[str, Any] = request.__pydantic_serializer__.to_python(
+        request, mode="json", include=wanted, exclude_unset=True
+    )
+    return options
+
+
+def _split(operands: dict[str, Operand], tensors: dict[str, Array]) -> dict[str, Any]:
+    """Move the arrays to `tensors`, and return what JSON must still say."""
+    fields: dict[str, Any] = {}
+    for name, operand in operands.items():
+        if not isinstance(operand.source, np.ndarray):
+            fields[name] = operand_to_json(operand)
+            continue
+        tensors[name] = operand.source
+        if operand.view:
+            fields[name] = {"view": view_to_json(operand.view)}
+    return fields
+
+
+def _batch_fields(batch: BatchRequest, tensors: dict[str, Array]) -> dict[str, Any]:
+    """An array that steps hold directly becomes an input, sent once however many use it."""
+    inputs = _split(batch.inputs, tensors)
+    refs: dict[object, Ref] = {}
+
+    def by_name(operand: Operand) -> Operand:
+        array = operand.source
+        if not isinstance(array, np.ndarray):
+            return operand
+        if id(array) not in refs:
+            memory = (array.__array_interface__["data"][0], array.shape, array.dtype)
+            if memory not in refs:
+                name = f"#{len(tensors)}"
+                while name in tensors or name in inputs:
+                    name += "#"
+                tensors[name], refs[memory] = array, Ref(name)
+            refs[id(array)] = refs[memory]
+        return Operand(refs[id(array)], operand.view)
+
+    steps = []
+    for name, request in batch.steps:
+        step = {"name": name, "operation": request.operation, **_options(request)}
+        for field, operand in request.operands().items():
+            step[field] = operand_to_json(by_name(operand))
+        steps.append(step)
+    return {"inputs": inputs, "steps": steps, **_options(batch, "inputs", "steps")}

@@ -1,0 +1,151 @@
+"""safetensors: an 8-byte length, a JSON header, and the tensors' bytes with no gaps."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelserve._dtypes import DType
+from kernelserve._errors import InvalidRequest, LimitExceeded, brief, unreadable
+from kernelserve._fields import shape as checked_shape
+from kernelserve._formats import json_text
+from kernelserve._formats.buffers import Buffer, Part
+from kernelserve._tensors import Array, bytes_of, dense
+
+MAX_HEADER_BYTES = 100_000_000
+"""The format's own limit."""
+
+ALIGNMENT = 64
+METADATA = "__metadata__"
+
+_DTYPES = {
+    "F16": DType.FLOAT16,
+    "BF16": DType.BFLOAT16,
+    "F32": DType.FLOAT32,
+    "F64": DType.FLOAT64,
+    "I8": DType.INT8,
+    "U8": DType.UINT8,
+    "I16": DType.INT16,
+    "I32": DType.INT32,
+    "I64": DType.INT64,
+}
+_NAMES = {dtype.numpy: name for name, dtype in _DTYPES.items()}
+
+
+class Entry(NamedTuple):
+    """A tensor in a header. `start` and `stop` count from the start of the buffer."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    stop: int
+
+    def array(self, buffer: Buffer) -> Array:
+        """A view of the buffer, or a copy if the writer left the tensor misaligned."""
+        if (dtype := _DTYPES.get(self.dtype)) is None:
+            raise InvalidRequest(
+                f"the tensor {brief(self.name)} has the dtype {brief(self.dtype)}, "
+                f"which is not one of {', '.join(_DTYPES)}"
+            )
+        try:
+            size = prod(checked_shape(self.shape))
+        except InvalidRequest as error:
+            raise InvalidRequest(f"the tensor {brief(self.name)}: {error}") from None
+        if size * dtype.itemsize != self.stop - self.start:
+            raise _damaged(
+                f"{brief(self.name)} has {self.stop - self.start} bytes, "
+                f"but {dtype} {list(self.shape)} takes {size * dtype.itemsize}"
+            )
+        array = np.frombuffer(buffer, dtype.numpy, size, self.start).reshape(self.shape)
+        return array if array.flags.aligned else array.copy()
+
+
+def read(buffer: Buffer) -> tuple[dict[str, Array], dict[str, str]]:
+    """The tensors and the metadata."""
+    entries, metadata = read_header(buffer)
+    return {name: entry.array(buffer) for name, entry in entries.items()}, metadata
+
+
+def read_header(
+    buffer: Buffer, max_bytes: int = MAX_HEADER_BYTES
+) -> tuple[dict[str, Entry], dict[str, str]]:
+    """The entries, whatever their dtypes, and the metadata."""
+    view = memoryview(buffer)
+    if len(view) < 8:
+        raise _damaged(f"{len(view)} bytes are too few for a header")
+    length = int.from_bytes(view[:8], "little")
+    if length > len(view) - 8:
+        raise _damaged(f"the header is said to take {length} bytes, but {len(view) - 8} follow")
+    if length > max_bytes:
+        raise LimitExceeded(
+            f"the safetensors header takes {length} bytes, over the limit of {max_bytes} for JSON"
+        )
+    try:
+        header = json_text.loads(str(view[8 : 8 + length], "utf-8"))
+    except (UnicodeDecodeError, InvalidRequest) as error:
+        raise _damaged(f"the header cannot be read: {error}") from None
+    if not isinstance(header, dict):
+        raise _damaged(f"the header is {brief(header)}, not an object")
+    metadata = header.pop(METADATA, None)
+    if metadata is None:
+        metadata = {}
+    if not isinstance(metadata, dict) or not all(type(v) is str for v in metadata.values()):
+        raise _damaged(f"{METADATA} must map names to strings, got {brief(metadata)}")
+    entries = {name: _entry(name, fields, 8 + length) for name, fields in header.items()}
+    _check_layout(entries, 8 + length, len(view))
+    return entries, metadata
+
+
+def _entry(name: str, fields: Any, data_start: int) -> Entry:
+    match fields:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [start, stop]} if (
+            all(type(value) is int and value >= 0 for value in (start, stop, *shape))
+            and start <= stop
+        ):
+            return Entry(name, dtype, tuple(shape), data_start + start, data_start + stop)
+    raise _damaged(f"{brief(name)} needs a dtype, a shape and data_offsets, got {brief(fields)}")
+
+
+def _check_layout(entries: dict[str, Entry], data_start: int, size: int) -> None:
+    position = data_start
+    for entry in sorted(entries.values(), key=lambda entry: (entry.start, entry.stop)):
+        if entry.start != position:
+            fault = "overlaps another tensor" if entry.start < position else "follows a gap"
+            raise _damaged(f"{brief(entry.name)} {fault}")
+        position = entry.stop
+    if position != size:
+        raise _damaged(
+            f"the header describes {brief(position - data_start)} bytes of data, "
+            f"but {size - data_start} follow"
+        )
+
+
+def _damaged(problem: str) -> InvalidRequest:
+    return unreadable(f"invalid safetensors: {problem}")
+
+
+def write(tensors: Mapping[str, Array], metadata: Mapping[str, str] | None = None) -> list[Part]:
+    header: dict[str, Any] = {METADATA: dict(metadata)} if metadata else {}
+    data: list[Part] = []
+    position = 0
+    # Gaps are not allowed, so the tensors whose sizes best keep the alignment go first.
+    for name, tensor in sorted(tensors.items(), key=_alignment_lost):
+        array = dense(tensor)
+        header[name] = {
+            "dtype": _NAMES[array.dtype],
+            "shape": array.shape,
+            "data_offsets": (position, position + array.nbytes),
+        }
+        position += array.nbytes
+        if array.size:
+            data.append(bytes_of(array))
+    text = json_text.dumps(header)
+    text += b" " * (-(8 + len(text)) % ALIGNMENT)
+    return [len(text).to_bytes(8, "little") + text, *data]
+
+
+def _alignment_lost(item: tuple[str, Array]) -> int:
+    size = item[1].nbytes | ALIGNMENT
+    return -(size & -size)
