@@ -1,0 +1,1 @@
+"""The clients, and the objects that they hand out."""

@@ -1,0 +1,150 @@
+"""Batches: operations gathered here and run in one round trip."""
+
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from kernelserve._client.operations import Operations, one_or_all
+from kernelserve._client.viewable import Viewable
+from kernelserve._errors import InvalidRequest, KernelServeError, brief
+from kernelserve._replies import BatchResult, Run
+from kernelserve._requests import BatchRequest, OperationRequest, Step
+from kernelserve._tensors import Operand, Ref
+from kernelserve._views import view_shape
+
+Wanted: TypeAlias = "Placeholder | Sequence[Placeholder]"
+
+
+class Placeholder(Viewable):
+    """An output of a batch's step. Later steps accept it, and views of it."""
+
+    def __init__(self, steps: "_Steps", request: OperationRequest, step: str, output: str) -> None:
+        self._steps, self._request, self._output = steps, request, output
+        self._ref = Ref(f"{step}.{output}")
+        self._operand = Operand(self._ref)
+        self._shape: tuple[int, ...] | None = None
+
+    def _source_shape(self) -> tuple[int, ...]:
+        # Worked out only when a view needs it, and in order, so that long chains do not recurse.
+        if self._shape is None:
+            for placeholder in self._steps._placeholders.values():
+                placeholder._infer_shape()
+        if self._shape is None:
+            raise InvalidRequest(f"{self!r} comes from a tensor whose shape was not given")
+        return self._shape
+
+    def _infer_shape(self) -> None:
+        if self._shape is not None:
+            return
+        x = self._request.x
+        source = x.source
+        shape = (
+            self._steps._placeholders[source.name]._shape
+            if isinstance(source, Ref)
+            else source.shape
+        )
+        if shape is not None:
+            self._shape = self._request.output_shape(self._output, view_shape(shape, x.view, "x"))
+
+    def __repr__(self) -> str:
+        return f"Placeholder({self._ref.name!r}, from {self._request.operation})"
+
+
+class _Steps(Operations[Any]):
+    """A step's name is its position, from 0."""
+
+    def __init__(self) -> None:
+        self.runs: dict[str, Run] = {}
+        """How each step ran, once the batch has."""
+        self._steps: list[Step] = []
+        self._placeholders: dict[str, Placeholder] = {}
+        self._kept: set[str] = set()
+
+    def _submit(self, model: type[OperationRequest], /, **fields: Any) -> Any:
+        name = str(len(self._steps))
+        try:
+            request = model(**fields)
+            for field, operand in request.operands().items():
+                if isinstance(operand.source, Ref) and not self._owns(operand.source):
+                    raise InvalidRequest(f"{field} is not an output of this batch", field=field)
+        except KernelServeError as error:
+            raise error.in_step(name) from None
+        if request.keep:
+            self._kept.update(f"{name}.{output}" for output in request.kept)
+            request = request.model_copy(update={"keep": False})
+        self._steps.append(Step(name, request))
+        outputs = [Placeholder(self, request, name, output) for output in request.output_names]
+        for placeholder in outputs:
+            self._placeholders[placeholder._ref.name] = placeholder
+        return one_or_all(outputs)
+
+    def _owns(self, ref: Ref) -> bool:
+        return ref.name in self._placeholders and self._placeholders[ref.name]._ref is ref
+
+    def _names(self, wanted: Iterable[Wanted], field: str) -> Iterator[str]:
+        for item in wanted:
+            if isinstance(item, list | tuple):
+                yield from self._names(item, field)
+            elif not isinstance(item, Placeholder) or not self._owns(item._ref):
+                message = f"{field}: {brief(item)} is not an output of this batch"
+                raise InvalidRequest(message, field=field)
+            elif item._operand.view:
+                message = f"{field}: a view can only be read by a step; keep {item!r} and view that"
+                raise InvalidRequest(message, field=field)
+            else:
+                yield item._ref.name
+
+    def _request(self, wanted: Sequence[Wanted], keep: "bool | Wanted") -> BatchRequest:
+        names = list(self._names(wanted, "outputs"))
+        if isinstance(keep, bool | np.bool_):
+            kept = names if keep else []
+        else:
+            kept = list(self._names([keep], "keep"))
+            if unreturned := [name for name in kept if name not in names]:
+                message = f"keep: {unreturned} must be among the outputs, or nothing could use them"
+                raise InvalidRequest(message, field="keep")
+        kept = kept + [name for name in names if name in self._kept]
+        return BatchRequest(steps=self._steps, outputs=names, keep=kept)
+
+    def _or_last(self, wanted: Sequence[Wanted]) -> Sequence[Wanted]:
+        if wanted or not self._steps:
+            return wanted
+        return [self._placeholders[name] for name in self._steps[-1].output_names]
+
+    def _results(self, wanted: Sequence[Wanted], result: BatchResult) -> tuple[Any, ...]:
+        self.runs = result.runs
+        return tuple(
+            result.outputs[item._ref.name]
+            if isinstance(item, Placeholder)
+            else self._results(item, result)
+            for item in wanted
+        )
+
+
+class Batch(_Steps):
+    """The client's operations, returning placeholders. Arrays must not change until `run`."""
+
+    def __init__(self, run: Callable[[BatchRequest], BatchResult]) -> None:
+        super().__init__()
+        self._run = run
+
+    def run(self, *outputs: Wanted, keep: "bool | Wanted" = False) -> tuple[Any, ...]:
+        """Run every step, and return these outputs, or the last step's.
+
+        `keep` leaves all of them, or some, on the device.
+        """
+        wanted = self._or_last(outputs)
+        return self._results(wanted, self._run(self._request(wanted, keep)))
+
+
+class AsyncBatch(_Steps):
+    """A `Batch` whose `run` is awaited."""
+
+    def __init__(self, run: Callable[[BatchRequest], Awaitable[BatchResult]]) -> None:
+        super().__init__()
+        self._run = run
+
+    async def run(self, *outputs: Wanted, keep: "bool | Wanted" = False) -> tuple[Any, ...]:
+        wanted = self._or_last(outputs)
+        return self._results(wanted, await self._run(self._request(wanted, keep)))

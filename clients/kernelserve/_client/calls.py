@@ -1,0 +1,197 @@
+"""Every call of the SDK, once: what to send, and how to read the answer."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Generic, NamedTuple, TypeVar
+from urllib.parse import quote, urlencode
+
+from pydantic import TypeAdapter
+from pydantic_core import from_json
+
+from kernelserve._errors import InvalidRequest, NotFound, brief, error_from_json
+from kernelserve._formats import Body, Format, json_text, read_reply, safetensors, write_request
+from kernelserve._formats.replies import resident_from_json
+from kernelserve._replies import (
+    BatchResult,
+    Instance,
+    InstanceList,
+    Profile,
+    ProfileProgress,
+    Result,
+    Run,
+    Summary,
+)
+from kernelserve._requests import BatchRequest, OperationRequest, ProfileRequest, PutRequest
+from kernelserve._tensors import Array, Handle, Operand, Ref, Resident
+from kernelserve._torch import to_torch
+from kernelserve._views import Transform, view_to_json
+
+T = TypeVar("T")
+
+_RUNS = TypeAdapter(dict[str, Run])
+_DETACHED_BYTES = 1 << 20
+
+
+class Answer(NamedTuple):
+    body: memoryview
+    replica: str | None
+
+    def json(self) -> Any:
+        return from_json(bytes(self.body))
+
+
+@dataclass(slots=True)
+class Call(Generic[T]):
+    method: str
+    path: str
+    parse: Callable[[Answer], T]
+    body: Body | None = None
+    accept: str = Format.JSON.value
+    replica: str | None = None
+    creates_tensor: bool = False
+    """If so, the call is never sent twice: the first tensor would be left behind."""
+    on_line: Callable[[bytes], None] | None = None
+    """Receives each line of a streamed reply."""
+
+
+def run(request: object, remote: Callable[[Resident], Any]) -> Call[Any]:
+    """Any operation or batch. `remote` wraps the outputs that were kept."""
+    if not isinstance(request, OperationRequest | BatchRequest):
+        raise InvalidRequest(f"expected an operation's or a batch's request, got {brief(request)}")
+
+    def parse(answer: Answer) -> Result | BatchResult:
+        tensors, metadata = read_reply(answer.body)
+        as_torch = _torch_outputs(request)
+        outputs = {}
+        for name in request.output_names:
+            tensor = tensors[name]
+            if isinstance(tensor, Resident):
+                outputs[name] = remote(replace(tensor, replica=answer.replica))
+                continue
+            # Holding a small output must not hold a large one's memory.
+            if tensor.nbytes <= _DETACHED_BYTES < len(answer.body) - tensor.nbytes * 8:
+                tensor = tensor.copy()
+            outputs[name] = to_torch(tensor) if name in as_torch else tensor
+        if isinstance(request, BatchRequest):
+            return BatchResult(outputs, _RUNS.validate_json(metadata["runs"]))
+        return Result(outputs, Run.model_validate_json(metadata["run"]))
+
+    return Call(
+        "POST",
+        request.path,
+        parse,
+        write_request(request),
+        accept=Format.SAFETENSORS.value,
+        replica=_replica(request.operands().values()),
+        creates_tensor=bool(request.kept),
+    )
+
+
+def _torch_outputs(request: OperationRequest | BatchRequest) -> Iterable[str]:
+    """An output is a torch tensor if its operation's x was."""
+    if isinstance(request, OperationRequest):
+        return request.output_names if request.x.from_torch else ()
+    names = {name for name, operand in request.inputs.items() if operand.from_torch}
+    for step in request.steps:
+        x = step.request.x
+        if x.from_torch or (isinstance(x.source, Ref) and x.source.name in names):
+            names.update(step.output_names)
+    return names
+
+
+def _replica(operands: Iterable[Operand]) -> str | None:
+    replicas = {
+        operand.source.replica
+        for operand in operands
+        if isinstance(operand.source, Resident) and operand.source.replica is not None
+    }
+    if len(replicas) > 1:
+        raise NotFound(
+            f"the tensors live on different replicas, {sorted(replicas)}: "
+            "store tensors that are used together with put(x, near=other)",
+            code="wrong_replica",
+        )
+    return next(iter(replicas), None)
+
+
+def put(x: object, near: object, remote: Callable[[Resident], T]) -> Call[T]:
+    request = PutRequest(x=x)
+    operands = [request.x]
+    if isinstance(near, Handle) and isinstance(near._operand.source, Resident):
+        operands.append(near._operand)
+    elif near is not None:
+        raise InvalidRequest(f"near: expected a remote tensor, got {brief(near)}", field="near")
+
+    def parse(answer: Answer) -> T:
+        return remote(replace(resident_from_json(answer.json()), replica=answer.replica))
+
+    body = write_request(request)
+    return Call("POST", request.path, parse, body, replica=_replica(operands), creates_tensor=True)
+
+
+def _tensor_path(tensor: Resident, suffix: str = "", view: tuple[Transform, ...] = ()) -> str:
+    query = "?" + urlencode({"view": json_text.dumps(view_to_json(view))}) if view else ""
+    return f"/v1/tensors/{quote(tensor.id, safe='')}{suffix}{query}"
+
+
+def fetch(tensor: Resident, view: tuple[Transform, ...]) -> Call[Array]:
+    def parse(answer: Answer) -> Array:
+        return safetensors.read(answer.body)[0]["x"]
+
+    path = _tensor_path(tensor, view=view)
+    return Call("GET", path, parse, accept=Format.SAFETENSORS.value, replica=tensor.replica)
+
+
+def summary(tensor: Resident, view: tuple[Transform, ...]) -> Call[Summary]:
+    path = _tensor_path(tensor, "/summary", view)
+    return Call("GET", path, lambda a: Summary.model_validate(a.json()), replica=tensor.replica)
+
+
+def free(tensor: Resident) -> Call[None]:
+    return Call("DELETE", _tensor_path(tensor), lambda _: None, replica=tensor.replica)
+
+
+def instances(operation: str | None) -> Call[list[Instance]]:
+    path = "/v1/instances" + (
+        "" if operation is None else "?" + urlencode({"operation": operation})
+    )
+    return Call("GET", path, lambda answer: InstanceList.model_validate(answer.json()).instances)
+
+
+def facts(path: str) -> Call[dict[str, Any]]:
+    return Call("GET", path, lambda answer: dict(answer.json()))
+
+
+def profile(
+    arguments: Mapping[str, Any], progress: Callable[[ProfileProgress], object] | None
+) -> Call[Profile]:
+    """`arguments` mixes the profile's own fields with those of its operation."""
+    own = {k: v for k, v in arguments.items() if k in ProfileRequest.field_names}
+    fields = {k: v for k, v in arguments.items() if k not in own}
+    request = ProfileRequest(**own | {"fields": fields | dict(own.get("fields") or {})})
+    # The operation's model turns arrays, enums and dtypes into plain JSON.
+    operation = request.request()
+    tensors = {name: name in request.generated for name in operation.tensor_fields if name != "x"}
+    plain = operation.model_dump(
+        mode="json", exclude_unset=True, exclude=set(operation.tensor_fields)
+    )
+    body = request.model_dump(mode="json", exclude_unset=True, exclude={"fields"})
+
+    def on_line(line: bytes) -> None:
+        try:
+            event = from_json(line)
+        except ValueError:
+            return  # parsing the last line reports a reply that is not JSON
+        if "error" in event:
+            raise error_from_json(event, 200)
+        if progress is not None and "done" in event:
+            progress(ProfileProgress.model_validate(event))
+
+    return Call(
+        "POST",
+        request.path,
+        lambda answer: Profile.model_validate(answer.json()),
+        Body(Format.JSON, [json_text.dumps(body | {"fields": plain | tensors})]),
+        accept="application/x-ndjson",
+        on_line=on_line,
+    )

@@ -1,0 +1,109 @@
+"""Where the service is, and how a call becomes an httpx request to it."""
+
+import os
+import urllib.request
+from collections.abc import AsyncIterator, Iterator
+from functools import lru_cache
+from numbers import Real
+from typing import Any
+
+import httpx
+
+from kernelserve._client.calls import Call
+from kernelserve._client.transfers import Upload
+from kernelserve._errors import InvalidRequest, brief
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+DEFAULT_TIMEOUT_S = 300.0
+CONNECT_TIMEOUT_S = 5.0
+REPLICA_HEADER = "Kernelserve-Replica"
+
+_parse_url = lru_cache(maxsize=256)(httpx.URL)
+
+
+class Endpoint:
+    def __init__(
+        self, url: str | httpx.URL | None, token: str | None, timeout: float | httpx.Timeout | None
+    ) -> None:
+        self._base = _base_url(str(url or os.environ.get("KERNELSERVE_URL") or DEFAULT_URL))
+        self._prefix = str(self._base).rstrip("/")
+        self.url = str(self._base.copy_with(userinfo=b"")).rstrip("/")
+        """With no password, so that it may stand in messages."""
+        self.timeout = _timeout(timeout)
+        self._extensions = {"timeout": self.timeout.as_dict()}
+        self._authorization = _authorization(token)
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the direct transports can serve: plain HTTP, with nothing in between."""
+        base = self._base
+        proxies = urllib.request.getproxies()
+        is_proxied = ("http" in proxies or "all" in proxies) and not urllib.request.proxy_bypass(
+            base.netloc.decode()
+        )
+        return os.name == "posix" and base.scheme == "http" and not (base.userinfo or is_proxied)
+
+    def direct_request(self, call: Call[Any], upload: Upload) -> httpx.Request:
+        return httpx.Request(
+            call.method,
+            _parse_url(self._prefix + call.path),
+            headers=[(b"Host", self._base.netloc), *self._headers(call, upload)],
+            stream=upload,
+            extensions=self._extensions,
+        )
+
+    def stock_request(
+        self,
+        http: httpx.Client | httpx.AsyncClient,
+        call: Call[Any],
+        upload: Upload,
+        content: Iterator[bytes] | AsyncIterator[bytes],
+    ) -> httpx.Request:
+        """Built by the httpx client, so that its own headers and timeouts apply."""
+        return http.build_request(
+            call.method,
+            self._prefix + call.path,
+            headers=self._headers(call, upload),
+            content=None if call.body is None else content,
+        )
+
+    def _headers(self, call: Call[Any], upload: Upload) -> list[tuple[bytes, bytes]]:
+        headers = [(b"Accept", call.accept.encode()), *self._authorization]
+        if call.body is not None:
+            headers.append((b"Content-Type", call.body.format.encode()))
+            headers.append((b"Content-Length", b"%d" % upload.size))
+        if call.replica is not None:
+            headers.append((REPLICA_HEADER.encode(), call.replica.encode()))
+        return headers
+
+
+def _base_url(text: str) -> httpx.URL:
+    text = text.strip()
+    try:
+        url = httpx.URL(text if "://" in text else f"http://{text}")
+        is_valid = url.scheme in ("http", "https") and url.host and 0 <= (url.port or 0) < 65536
+    except (httpx.InvalidURL, ValueError) as error:
+        raise InvalidRequest(f"url: {error}", field="url") from None
+    if not is_valid or url.query or url.fragment:
+        shown = brief(text.rpartition("@")[2])
+        raise InvalidRequest(f"url: expected one like {DEFAULT_URL}, got {shown}", field="url")
+    return url
+
+
+def _timeout(timeout: object) -> httpx.Timeout:
+    if isinstance(timeout, httpx.Timeout):
+        return timeout
+    if timeout is None or (isinstance(timeout, Real) and float(timeout) > 0):
+        seconds = None if timeout is None or float(timeout) > 1e6 else float(timeout)
+        return httpx.Timeout(seconds, connect=min(seconds or CONNECT_TIMEOUT_S, CONNECT_TIMEOUT_S))
+    raise InvalidRequest(
+        f"timeout: expected seconds or None, got {brief(timeout)}", field="timeout"
+    )
+
+
+def _authorization(token: str | None) -> list[tuple[bytes, bytes]]:
+    if token is None:
+        token = os.environ.get("KERNELSERVE_TOKEN", "")
+    if not isinstance(token, str) or not token.strip().isprintable():
+        raise InvalidRequest("token: expected one line of printable text", field="token")
+    return [(b"Authorization", b"Bearer " + token.strip().encode())] if token.strip() else []

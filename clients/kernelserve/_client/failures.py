@@ -1,0 +1,84 @@
+"""What a failed attempt means to the caller, and whether to try again."""
+
+import random
+from typing import Any, TypeVar
+
+import httpx
+from pydantic_core import from_json
+
+from kernelserve._client.calls import Answer, Call
+from kernelserve._client.endpoint import REPLICA_HEADER
+from kernelserve._errors import KernelServeError, Unavailable, brief, error_from_json
+
+T = TypeVar("T")
+
+DEFAULT_RETRIES = 4
+FIRST_BACKOFF_S = 0.1
+MAX_BACKOFF_S = 10.0
+
+_CODE_OF_FOREIGN_STATUS = {502: "no_connection", 503: "not_ready", 504: "timeout"}
+
+
+class Attempts:
+    """One call's attempts. The methods return a pause before the next one, or raise."""
+
+    def __init__(self, call: Call[Any], url: str, retries: int) -> None:
+        self._call, self._url, self._retries = call, url, retries
+        self._failed = 0
+
+    def after_error(self, error: httpx.HTTPError) -> float:
+        cause = str(error) or type(error).__name__
+        if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
+            failure = Unavailable(f"cannot connect to {self._url}: {cause}", code="no_connection")
+            may_retry = True
+        elif isinstance(error, httpx.TimeoutException):
+            failure = Unavailable(f"{self._url} timed out: {cause}", code="timeout")
+            may_retry = False  # the caller has said how long it will wait
+        else:
+            failure = Unavailable(
+                f"lost the connection to {self._url}: {cause}", code="no_connection"
+            )
+            may_retry = not self._call.creates_tensor
+        failure.__cause__ = error
+        return self._pause(failure, may_retry)
+
+    def after_refusal(self, response: httpx.Response, body: memoryview) -> float:
+        status = response.status_code
+        # A balancer's 502 says that its replica went away, perhaps after doing the work.
+        may_retry = status == 503 or (status == 502 and not self._call.creates_tensor)
+        asked = response.headers.get("retry-after", "")
+        return self._pause(
+            self._refusal(status, bytes(body)), may_retry, float(asked) if asked.isdecimal() else 0
+        )
+
+    def _pause(self, failure: KernelServeError, may_retry: bool, at_least: float = 0) -> float:
+        if not may_retry or self._failed >= self._retries:
+            raise failure
+        backoff = FIRST_BACKOFF_S * 2.0 ** min(self._failed, 16)
+        self._failed += 1
+        # The jitter keeps callers that were refused together from returning together.
+        return min(max(backoff, at_least), MAX_BACKOFF_S) * random.uniform(1, 1.25)
+
+    def _refusal(self, status: int, body: bytes) -> KernelServeError:
+        try:
+            fields = from_json(body)
+        except ValueError:
+            fields = None
+        if not isinstance(fields, dict) or "error" not in fields:  # a proxy's, or another server's
+            text = " ".join(body[:1024].decode(errors="replace").split())
+            fields = {
+                "error": f"{self._url} answered {status}: {brief(text)}",
+                "code": _CODE_OF_FOREIGN_STATUS.get(status, "unexpected_reply"),
+            }
+        return error_from_json(fields, status)
+
+
+def parse(call: Call[T], response: httpx.Response, body: memoryview, url: str) -> T:
+    try:
+        return call.parse(Answer(body, response.headers.get(REPLICA_HEADER)))
+    except (ValueError, KeyError, TypeError, AttributeError, KernelServeError) as error:
+        raise KernelServeError(
+            f"{url} did not answer as kernelserve does: the reply starts with {bytes(body[:48])!r}",
+            code="unexpected_reply",
+            status=response.status_code,
+        ) from error

@@ -1,0 +1,70 @@
+"""Memory for replies. A fresh block's page faults cost as much as receiving into it."""
+
+import weakref
+from collections import deque
+
+import numpy as np
+from numpy.typing import NDArray
+
+ALIGNMENT = 64
+POOLED_FROM = 128 << 10
+"""The allocator itself recycles what is smaller."""
+
+MAX_IDLE_BYTES = 256 << 20
+
+_Block = NDArray[np.uint8]
+
+
+class ReplyMemory:
+    """A block comes back only when the last array, view or torch tensor on it has gone.
+
+    That can happen on any thread, and inside any allocation, so there is no lock: a block is
+    claimed by one atomic pop.
+    """
+
+    def __init__(self) -> None:
+        self._idle: deque[_Block] = deque()
+
+    def take(self, size: int) -> memoryview:
+        if size < POOLED_FROM:
+            return memoryview(bytearray(size))
+        block = self._find(size)
+        if block is None:
+            block = _allocate(size)
+        # Going through a memoryview makes views refer to the lease and not past it, to the block.
+        lease = np.frombuffer(block.data, np.uint8, size)
+        if block.size <= MAX_IDLE_BYTES:
+            weakref.finalize(lease, _give_back, weakref.ref(self), block).atexit = False
+        return lease.data
+
+    def _find(self, size: int) -> _Block | None:
+        for _ in range(len(self._idle)):
+            try:
+                block = self._idle.pop()
+            except IndexError:
+                break
+            if size <= block.size <= size + size // 4:
+                return block
+            self._idle.appendleft(block)
+        return None
+
+    def _keep(self, block: _Block) -> None:
+        self._idle.append(block)
+        try:
+            while sum(idle.size for idle in self._idle.copy()) > MAX_IDLE_BYTES:
+                self._idle.popleft()
+        except IndexError:
+            pass
+
+
+def _allocate(size: int) -> _Block:
+    # Replies to one call differ a little in the length of their headers.
+    capacity = size + 4096
+    raw = np.empty(capacity + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + capacity]
+
+
+def _give_back(owner: "weakref.ref[ReplyMemory]", block: _Block) -> None:
+    if (memory := owner()) is not None:
+        memory._keep(block)

@@ -1,0 +1,158 @@
+"""The sending: all that differs between the two clients."""
+
+import asyncio
+import time
+from typing import Any, TypeVar
+
+import httpx
+
+from kernelserve._client.calls import Call
+from kernelserve._client.endpoint import Endpoint
+from kernelserve._client.failures import Attempts, parse
+from kernelserve._client.memory import ReplyMemory
+from kernelserve._client.transfers import Chunks, Download, Lines, Progress, Upload
+from kernelserve._errors import InvalidRequest, OutOfMemory, brief
+from kernelserve._transport import (
+    AsyncDirectStream,
+    AsyncDirectTransport,
+    DirectStream,
+    DirectTransport,
+)
+
+T = TypeVar("T")
+
+
+class _Sender:
+    def __init__(self, endpoint: Endpoint, retries: int, progress: Progress | None) -> None:
+        if not isinstance(retries, int) or retries < 0:
+            raise InvalidRequest(
+                f"retries: expected 0 or more, got {brief(retries)}", field="retries"
+            )
+        self.endpoint = endpoint
+        self._retries, self._progress = retries, progress
+        self._memory = ReplyMemory()
+        self._closed = False
+
+    def _upload(self, call: Call[Any]) -> Upload:
+        if self._closed:
+            raise InvalidRequest("the client is closed")
+        return Upload(call.body.parts if call.body else (), self._progress)
+
+    def _download(self, call: Call[Any], response: httpx.Response) -> Download | Chunks | Lines:
+        if not response.is_success:
+            return Chunks()
+        if call.on_line is not None:
+            return Lines(call.on_line)
+        length = response.headers.get("content-length", "")
+        if not length.isdecimal() or "content-encoding" in response.headers:
+            return Chunks()
+        try:
+            return Download(self._memory.take(int(length)), self._progress)
+        except (MemoryError, ValueError):
+            raise OutOfMemory(f"this process has no memory for a reply of {length} bytes") from None
+
+    def _mark_closed(self) -> None:
+        self._closed = True
+        self._memory = ReplyMemory()  # blocks still in use are not kept for a closed client
+
+
+class Sender(_Sender):
+    def __init__(
+        self, endpoint: Endpoint, retries: int, progress: Progress | None, http: httpx.Client | None
+    ) -> None:
+        super().__init__(endpoint, retries, progress)
+        self._is_borrowed = http is not None
+        self._http: httpx.Client | DirectTransport = http or (
+            DirectTransport() if endpoint.is_direct else httpx.Client(timeout=endpoint.timeout)
+        )
+
+    def send(self, call: Call[T]) -> T:
+        attempts = Attempts(call, self.endpoint.url, self._retries)
+        while True:
+            try:
+                response, body = self._attempt(call)
+            except httpx.HTTPError as error:
+                pause = attempts.after_error(error)
+            else:
+                if response.is_success:
+                    return parse(call, response, body, self.endpoint.url)
+                pause = attempts.after_refusal(response, body)
+            time.sleep(pause)
+
+    def _attempt(self, call: Call[Any]) -> tuple[httpx.Response, memoryview]:
+        http, upload = self._http, self._upload(call)
+        if isinstance(http, DirectTransport):
+            response = http.handle_request(self.endpoint.direct_request(call, upload))
+        else:
+            request = self.endpoint.stock_request(http, call, upload, upload.copies())
+            response = http.send(request, stream=True)
+        try:
+            download, stream = self._download(call, response), response.stream
+            if isinstance(stream, DirectStream) and isinstance(download, Download):
+                while space := download.space:
+                    download.advance(stream.read_into(space))
+            else:
+                for chunk in response.iter_bytes():
+                    download.add(chunk)
+            return response, download.body()
+        finally:
+            response.close()
+
+    def close(self) -> None:
+        self._mark_closed()
+        if not self._is_borrowed:
+            self._http.close()
+
+
+class AsyncSender(_Sender):
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        retries: int,
+        progress: Progress | None,
+        http: httpx.AsyncClient | None,
+    ) -> None:
+        super().__init__(endpoint, retries, progress)
+        self._is_borrowed = http is not None
+        self._http: httpx.AsyncClient | AsyncDirectTransport = http or (
+            AsyncDirectTransport()
+            if endpoint.is_direct
+            else httpx.AsyncClient(timeout=endpoint.timeout)
+        )
+
+    async def send(self, call: Call[T]) -> T:
+        attempts = Attempts(call, self.endpoint.url, self._retries)
+        while True:
+            try:
+                response, body = await self._attempt(call)
+            except httpx.HTTPError as error:
+                pause = attempts.after_error(error)
+            else:
+                if response.is_success:
+                    return parse(call, response, body, self.endpoint.url)
+                pause = attempts.after_refusal(response, body)
+            await asyncio.sleep(pause)
+
+    async def _attempt(self, call: Call[Any]) -> tuple[httpx.Response, memoryview]:
+        http, upload = self._http, self._upload(call)
+        if isinstance(http, AsyncDirectTransport):
+            response = await http.handle_async_request(self.endpoint.direct_request(call, upload))
+        else:
+            request = self.endpoint.stock_request(http, call, upload, upload.async_copies())
+            response = await http.send(request, stream=True)
+        try:
+            download, stream = self._download(call, response), response.stream
+            if isinstance(stream, AsyncDirectStream) and isinstance(download, Download):
+                while space := download.space:
+                    download.advance(await stream.read_into(space))
+            else:
+                async for chunk in response.aiter_bytes():
+                    download.add(chunk)
+            return response, download.body()
+        finally:
+            await response.aclose()
+
+    async def close(self) -> None:
+        self._mark_closed()
+        if not self._is_borrowed:
+            await self._http.aclose()

@@ -1,0 +1,206 @@
+"""One HTTP/1.1 request and its response, on one connection."""
+
+import socket
+from collections import deque
+from collections.abc import Callable, Iterable
+
+import httptools
+import httpx
+
+from kernelserve._transport.waiting import Steps, Wait, is_ready
+
+_READ_BYTES = 16 << 10
+"""Read at a time through the parser. Most small replies fit, and little of a large one."""
+
+_JOINED_BYTES = 64 << 10
+"""Parts are joined up to this size: a copy that small costs less than a system call."""
+
+_MAX_HEAD_BYTES = 256 << 10
+
+
+class _Response:
+    """What httptools has parsed so far."""
+
+    def __init__(self) -> None:
+        self.status = 0
+        self.headers: list[tuple[bytes, bytes]] = []
+        self.length: int | None = None
+        self.body: deque[bytes] = deque()
+        self.is_chunked = self.keeps_alive = self.is_complete = False
+        self._head_bytes = 0
+        self._parser = httptools.HttpResponseParser(self)
+
+    def feed(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            raise httpx.RemoteProtocolError(f"the reply is not valid HTTP: {error}") from None
+        if not self.status:
+            self._head_bytes += len(data)
+            if self._head_bytes > _MAX_HEAD_BYTES:
+                raise httpx.RemoteProtocolError("the reply's headers do not end")
+
+    def release_parser(self) -> None:
+        """The parser and this object refer to each other, which would leave both to the collector."""
+        del self._parser
+
+    def on_message_begin(self) -> None:
+        if self.status:
+            raise ValueError("a second reply to one request")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers.append((name, value))
+
+    def on_headers_complete(self) -> None:
+        status = self._parser.get_status_code()
+        if status < 200:
+            self.headers.clear()
+            return
+        self.status, self.keeps_alive = status, self._parser.should_keep_alive()
+        for name, value in self.headers:
+            if (name := name.lower()) == b"content-length":
+                self.length = int(value)
+            elif name == b"transfer-encoding":
+                self.is_chunked = True
+
+    def on_body(self, data: bytes) -> None:
+        self.body.append(data)
+
+    def on_message_complete(self) -> None:
+        self.is_complete = self.status != 0
+
+
+class Exchange:
+    """The parser sees a response's head. A body of known length then goes straight to its place."""
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        request: httpx.Request,
+        reuse: Callable[[socket.socket], None],
+    ) -> None:
+        self._socket, self._request, self._reuse = sock, request, reuse
+        self._timeouts: dict[str, float | None] = request.extensions.get("timeout", {})
+        self._response = _Response()
+        self._unread: int | None = None
+        self._sent_all = self._closed = False
+
+    def start(self, body: Iterable[bytes | memoryview]) -> Steps[tuple[int, httpx.Headers]]:
+        """Send the request, and read as far as the response's status and headers."""
+        response = self._response
+        try:
+            self._sent_all = yield from self._send_request(body)
+            while not response.status:
+                yield from self._wait_to_read()
+                self._parse_more()
+        except BaseException:
+            self.close()
+            raise
+        if self._request.method == "HEAD":
+            response.is_complete = True
+        elif response.length is not None and not response.is_complete:
+            self._unread = response.length - sum(map(len, response.body))
+        return response.status, httpx.Headers(response.headers)
+
+    def read_into(self, target: memoryview) -> Steps[int]:
+        """Put the body's next bytes at the start of `target`, and count them: 0 at its end."""
+        response = self._response
+        while not response.body and not response.is_complete:
+            yield from self._wait_to_read()
+            if self._unread is None:
+                self._parse_more()
+            elif count := self._receive_into(target[: self._unread]):
+                self._unread -= count
+                response.is_complete = not self._unread
+                return count
+        if not response.body:
+            return 0
+        data = response.body.popleft()
+        if len(data) > len(target):
+            response.body.appendleft(data[len(target) :])
+            data = data[: len(target)]
+        target[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        response = self._response
+        response.release_parser()
+        if self._sent_all and response.is_complete and response.keeps_alive:
+            self._reuse(self._socket)
+        else:
+            self._socket.close()
+
+    def _send_request(self, body: Iterable[bytes | memoryview]) -> Steps[bool]:
+        """False if the server answered or hung up first, as it does to refuse a large body."""
+        request = self._request
+        joined = bytearray(b"%s %s HTTP/1.1\r\n" % (request.method.encode(), request.url.raw_path))
+        for header in request.headers.raw:
+            joined += b"%s: %s\r\n" % header
+        joined += b"\r\n"
+        for part in body:
+            if len(joined) + len(part) <= _JOINED_BYTES:
+                joined += part
+                continue
+            if not ((yield from self._send(joined)) and (yield from self._send(part, wait=True))):
+                return False
+            joined = bytearray()
+        return (yield from self._send(joined))
+
+    def _send(self, data: bytes | bytearray | memoryview, *, wait: bool = False) -> Steps[bool]:
+        """Waiting even when there is room lets other tasks run, and an early reply be seen."""
+        unsent = memoryview(data)
+        while unsent:
+            if wait:
+                timeout = self._timeouts.get("write")
+                if not (yield Wait(self._socket, timeout, writable=True)):
+                    raise httpx.WriteTimeout(f"the server took no data for {timeout} s")
+                if is_ready(Wait(self._socket, 0)):
+                    self._parse_more()
+                    if self._response.status:
+                        return False
+            try:
+                unsent = unsent[self._socket.send(unsent) :]
+            except BlockingIOError:
+                pass
+            except OSError:
+                return False  # its reply may still be there to read
+            wait = True
+        return True
+
+    def _wait_to_read(self) -> Steps[None]:
+        timeout = self._timeouts.get("read")
+        if not (yield Wait(self._socket, timeout)):
+            raise httpx.ReadTimeout(f"the server sent nothing for {timeout} s")
+
+    def _parse_more(self) -> None:
+        response = self._response
+        try:
+            data = self._socket.recv(_READ_BYTES)
+        except BlockingIOError:
+            return
+        except OSError as error:
+            raise httpx.ReadError(error.strerror or str(error)) from error
+        if data:
+            response.feed(data)
+        elif response.status and not response.is_chunked:
+            response.is_complete, response.keeps_alive = True, False  # a body that ends by closing
+        else:
+            raise _closed_early()
+
+    def _receive_into(self, target: memoryview) -> int:
+        try:
+            count = self._socket.recv_into(target)
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            raise httpx.ReadError(error.strerror or str(error)) from error
+        if not count:
+            raise _closed_early()
+        return count
+
+
+def _closed_early() -> httpx.RemoteProtocolError:
+    return httpx.RemoteProtocolError("the server closed the connection before its reply was whole")

@@ -1,0 +1,108 @@
+"""The two transports. They differ only in how they wait."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import httpx
+
+from kernelserve._transport.exchange import Exchange
+from kernelserve._transport.pool import IdleConnections, Origin, connect
+from kernelserve._transport.waiting import run, run_async
+
+_CHUNK_BYTES = 64 << 10
+
+
+class DirectStream(httpx.SyncByteStream):
+    """A response's body, which `read_into` delivers with no copy on the way."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+
+    def read_into(self, target: memoryview) -> int:
+        return run(self._exchange.read_into(target))
+
+    def __iter__(self) -> Iterator[bytes]:
+        chunk = memoryview(bytearray(_CHUNK_BYTES))
+        while count := self.read_into(chunk):
+            yield bytes(chunk[:count])
+
+    def close(self) -> None:
+        self._exchange.close()
+
+
+class AsyncDirectStream(httpx.AsyncByteStream):
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+
+    async def read_into(self, target: memoryview) -> int:
+        return await run_async(self._exchange.read_into(target))
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        chunk = memoryview(bytearray(_CHUNK_BYTES))
+        while count := await self.read_into(chunk):
+            yield bytes(chunk[:count])
+
+    async def aclose(self) -> None:
+        self._exchange.close()
+
+
+class DirectTransport(httpx.BaseTransport):
+    def __init__(self) -> None:
+        self._idle = IdleConnections()
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        origin, body = _origin(request), _body(request)
+        sock = self._idle.take(origin) or run(connect(_resolve(origin), _connect_timeout(request)))
+        exchange = Exchange(sock, request, partial(self._idle.put, origin))
+        status, headers = run(exchange.start(body))
+        return httpx.Response(status, headers=headers, stream=DirectStream(exchange))
+
+    def close(self) -> None:
+        self._idle.close()
+
+
+class AsyncDirectTransport(httpx.AsyncBaseTransport):
+    """For asyncio. Its idle connections belong to no event loop, so any may use them."""
+
+    def __init__(self) -> None:
+        self._idle = IdleConnections()
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        origin, body = _origin(request), _body(request)
+        if (sock := self._idle.take(origin)) is None:
+            addresses = await asyncio.to_thread(_resolve, origin)
+            sock = await run_async(connect(addresses, _connect_timeout(request)))
+        exchange = Exchange(sock, request, partial(self._idle.put, origin))
+        status, headers = await run_async(exchange.start(body))
+        return httpx.Response(status, headers=headers, stream=AsyncDirectStream(exchange))
+
+    async def aclose(self) -> None:
+        self._idle.close()
+
+
+def _origin(request: httpx.Request) -> Origin:
+    url = request.url
+    if url.scheme != "http":
+        raise httpx.UnsupportedProtocol(f"this transport serves http://, not {url.scheme}://")
+    return url.raw_host.decode(), url.port or 80
+
+
+def _body(request: httpx.Request) -> Iterable[bytes]:
+    if not isinstance(request.stream, Iterable) or "transfer-encoding" in request.headers:
+        raise httpx.LocalProtocolError("this transport sends only iterable bodies of known length")
+    return request.stream
+
+
+def _connect_timeout(request: httpx.Request) -> float | None:
+    timeout: float | None = request.extensions.get("timeout", {}).get("connect")
+    return timeout
+
+
+def _resolve(origin: Origin) -> list[tuple[Any, ...]]:
+    try:
+        return socket.getaddrinfo(*origin, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise httpx.ConnectError(f"cannot resolve {origin[0]!r}: {error}") from error

@@ -1,0 +1,77 @@
+"""Socket work is written once, as generators that yield whenever they must wait.
+
+A thread and an event loop each have a driver that does the waiting.
+"""
+
+import asyncio
+import select
+import socket
+from collections.abc import Generator
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Wait(NamedTuple):
+    """Until the socket can be read, or with `writable`, either read or written."""
+
+    socket: socket.socket
+    timeout: float | None
+    writable: bool = False
+
+
+Steps = Generator[Wait, bool, T]
+"""Each wait is answered with whether it ended in time."""
+
+
+def is_ready(wait: Wait) -> bool:
+    poller = select.poll()
+    poller.register(wait.socket, select.POLLIN | (select.POLLOUT if wait.writable else 0))
+    return bool(poller.poll(None if wait.timeout is None else wait.timeout * 1000))
+
+
+def run(steps: Steps[T]) -> T:
+    try:
+        wait = next(steps)
+        while True:
+            wait = steps.send(is_ready(wait))
+    except StopIteration as finished:
+        result: T = finished.value
+        return result
+    finally:
+        steps.close()
+
+
+async def run_async(steps: Steps[T]) -> T:
+    try:
+        wait = next(steps)
+        while True:
+            wait = steps.send(await _becomes_ready(wait))
+    except StopIteration as finished:
+        result: T = finished.value
+        return result
+    finally:
+        steps.close()
+
+
+async def _becomes_ready(wait: Wait) -> bool:
+    loop = asyncio.get_running_loop()
+    ready: asyncio.Future[bool] = loop.create_future()
+    descriptor = wait.socket.fileno()
+    timer = None if wait.timeout is None else loop.call_later(wait.timeout, _settle, ready, False)
+    loop.add_reader(descriptor, _settle, ready, True)
+    if wait.writable:
+        loop.add_writer(descriptor, _settle, ready, True)
+    try:
+        return await ready
+    finally:
+        loop.remove_reader(descriptor)
+        if wait.writable:
+            loop.remove_writer(descriptor)
+        if timer is not None:
+            timer.cancel()
+
+
+def _settle(future: "asyncio.Future[bool]", value: bool) -> None:
+    if not future.done():
+        future.set_result(value)
