@@ -3,9 +3,10 @@
 import argparse
 import re
 import shlex
-import statistics
 import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -21,7 +22,7 @@ from kernelserve_kernels.preparation import PlanCache
 from kernelserve_kernels.tuning import Tuning
 
 _COPY_ELEMENTS = 1 << 27
-_STATISTICS = {"median": statistics.median, "minimum": min}
+_STATISTICS: dict[str, Callable[[Iterable[float]], float]] = {"median": median, "minimum": min}
 
 
 def parse_options() -> argparse.Namespace:
