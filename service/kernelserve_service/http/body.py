@@ -1,0 +1,143 @@
+"""The one reader of request bodies. It checks the limits first, and allocates after."""
+
+import asyncio
+from collections.abc import Callable
+from time import perf_counter
+from typing import TypeAlias
+
+import numpy as np
+
+from kernelserve._errors import InvalidRequest
+from kernelserve_kernels.devices.base import Bytes
+from kernelserve_service.http.compression import inflate, is_compressed
+from kernelserve_service.http.exchange import CallerGone, Exchange
+from kernelserve_service.http.protocol import CONNECTION
+
+JsonEnd: TypeAlias = Callable[[bytes, int], int]
+"""From a body's first bytes and its size, the offset at which its JSON ends and raw data starts."""
+
+SNIFF_BYTES = 16
+"""How many first bytes a `JsonEnd` gets, if the body has as many."""
+
+_ALIGNMENT = 64
+_QUICK_ALLOCATION = 4 << 20
+
+
+async def read_body(exchange: Exchange, json_end: JsonEnd) -> Bytes:
+    """The whole body, decompressed."""
+    started = perf_counter()
+    compressed = is_compressed(exchange.header(b"content-encoding"))
+    exchange.reserve(exchange.declared_bytes or 0)
+    body = await _Reader(exchange, (lambda first, size: 0) if compressed else json_end).read()
+    if compressed:
+        body = await _decompress(exchange, body, json_end)
+    exchange.spend("receive", perf_counter() - started)
+    exchange.body_bytes = len(body)
+    return body
+
+
+def check_json_size(exchange: Exchange, nbytes: int) -> None:
+    exchange.settings.check("max_json_bytes", nbytes, "the request has {} bytes of JSON")
+
+
+class _Reader:
+    def __init__(self, exchange: Exchange, json_end: JsonEnd) -> None:
+        self._exchange = exchange
+        self._json_end = json_end
+
+    async def read(self) -> Bytes:
+        exchange = self._exchange
+        try:
+            async with asyncio.timeout(exchange.settings.body_timeout_s):
+                first = await self._next_chunk()
+                while exchange.has_unread_body and len(first) < SNIFF_BYTES:
+                    first += await self._next_chunk()
+                if exchange.declared_bytes is None:
+                    return await self._read_unsized(first)
+                return await self._read_sized(first, exchange.declared_bytes)
+        except TimeoutError:
+            late = "the body took too many seconds to arrive"
+            raise exchange.settings.exceeded("body_timeout_s", late) from None
+
+    async def _read_sized(self, first: bytes, size: int) -> Bytes:
+        exchange = self._exchange
+        json_end = self._json_end(first[:SNIFF_BYTES], size)
+        check_json_size(exchange, json_end)
+        if not exchange.has_unread_body:
+            return np.frombuffer(first, np.uint8)
+
+        body = await _allocate(exchange, size, json_end)
+        view = body.data
+        view[: len(first)] = first
+        filled = len(first)
+        connection = exchange.scope.get(CONNECTION)
+        while exchange.has_unread_body:
+            if connection and connection.can_receive_directly(exchange.scope):
+                if not await connection.receive_into(view[filled:]):
+                    raise CallerGone
+                exchange.has_unread_body = False
+            else:
+                chunk = await self._next_chunk()
+                view[filled : filled + len(chunk)] = chunk
+                filled += len(chunk)
+        return body
+
+    async def _read_unsized(self, chunk: bytes) -> Bytes:
+        exchange = self._exchange
+        first = chunk[:SNIFF_BYTES]
+        body = bytearray()
+        while True:
+            size = len(body) + len(chunk)
+            exchange.settings.check("max_body_bytes", size, "the body has at least {} bytes")
+            check_json_size(exchange, self._json_end(first, size))
+            exchange.reserve(len(chunk))
+            body += chunk
+            if not exchange.has_unread_body:
+                return np.frombuffer(body, np.uint8)
+            chunk = await self._next_chunk()
+
+    async def _next_chunk(self) -> bytes:
+        message = await self._exchange.receive()
+        if message["type"] == "http.disconnect":
+            raise CallerGone
+        self._exchange.has_unread_body = message.get("more_body", False)
+        return bytes(message.get("body", b""))
+
+
+async def _allocate(exchange: Exchange, size: int, json_end: int) -> Bytes:
+    """A pooled buffer, placed so that the data after the JSON is aligned for the kernels."""
+    node = exchange.node
+    lead = -json_end % _ALIGNMENT if json_end < size else 0
+    allocate = node.engine.device.host_buffer
+    if size <= _QUICK_ALLOCATION and node.worker.is_idle:
+        return allocate(lead + size)[lead:]
+    # Pinning fresh memory takes a while, and a driver may first wait for the running kernel.
+    return (await asyncio.wrap_future(node.helpers.submit(allocate, lead + size)))[lead:]
+
+
+async def _decompress(exchange: Exchange, packed: Bytes, json_end: JsonEnd) -> Bytes:
+    """Inflate twice: once only to count, so that what is too large is never allocated."""
+
+    def measure() -> tuple[int, int]:
+        first, size = b"", 0
+        for piece in inflate(packed.data):
+            first += piece[: SNIFF_BYTES - len(first)]
+            size += len(piece)
+            what = "the body decompresses to at least {} bytes"
+            exchange.settings.check("max_decompressed_bytes", size, what)
+            if len(first) == SNIFF_BYTES:
+                check_json_size(exchange, json_end(first, size))
+        if not size:
+            raise InvalidRequest("the body decompresses to nothing", code="unreadable_body")
+        return size, json_end(first, size)
+
+    def fill(view: memoryview) -> None:
+        for piece in inflate(packed.data):
+            view[: len(piece)] = piece
+            view = view[len(piece) :]
+
+    size, data_offset = await exchange.offload(exchange.node.helpers, measure)
+    exchange.reserve(size)
+    body = await _allocate(exchange, size, data_offset)
+    await exchange.offload(exchange.node.helpers, fill, body.data)
+    return body

@@ -1,0 +1,174 @@
+"""The one middleware: what is checked before any route, and recorded after it."""
+
+import asyncio
+import hmac
+import logging
+from contextlib import suppress
+from time import perf_counter
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kernelserve._errors import (
+    DeviceError,
+    KernelServeError,
+    NotFound,
+    OutOfMemory,
+    Unauthorized,
+    Unavailable,
+)
+from kernelserve_service.http.exchange import EXCHANGE, CallerGone, Exchange
+from kernelserve_service.http.protocol import CONNECTION
+from kernelserve_service.http.replies import error_reply
+from kernelserve_service.node import Node
+
+HEALTH_PATHS = frozenset({"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"})
+
+_CALLER_GONE = 499  # never sent; the customary status for logs
+_SKIPPABLE_BYTES = 64 << 10
+_LINGER_S = 5
+
+_log = logging.getLogger(__name__)
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, node: Node) -> None:
+        self._app = app
+        self._node = node
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = scope[EXCHANGE] = Exchange(self._node, scope, receive)
+        sender = _Sender(exchange, send)
+        try:
+            try:
+                if scope["path"] not in HEALTH_PATHS:
+                    self._check_token(exchange)
+                    sender.name_replica()
+                    self._check_head(exchange)
+                await self._app(scope, receive, sender)
+            except CallerGone:
+                sender.status = _CALLER_GONE
+                if CONNECTION in scope:
+                    scope[CONNECTION].abort()
+            except (Exception, asyncio.CancelledError) as error:
+                reply = error_reply(explain(exchange, error))
+                if sender.status is not None:
+                    raise
+                with suppress(CallerGone):
+                    await reply(scope, receive, sender)
+        finally:
+            exchange.release()
+            self._record(exchange, sender.status or _CALLER_GONE)
+        await sender.finish()
+
+    def _check_token(self, exchange: Exchange) -> None:
+        if self._node.token is None:
+            return
+        scheme, _, given = exchange.header(b"authorization").partition(" ")
+        if scheme.lower() != "bearer":
+            raise Unauthorized("this service needs a token: send 'Authorization: Bearer TOKEN'")
+        if not hmac.compare_digest(given.strip().encode("latin-1"), self._node.token):
+            raise Unauthorized("the bearer token is wrong")
+
+    def _check_head(self, exchange: Exchange) -> None:
+        wanted = exchange.header(b"kernelserve-replica")
+        if wanted and wanted != self._node.replica:
+            raise NotFound(
+                f"the request is for replica {wanted[:253]!r}, but reached {self._node.replica!r}",
+                code="wrong_replica",
+            )
+        if exchange.declared_bytes:
+            exchange.settings.check(
+                "max_body_bytes", exchange.declared_bytes, "the body has {} bytes"
+            )
+
+    def _record(self, exchange: Exchange, status: int) -> None:
+        scope = exchange.scope
+        seconds = perf_counter() - exchange.started
+        route = exchange.route
+        self._node.metrics.observe(route, status, seconds, exchange.seconds.items())
+        is_probe = scope["path"] in HEALTH_PATHS or route == "/metrics"
+        level = logging.DEBUG if is_probe else logging.INFO
+        if _log.isEnabledFor(level):
+            fields = {
+                "request_id": exchange.id,
+                "client": scope["client"] and scope["client"][0],
+                "method": scope["method"],
+                "route": route,
+                "status": status,
+                "ms": round(seconds * 1e3, 3),
+                "body_bytes": exchange.body_bytes,
+                **exchange.log_fields,
+            }
+            _log.log(level, "request", extra={"fields": fields})
+
+
+def explain(exchange: Exchange, error: BaseException) -> KernelServeError:
+    """What the caller is told about a failure. The service's own failures are logged."""
+    if isinstance(error, KernelServeError):
+        known = error
+    elif isinstance(error, MemoryError):
+        known = OutOfMemory("the node's host memory ran out")
+    elif isinstance(error, asyncio.CancelledError):
+        known = Unavailable("the service stopped before the request was done", code="not_ready")
+    else:
+        known = DeviceError(f"internal error: see request {exchange.id} in the service's log")
+    if isinstance(known, DeviceError):
+        _log.error(
+            "%s",
+            error,
+            exc_info=None if known is error else error,
+            extra={"fields": {"request_id": exchange.id}},
+        )
+    exchange.log_fields["code"] = known.code
+    # Its frames hold the request's buffers, in a cycle that only the collector would break.
+    error.__traceback__ = error.__context__ = None
+    return known
+
+
+class _Sender:
+    """Adds the headers that every reply has, and ends an early reply so that it arrives.
+
+    Closing a socket with bytes unread resets it, and the caller may see a broken pipe in place of
+    the refusal. So the reply is sent whole, and what follows is discarded for a while.
+    """
+
+    def __init__(self, exchange: Exchange, send: Send) -> None:
+        self.status: int | None = None
+        self._exchange = exchange
+        self._send = send
+        self._headers = [(b"x-request-id", exchange.id.encode())]
+        self._lingers = False
+
+    def name_replica(self) -> None:
+        self._headers.append((b"kernelserve-replica", self._exchange.node.replica.encode()))
+
+    async def __call__(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            self._headers.append((b"server-timing", self._server_timing()))
+            self._lingers = self._exchange.has_unread_body and not self._can_skip_body()
+            if self._lingers:
+                self._headers.append((b"connection", b"close"))
+            message["headers"] = [*message.get("headers", ()), *self._headers]
+        elif self._lingers:
+            message["more_body"] = True
+        await self._send(message)
+
+    async def finish(self) -> None:
+        if self._lingers:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LINGER_S):
+                    while (await self._exchange.receive()).get("more_body"):
+                        pass
+            await self._send({"type": "http.response.body"})
+
+    def _can_skip_body(self) -> bool:
+        """uvicorn skips a body that is on its way, and the connection then serves again."""
+        declared = self._exchange.declared_bytes
+        is_small = declared is not None and declared <= _SKIPPABLE_BYTES
+        return is_small and not self._exchange.header(b"expect")
+
+    def _server_timing(self) -> bytes:
+        total = perf_counter() - self._exchange.started
+        parts = [*self._exchange.seconds.items(), ("total", total)]
+        return ", ".join([f"{name};dur={seconds * 1e3:.3f}" for name, seconds in parts]).encode()

@@ -1,0 +1,200 @@
+"""The bodies of the Open Inference Protocol, with its extension for binary tensors."""
+
+from collections.abc import Iterator, Mapping
+from math import prod
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, Field, StrictStr, WithJsonSchema
+
+from kernelserve._dtypes import DType
+from kernelserve._elements import elements_of
+from kernelserve._errors import InvalidRequest, brief, unreadable
+from kernelserve._fields import Model, Shape, at_most, flag, integer, mapping, unknown_field
+from kernelserve._formats import Limits, fields_from_text, json_text
+from kernelserve._replies import AnyNumber, Run
+from kernelserve._requests import OperationRequest
+from kernelserve._requests.base import check_names
+from kernelserve._tensors import Array, bytes_of
+from kernelserve_kernels.devices.base import Bytes
+
+HEADER_LENGTH = "inference-header-content-length"
+MODEL_VERSION = "1"
+
+DATATYPES = {dtype.replace("bfloat", "bf").replace("float", "fp").upper(): dtype for dtype in DType}
+_DATATYPE_OF = {dtype: name for name, dtype in DATATYPES.items()}
+_SCHEDULING_HINTS = ("priority", "timeout")  # Triton's clients send these; they change no result
+_SLICE = 1 << 15
+
+
+def _datatype(name: object) -> DType:
+    if isinstance(name, str) and name in DATATYPES:
+        return DATATYPES[name]
+    raise InvalidRequest(f"expected one of {', '.join(DATATYPES)}, got {brief(name)}")
+
+
+_Datatype = Annotated[
+    DType, BeforeValidator(_datatype), WithJsonSchema({"type": "string", "enum": list(DATATYPES)})
+]
+
+
+class InputParameters(Model):
+    binary_data_size: Annotated[int, Field(ge=0), BeforeValidator(integer)] | None = None
+
+
+class OutputParameters(Model):
+    binary_data: Annotated[bool, BeforeValidator(flag)] | None = None
+
+
+class InferInput(Model):
+    name: StrictStr
+    shape: Shape
+    datatype: _Datatype
+    data: Annotated[Any, WithJsonSchema({"type": "array", "items": {}})] = None
+    parameters: Annotated[InputParameters, BeforeValidator(InputParameters.parse)] = (
+        InputParameters()
+    )
+
+
+class RequestedOutput(Model):
+    name: StrictStr
+    parameters: Annotated[OutputParameters, BeforeValidator(OutputParameters.parse)] = (
+        OutputParameters()
+    )
+
+
+class InferRequest(Model):
+    """The inputs are an operation's tensor fields, and the parameters are its other fields."""
+
+    example: ClassVar[dict[str, Any]] = {
+        "inputs": [{"name": "x", "shape": [2, 2], "datatype": "FP32", "data": [1, 2, 3, 5]}],
+        "parameters": {"axes": "1"},
+    }
+
+    id: StrictStr | None = None
+    inputs: list[Annotated[InferInput, BeforeValidator(InferInput.parse)]]
+    outputs: list[Annotated[RequestedOutput, BeforeValidator(RequestedOutput.parse)]] | None = None
+    parameters: Annotated[dict[str, Any], BeforeValidator(mapping)] = Field(default_factory=dict)
+
+
+class InferOutput(BaseModel):
+    name: str
+    shape: list[int]
+    datatype: _Datatype
+    data: list[AnyNumber] | None = None
+    parameters: InputParameters | None = None
+
+
+class InferReply(BaseModel):
+    """Describes what `write_inference` writes. The parameters are the operation's run."""
+
+    model_name: str
+    model_version: str
+    id: str | None = None
+    parameters: dict[str, str | float]
+    outputs: list[InferOutput]
+
+
+class Inference(NamedTuple):
+    request: OperationRequest
+    id: str | None
+    is_binary: dict[str, bool]
+    """For each output that is wanted, in order."""
+
+
+def read_inference(
+    model: type[OperationRequest], header_bytes: int, limits: Limits, body: Bytes
+) -> Inference:
+    infer = InferRequest.parse(json_text.loads(body[:header_bytes].data, limits.json_depth))
+    parameters = {k: v for k, v in infer.parameters.items() if k not in _SCHEDULING_HINTS}
+    all_binary = parameters.pop("binary_data_output", None) is True
+    request = model(**_fields(model, parameters), **_tensors(model, infer, body[header_bytes:]))
+    for field in model.chain_fields:
+        at_most(limits.chain_steps, getattr(request, field), "functions in one chain", field)
+
+    choices = {output.name: output.parameters.binary_data for output in infer.outputs or ()}
+    check_names(choices, request.output_names, "outputs")
+    is_binary = {
+        name: all_binary if choice is None else choice
+        for name, choice in (choices or dict.fromkeys(request.output_names)).items()
+    }
+    return Inference(request, infer.id, is_binary)
+
+
+def _fields(model: type[OperationRequest], parameters: Mapping[str, Any]) -> dict[str, Any]:
+    for name in parameters:
+        if name in model.tensor_fields:
+            raise InvalidRequest(f"{name} is an input, not a parameter", field=name)
+        if name in ("keep", "encoding"):
+            raise InvalidRequest(f"{name} exists only under /v1", field=name)
+    # The protocol's parameters are scalars, so a list comes as text, like one in a query.
+    return fields_from_text(parameters.items())
+
+
+def _tensors(model: type[OperationRequest], infer: InferRequest, raw: Bytes) -> dict[str, Any]:
+    tensors: dict[str, Any] = {}
+    for given in infer.inputs:
+        name, dtype, size = given.name, given.datatype, given.parameters.binary_data_size
+        if name not in model.tensor_fields:
+            raise unknown_field(name, model.tensor_fields)
+        if name in tensors:
+            raise InvalidRequest(f"the input {name} is given twice", field=name)
+        if (size is None) == (given.data is None):
+            raise InvalidRequest(f"{name} needs either data or a binary_data_size", field=name)
+        if size is None:
+            tensors[name] = {"dtype": dtype, "shape": given.shape, "data": given.data}
+            continue
+        if size != (needed := prod(given.shape) * dtype.itemsize):
+            message = (
+                f"binary_data_size is {brief(size)}, but {dtype} {list(given.shape)} takes {needed}"
+            )
+            raise InvalidRequest(f"{name}: {message}", field=name)
+        if size > len(raw):
+            raise unreadable(f"{name} takes {size} bytes, but only {len(raw)} are left in the body")
+        tensors[name], raw = np.ndarray(given.shape, dtype.numpy, raw[:size].data), raw[size:]
+    if len(raw):
+        raise unreadable(f"the body has {len(raw)} bytes after its last input")
+    return tensors
+
+
+def write_inference(
+    inference: Inference, outputs: Mapping[str, Array], run: Run
+) -> tuple[list[bytes | memoryview], list[memoryview]]:
+    """The JSON, and the raw tensors that follow it."""
+    reply = {"model_name": inference.request.operation, "model_version": MODEL_VERSION}
+    if inference.id is not None:
+        reply["id"] = inference.id
+    parts: list[bytes | memoryview] = [
+        _open(reply | {"parameters": run.model_dump()}),
+        b'"outputs":[',
+    ]
+    raw = []
+    for position, (name, is_binary) in enumerate(inference.is_binary.items()):
+        array = outputs[name]
+        output = {
+            "name": name,
+            "datatype": _DATATYPE_OF[DType.of(array.dtype)],
+            "shape": array.shape,
+        }
+        parts.append(b"," if position else b"")
+        if is_binary:
+            raw.append(bytes_of(array))
+            parts.append(
+                json_text.dumps(output | {"parameters": {"binary_data_size": array.nbytes}})
+            )
+        else:
+            parts += [_open(output), b'"data":[', *_numbers(array), b"]}"]
+    parts.append(b"]}")
+    return parts, raw
+
+
+def _numbers(array: Array) -> Iterator[bytes]:
+    """In slices, between which other threads get their turns."""
+    flat = array.reshape(-1)
+    for start in range(0, flat.size, _SLICE):
+        yield b"," * bool(start) + json_text.dumps(elements_of(flat[start : start + _SLICE]))[1:-1]
+
+
+def _open(fields: Mapping[str, Any]) -> bytes:
+    """A JSON object to which more members can be added."""
+    return json_text.dumps(fields)[:-1] + b","

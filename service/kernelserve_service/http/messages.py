@@ -1,0 +1,125 @@
+"""From a body to a request model, and from outputs to a reply, each where it stalls nobody."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import BrokenExecutor
+from functools import partial
+from time import perf_counter
+from typing import Any, TypeVar
+from urllib.parse import parse_qsl
+
+from kernelserve import _formats as formats
+from kernelserve._errors import InvalidRequest, OutOfMemory
+from kernelserve._fields import unknown_field
+from kernelserve._formats import Format
+from kernelserve._requests import Request
+from kernelserve._tensors import Array, Encoding, Resident
+from kernelserve_kernels.devices.base import Bytes
+from kernelserve_kernels.jobs import Job
+from kernelserve_service.http.body import SNIFF_BYTES, check_json_size, read_body
+from kernelserve_service.http.exchange import Exchange
+from kernelserve_service.http.route import BINARY, parameter
+
+T = TypeVar("T")
+R = TypeVar("R", bound=Request)
+
+BINARY_BODIES = {Format.SAFETENSORS.value: BINARY, Format.NPY.value: BINARY}
+
+# Each of these takes about a millisecond, which the event loop can spare.
+_QUICK_JSON_BYTES = 16 << 10
+_QUICK_COPY_BYTES = 2 << 20
+_QUICK_NUMBERS = 2 << 10
+# A parse on a thread takes the GIL from the event loop, so it must not last long.
+_THREAD_JSON_BYTES = 1 << 20
+
+
+async def read_request(exchange: Exchange, model: type[R]) -> tuple[R, Format]:
+    """The validated request, and the format for its reply."""
+    content_type = exchange.header(b"content-type") or None
+    labelled = formats.check_content_type(content_type)
+    json_end = partial(_json_end, labelled)
+    if exchange.declared_bytes and labelled is Format.JSON:
+        check_json_size(exchange, exchange.declared_bytes)
+    body = await read_body(exchange, json_end)
+    sent = formats.request_format(content_type, body.data)
+    json_bytes = _json_end(sent, body[:SNIFF_BYTES].tobytes(), len(body))
+    read = partial(_read, model, sent, _query_pairs(exchange), exchange.node.limits)
+    return await decode(exchange, read, body, json_bytes), reply_format(exchange, sent)
+
+
+def reply_format(exchange: Exchange, default: Format) -> Format:
+    return formats.reply_format(exchange.header(b"accept") or None, default)
+
+
+def in_text(job: Job, form: Format, encoding: Encoding) -> Collection[str]:
+    """The outputs that a reply spells out as JSON numbers."""
+    return job.outputs if form is Format.JSON and encoding == "data" else ()
+
+
+def read_query(exchange: Exchange, known: Collection[str]) -> dict[str, str]:
+    """The query of a request that has no body."""
+    fields: dict[str, str] = {}
+    for name, value in _query_pairs(exchange):
+        if name not in known:
+            raise unknown_field(name, known)
+        if name in fields:
+            raise InvalidRequest(f"{name} is in the query twice", field=name)
+        fields[name] = value
+    return fields
+
+
+async def decode(exchange: Exchange, read: Callable[[Bytes], T], body: Bytes, json_bytes: int) -> T:
+    """Call `read`, which must pickle, on the body."""
+    started = perf_counter()
+    check_json_size(exchange, json_bytes)
+    if json_bytes > _THREAD_JSON_BYTES:
+        try:
+            result = await exchange.offload(exchange.node.parsers, read, body)
+        except BrokenExecutor:
+            raise OutOfMemory("the JSON parser was killed: send a binary format") from None
+    elif json_bytes > _QUICK_JSON_BYTES or len(body) > _QUICK_COPY_BYTES:
+        result = await exchange.offload(exchange.node.helpers, read, body)
+    else:
+        result = read(body)
+    exchange.spend("decode", perf_counter() - started)
+    return result
+
+
+async def encode(
+    exchange: Exchange, write: Callable[[], T], in_json: Collection[Array | Resident]
+) -> T:
+    """Call `write`, which spells out the tensors `in_json`."""
+    started = perf_counter()
+    numbers = sum(tensor.size for tensor in in_json if not isinstance(tensor, Resident))
+    is_quick = numbers <= _QUICK_NUMBERS
+    result = write() if is_quick else await exchange.offload(exchange.node.helpers, write)
+    exchange.spend("encode", perf_counter() - started)
+    return result
+
+
+def query_parameters(model: type[Request]) -> Sequence[Mapping[str, Any]]:
+    """For OpenAPI: the fields that may stand in the query, as one exploded object."""
+    names = [name for name in model.model_fields if name not in model.tensor_fields]
+    description = f"For a binary body: any of {', '.join(names)}, as in `?axes=0,2`."
+    properties = {name: {"type": "string"} for name in names}
+    schema = {"type": "object", "properties": properties, "additionalProperties": False}
+    described = parameter("query", "fields", description, **schema)
+    return [described | {"style": "form", "explode": True, "example": {}}]
+
+
+def _query_pairs(exchange: Exchange) -> list[tuple[str, str]]:
+    query = exchange.scope["query_string"]
+    return parse_qsl(query.decode("latin-1"), keep_blank_values=True) if query else []
+
+
+def _json_end(labelled: Format | None, first: bytes, size: int) -> int:
+    form = labelled or formats.sniff(first)
+    if form is Format.SAFETENSORS:
+        end = 8 + int.from_bytes(first[:8], "little")
+        return end if end <= size else 0  # damaged, which the reader will explain
+    return size if form is Format.JSON else 0
+
+
+def _read(
+    model: type[R], sent: Format, query: list[tuple[str, str]], limits: formats.Limits, body: Bytes
+) -> R:
+    return formats.read_request(model, body.data, sent, query, limits)

@@ -1,0 +1,246 @@
+"""uvicorn's HTTP/1.1 protocol, with a way to receive a body straight into the caller's buffer.
+
+ASGI hands a body over in chunks, each copied three times. Here the kernel copies the rest of a
+large body to its final place, once. That needs uvicorn's internals, so `choose_protocol` tries it
+at start-up, and everything also works on the stock protocol.
+"""
+
+import asyncio
+import json
+import logging
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import httptools
+import uvicorn
+from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.server import ServerState
+
+CONNECTION = "kernelserve.connection"
+"""The key of the `Connection` in a request's scope."""
+
+MAX_HEAD_BYTES = 64 << 10
+HEAD_TIMEOUT_S = 75
+"""For an idle connection too. It is longer than a balancer's, so the balancer closes first."""
+
+_log = logging.getLogger(__name__)
+
+
+class Connection(HttpToolsProtocol):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._cycles: list[Any] = []
+        self._head_bytes: int | None = 0  # None while a body is being parsed
+        self._head_timer: asyncio.TimerHandle | None = None
+
+    def can_receive_directly(self, scope: Scope) -> bool:
+        """Whether the next bytes on the socket are, as they stand, this request's body."""
+        return (
+            self.scheme == "http"
+            and self.cycle.scope["headers"] is scope["headers"]
+            and self.cycle.more_body
+            and not self.cycle.body
+            and not self.transport.is_closing()
+        )
+
+    async def receive_into(self, rest: memoryview) -> bool:
+        """Fill `rest` with all that is left of the body. False if the caller went away."""
+        filled: asyncio.Future[bool] = self.loop.create_future()
+
+        def finish(complete: bool) -> None:
+            self._switch_to(self)
+            if complete:
+                self._restart_parser()
+            if not filled.done():
+                filled.set_result(complete)
+
+        sink = _Sink(self, rest, finish)
+        self._switch_to(sink)
+        try:
+            return await filled
+        except asyncio.CancelledError:
+            sink.discard_the_rest()
+            raise
+
+    def abort(self) -> None:
+        self.transport.abort()
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._await_head()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._stop_head_timer()
+        for cycle in self._cycles:  # uvicorn tells only the last of several pipelined requests
+            cycle.disconnected = not cycle.response_complete
+            cycle.message_event.set()
+        self._cycles.clear()
+
+    def data_received(self, data: bytes) -> None:
+        cycle, head_bytes = self.cycle, self._head_bytes
+        self._unset_keepalive_if_required()
+        self._parse(data)
+        if head_bytes is not None and self.cycle is cycle:  # all of it was an unfinished head
+            self._head_bytes = head_bytes + len(data)
+            if self._head_bytes > MAX_HEAD_BYTES:
+                self._refuse_long_head()
+
+    def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
+        self._head_bytes = None
+        self._stop_head_timer()
+        self.scope[CONNECTION] = self  # type: ignore[literal-required]
+        super().on_headers_complete()
+        self._cycles.append(self.cycle)
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            self._head_bytes = 0
+            super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        self._cycles = [cycle for cycle in self._cycles if not cycle.response_complete]
+        if not self._cycles and not self.transport.is_closing():
+            self._await_head()
+        super().on_response_complete()
+
+    def _parse(self, data: bytes) -> None:
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as offer:
+                # Java's client and `curl --http2` offer an upgrade, and the parser stops before
+                # the body. Declining means parsing the request again without the offer.
+                data = self._head_without_upgrade() + data[offer.args[0] :]
+                self.parser = httptools.HttpRequestParser(self)
+            except httptools.HttpParserError as error:
+                message = f"the request is not valid HTTP/1.1: {error}"
+                self._refuse("400 Bad Request", "unreadable_body", message)
+                return
+
+    def _head_without_upgrade(self) -> bytes:
+        method = self.parser.get_method().replace(b"CONNECT", b"?")  # nothing but an upgrade
+        lines = [b"%s: %s\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+        return b"%s %s HTTP/1.1\r\n%s\r\n" % (method, self.url, b"".join(lines))
+
+    def _refuse_long_head(self) -> None:
+        message = f"the URL and headers are longer than the limit of {MAX_HEAD_BYTES:,} bytes"
+        self._refuse("413 Content Too Large", "limit_exceeded", message)
+
+    def _refuse(self, status: str, code: str, message: str) -> None:
+        if self.transport.is_closing():
+            return
+        body = json.dumps({"error": message, "code": code})
+        self.transport.write(
+            f"HTTP/1.1 {status}\r\ncontent-type: application/json\r\n"
+            f"content-length: {len(body)}\r\nconnection: close\r\n\r\n{body}".encode()
+        )
+        self.transport.close()
+
+    def _await_head(self) -> None:
+        # uvicorn's own timer stops at the first byte, and does not run for the first request.
+        self._head_timer = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
+
+    def _stop_head_timer(self) -> None:
+        if self._head_timer:
+            self._head_timer.cancel()
+            self._head_timer = None
+
+    def _switch_to(self, protocol: asyncio.BaseProtocol) -> None:
+        if not self.transport.is_closing():
+            # The loop chooses between plain and buffered reads only when reading starts.
+            self.flow.pause_reading()
+            self.transport.set_protocol(protocol)
+            self.flow.resume_reading()
+
+    def _restart_parser(self) -> None:
+        """The parser saw only the start of the body, and would wait for the rest."""
+        self.on_message_complete()
+        self.parser = httptools.HttpRequestParser(self)
+
+
+class _Sink(asyncio.BufferedProtocol):
+    """Stands in for a connection's protocol until a buffer is full."""
+
+    def __init__(
+        self, connection: Connection, rest: memoryview, finish: Callable[[bool], None]
+    ) -> None:
+        self._connection = connection
+        self._rest = rest
+        self._left = len(rest)
+        self._finish = finish
+
+    def discard_the_rest(self) -> None:
+        self._rest = memoryview(bytearray(1 << 16))
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._rest[-self._left :]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._left -= nbytes
+        if not self._left:
+            self._end(complete=True)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connection.connection_lost(exc)
+        self._end(complete=False)
+
+    def pause_writing(self) -> None:
+        self._connection.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._connection.resume_writing()
+
+    def _end(self, *, complete: bool) -> None:
+        self._rest = memoryview(b"")
+        self._finish(complete)
+
+
+async def choose_protocol() -> type[asyncio.Protocol]:
+    """`Connection` if it works with the installed uvicorn and event loop, else the stock one."""
+    try:
+        async with asyncio.timeout(10):
+            await _try_direct_receive()
+    except Exception as error:
+        _log.warning("large bodies will be slower: direct receive failed its check: %r", error)
+        return HttpToolsProtocol
+    return Connection
+
+
+async def _try_direct_receive() -> None:
+    """Send two requests through a socket pair: the second shows that the parser recovered."""
+    body = bytes(range(256))
+    head = b"POST / HTTP/1.1\r\ncontent-length: %d\r\n\r\n" % len(body)
+    near, far = socket.socketpair()
+    received: asyncio.Queue[bytes | Exception] = asyncio.Queue()
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            first = (await receive())["body"]
+            rest = bytearray(len(body) - len(first))
+            if scope[CONNECTION].can_receive_directly(scope):
+                far.sendall(body[1:])
+                await scope[CONNECTION].receive_into(memoryview(rest))
+            await send({"type": "http.response.start", "status": 204})
+            await send({"type": "http.response.body"})
+            received.put_nowait(first + rest)
+        except Exception as error:
+            received.put_nowait(error)
+
+    config = uvicorn.Config(app, log_config=None, access_log=False, ws="none", lifespan="off")
+    with far:
+        transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
+            lambda: Connection(config=config, server_state=ServerState(), app_state={}), near
+        )
+        try:
+            for _attempt in range(2):
+                far.sendall(head + body[:1])
+                if (outcome := await received.get()) != body:
+                    raise outcome if isinstance(outcome, Exception) else ValueError("wrong bytes")
+        finally:
+            transport.close()

@@ -1,0 +1,109 @@
+"""A job's way through the node: limits, quota, compiler, device, and back."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from time import perf_counter
+from typing import TypeVar
+
+from kernelserve._replies import Run
+from kernelserve._tensors import Array, Resident
+from kernelserve_kernels.jobs import DeviceTensor, Job
+from kernelserve_service.http.exchange import Exchange, Phase
+
+T = TypeVar("T")
+
+_TEXT_BYTES_PER_NUMBER = 26  # the longest float64, and a separator
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    outputs: dict[str, Array | Resident]
+    runs: dict[str, Run]
+
+    @property
+    def run(self) -> Run:
+        """The last step's."""
+        return next(reversed(self.runs.values()))
+
+
+async def run_job(
+    exchange: Exchange,
+    job: Job,
+    *,
+    in_text: Collection[str] = (),
+    kept: Collection[str] | None = None,
+) -> Finished:
+    """Run a job, keep the outputs in `kept` (by default, those it names), and fetch the others.
+
+    `in_text` are the outputs that the reply will spell out as JSON numbers.
+    """
+    node = exchange.node
+    kept = job.kept if kept is None else kept
+    kept_sizes = [job.outputs[name].nbytes for name in kept]
+    returned_bytes = sum(output.nbytes for name, output in job.outputs.items() if name not in kept)
+    numbers = sum(job.outputs[name].size for name in in_text if name not in kept)
+    text_bytes = numbers * _TEXT_BYTES_PER_NUMBER
+    exchange.settings.check("max_output_bytes", returned_bytes, "the outputs have {} bytes")
+    exchange.settings.check("max_output_bytes", text_bytes, "as JSON the outputs may take {} bytes")
+
+    def execute() -> tuple[dict[str, DeviceTensor | Array], dict[str, Run]]:
+        outcome = node.engine.execute(job)
+        outputs = {
+            name: tensor if name in kept else node.engine.download(tensor)
+            for name, tensor in outcome.outputs.items()
+        }
+        return outputs, outcome.runs
+
+    with node.store.reserve(kept_sizes):
+        # The body and the kept outputs are counted already.
+        working_bytes = job.peak_bytes - exchange.body_bytes - sum(kept_sizes)
+        await admit_job(exchange, job, max(working_bytes, returned_bytes) + text_bytes)
+        produced, runs = await on_device(exchange, execute, job.work_bytes, "transfer")
+        outputs = {name: _keep(exchange, output) for name, output in produced.items()}
+
+    kernel_seconds = sum(run.kernel_ms for run in runs.values()) / 1e3
+    exchange.spend("kernel", kernel_seconds)
+    exchange.spend("transfer", -min(kernel_seconds, exchange.seconds["transfer"]))
+    for run in runs.values():
+        node.metrics.count_run(run.cache)
+    return Finished(outputs, runs)
+
+
+def check_work(exchange: Exchange, work_bytes: int) -> None:
+    exchange.settings.check("max_work_bytes", work_bytes, "the kernels would move {} bytes")
+
+
+async def admit_job(exchange: Exchange, job: Job, nbytes: int) -> None:
+    """Check the job's work, claim its memory, and have its kernels ready."""
+    check_work(exchange, job.work_bytes)
+    exchange.reserve(nbytes)
+    if job.is_cold:
+        await compile_off_device(exchange, lambda: exchange.node.engine.compile(job))
+
+
+async def compile_off_device(exchange: Exchange, work: Callable[[], object]) -> None:
+    started = perf_counter()
+    await exchange.offload(exchange.node.compilers, work)
+    exchange.spend("compile", perf_counter() - started)
+
+
+async def on_device(exchange: Exchange, work: Callable[[], T], work_bytes: int, phase: Phase) -> T:
+    node = exchange.node
+    submitted = perf_counter()
+
+    def timed() -> T:
+        started = perf_counter()
+        exchange.spend("queue", started - submitted)
+        node.check_ready()
+        try:
+            return work()
+        finally:
+            exchange.spend(phase, perf_counter() - started)
+
+    return await exchange.result(node.worker.submit(timed, work_bytes))
+
+
+def _keep(exchange: Exchange, output: DeviceTensor | Array) -> Array | Resident:
+    if isinstance(output, DeviceTensor):
+        return Resident(exchange.node.store.add(output), output.dtype, output.shape)
+    return output

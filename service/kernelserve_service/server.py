@@ -1,0 +1,190 @@
+"""The process: its socket, uvicorn, signals, and the watchdog that ends it after a fault."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ipaddress import ip_address
+from types import FrameType
+from typing import NoReturn
+
+import uvicorn
+
+from kernelserve._errors import InvalidRequest
+from kernelserve_service import logs
+from kernelserve_service.app import create_app
+from kernelserve_service.http.protocol import HEAD_TIMEOUT_S, choose_protocol
+from kernelserve_service.node import Node
+from kernelserve_service.settings import Settings
+
+try:
+    from uvloop import new_event_loop
+except ImportError:  # it has no build for Windows
+    from asyncio import new_event_loop  # type: ignore[assignment]
+
+FAULT_EXIT_CODE = 70
+
+_WATCH_INTERVAL_S = 0.1
+_FAULT_GRACE_S = 1.5
+
+_log = logging.getLogger(__name__)
+
+
+class Server:
+    """Once it is made, the device is open and callers can connect. `run` answers them."""
+
+    def __init__(self, settings: Settings) -> None:
+        logs.configure(settings)
+        token = read_token(settings)
+        _check_certificate(settings)
+        self._socket = bind(settings, has_token=token is not None)
+        host, port = self._socket.getsockname()[:2]
+        self._node = Node(settings, token, settings.replica or f"{socket.gethostname()}-{port}")
+        self._runner = asyncio.Runner(loop_factory=new_event_loop)
+        self._uvicorn = _Uvicorn(self._configure(settings), self._node)
+        with _listening_errors(settings):
+            self._socket.listen()
+
+        self.device = self._node.engine.device.facts.name
+        self.needs_token = token is not None
+        scheme = "https" if settings.ssl_certfile else "http"
+        host = "localhost" if ip_address(host).is_unspecified else host
+        self.url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+
+    def run(self) -> None:
+        """Serve until SIGTERM, SIGINT or `stop`, then finish the requests in progress."""
+        fields = {"url": self.url, "device": self.device, "replica": self._node.replica}
+        _log.info("serving", extra={"fields": fields})
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        gc.freeze()  # so that a full collection does not stop the loop to walk every module
+        with self._runner:
+            self._runner.run(self._serve())
+        if not self._node.worker.is_idle:
+            _log.warning("stopped with requests unfinished (--drain-timeout-s)")
+            _exit_now(FAULT_EXIT_CODE if self._node.fault else 0)
+        if self._node.fault:
+            _exit_now(FAULT_EXIT_CODE)
+        self._node.close()
+        _log.info("stopped")
+
+    def stop(self) -> None:
+        self._uvicorn.drain()
+
+    def _configure(self, settings: Settings) -> uvicorn.Config:
+        return uvicorn.Config(
+            create_app(self._node),
+            http=self._runner.run(choose_protocol()),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=HEAD_TIMEOUT_S,
+            timeout_graceful_shutdown=settings.drain_timeout_s,  # type: ignore[arg-type]
+            ssl_certfile=settings.ssl_certfile,
+            ssl_keyfile=settings.ssl_keyfile,
+        )
+
+    async def _serve(self) -> None:
+        expiry = asyncio.create_task(self._expire_tensors())
+        await self._uvicorn.serve([self._socket])
+        expiry.cancel()
+
+    async def _expire_tensors(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self._node.store.expire()
+
+    def _watch(self) -> None:
+        while not (fault := self._node.fault):
+            time.sleep(_WATCH_INTERVAL_S)
+        _log.critical("exiting for a restart: %s", fault)
+        time.sleep(_FAULT_GRACE_S)  # callers get their errors, and probes see it
+        _exit_now(FAULT_EXIT_CODE)
+
+
+def _exit_now(code: int) -> NoReturn:
+    """An orderly exit would wait for the device."""
+    logging.shutdown()
+    os._exit(code)
+
+
+class _Uvicorn(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, node: Node) -> None:
+        super().__init__(config)
+        self._node = node
+
+    def drain(self) -> None:
+        self._node.is_draining = self.should_exit = True
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """As uvicorn's, but the signal is not raised again: a clean stop exits with 0."""
+        self.force_exit = self.should_exit and sig == signal.SIGINT
+        self.drain()
+
+
+def read_token(settings: Settings) -> bytes | None:
+    if settings.token is not None and settings.token_file:
+        raise InvalidRequest("give --token or --token-file, not both")
+    if settings.token_file:
+        try:
+            token = settings.token_file.read_text("utf-8-sig").strip()
+        except (OSError, UnicodeError) as error:
+            why = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+            raise InvalidRequest(f"cannot read {settings.token_file}: {why}") from None
+    elif settings.token is not None:
+        token = settings.token.get_secret_value().strip()
+    else:
+        return None
+    if not (token and token.isascii() and token.isprintable()):
+        raise InvalidRequest("the token must be one line of ASCII text, and not empty")
+    return token.encode()
+
+
+def _check_certificate(settings: Settings) -> None:
+    if not settings.ssl_certfile:
+        if settings.ssl_keyfile:
+            raise InvalidRequest("--ssl-keyfile needs --ssl-certfile")
+        return
+    try:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
+    except OSError as error:
+        raise InvalidRequest(
+            f"--ssl-certfile and --ssl-keyfile are not a PEM certificate and its key: {error}"
+        ) from None
+
+
+def bind(settings: Settings, *, has_token: bool) -> socket.socket:
+    """Claim the port before the slow work of opening a device, but accept nobody yet."""
+    with _listening_errors(settings):
+        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0])  # IPv4 first
+        if not (has_token or settings.no_auth or ip_address(address[0]).is_loopback):
+            raise InvalidRequest(
+                f"listening on {settings.host} needs --token or --token-file, "
+                "or --no-auth to let in anyone who can reach it"
+            )
+        bound = socket.socket(family, kind, protocol)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(address)
+        return bound
+
+
+@contextmanager
+def _listening_errors(settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        raise InvalidRequest(
+            f"cannot listen on {settings.host} port {settings.port}: "
+            f"{getattr(error, 'strerror', error)} (see --host and --port)"
+        ) from None

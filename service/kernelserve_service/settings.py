@@ -1,0 +1,99 @@
+"""Every setting of the service. Each is also a flag and a `KERNELSERVE_` variable."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from platformdirs import user_cache_path
+from pydantic import ByteSize, Field, FilePath, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from kernelserve._errors import InvalidRequest, LimitExceeded
+from kernelserve._functions import MAX_CHAIN_LENGTH
+
+ENV_PREFIX = "KERNELSERVE_"
+
+Size = Annotated[ByteSize, Field(gt=0)]
+Count = Annotated[int, Field(gt=0)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+def flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def _setting(default: object, description: str, **rules: Any) -> Any:
+    return Field(default, description=description, **rules)
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix=ENV_PREFIX, env_ignore_empty=True, frozen=True)
+
+    host: str = _setting("127.0.0.1", "The address to listen on.")
+    port: int = _setting(8000, "The port to listen on; 0 picks a free one.", ge=0, le=65535)
+    device: str = _setting("auto", "auto, hip[:N], cuda[:N], cpu, sim:64 or sim:32.")
+    cache_dir: Path = _setting(user_cache_path("kernelserve"), "Where compiled kernels are kept.")
+    replica: str | None = _setting(
+        None,
+        "This replica's name behind a balancer; HOSTNAME-PORT if unset.",
+        pattern=r"^[A-Za-z0-9._-]{1,253}$",
+    )
+
+    token: SecretStr | None = _setting(None, "The bearer token that all routes but health need.")
+    token_file: FilePath | None = _setting(None, "A file that holds the token.")
+    no_auth: bool = _setting(False, "Listen beyond loopback with no token.")
+    ssl_certfile: FilePath | None = _setting(None, "A PEM certificate chain, to serve TLS.")
+    ssl_keyfile: FilePath | None = _setting(None, "The certificate's private key.")
+
+    max_body_bytes: Size = _setting("4GiB", "The largest request body, as sent.")
+    max_decompressed_bytes: Size = _setting("4GiB", "The largest body after gzip or deflate.")
+    max_json_bytes: Size = _setting("64MiB", "The most JSON in a request.")
+    max_json_depth: Count = _setting(32, "How deeply a request's JSON may nest.", le=200)
+    max_output_bytes: Size = _setting("4GiB", "The largest reply.")
+    max_work_bytes: Size = _setting("256GiB", "The most that a request's kernels read and write.")
+    max_batch_steps: Count = _setting(1024, "The most steps in a batch.")
+    max_chain_steps: Count = _setting(
+        MAX_CHAIN_LENGTH, "The most device functions in a chain.", le=MAX_CHAIN_LENGTH
+    )
+    max_profile_s: Seconds = _setting(600, "The longest time limit that a profile may ask for.")
+    body_timeout_s: Seconds = _setting(300, "The time to send a body, or to take a reply.")
+
+    max_queue: Count = _setting(256, "The most requests in progress, running or waiting.")
+    max_inflight_bytes: Size = _setting("16GiB", "The memory that requests in progress may hold.")
+    max_resident_bytes: Size | None = _setting(
+        None, "The quota of resident tensors; half of the device's memory if unset."
+    )
+    max_resident_tensors: Count = _setting(100_000, "The most resident tensors.")
+    tensor_ttl_s: Seconds = _setting(3600, "How long a resident tensor lives after its last use.")
+
+    kernel_timeout_s: Seconds = _setting(
+        120, "A job has hung after this long, for each GiB of work that it has."
+    )
+    drain_timeout_s: Seconds = _setting(30, "How long SIGTERM waits for requests in progress.")
+
+    log_level: Literal["debug", "info", "warning", "error"] = _setting(
+        "info", "debug, info (a line for each request), warning or error."
+    )
+    log_format: Literal["auto", "json", "text"] = _setting(
+        "auto", "json, text, or auto: text on a terminal."
+    )
+
+    @classmethod
+    def load(cls, **given: Any) -> Self:
+        """Settings from `given`, then from the environment. A mistake is one line of text."""
+        try:
+            return cls(**given)
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = str(first["loc"][0])
+            value = "" if name == "token" else f" cannot be {first['input']!r}"
+            raise InvalidRequest(
+                f"{flag(name)} ({ENV_PREFIX}{name.upper()}){value}: {first['msg']}", field=name
+            ) from None
+
+    def check(self, limit: str, amount: float, what: str) -> None:
+        """Refuse an amount above the setting `limit`. `what` has a `{}` for the amount."""
+        if amount > getattr(self, limit):
+            raise self.exceeded(limit, what.format(f"{amount:,}"))
+
+    def exceeded(self, limit: str, what: str) -> LimitExceeded:
+        return LimitExceeded(f"{what}; the limit is {getattr(self, limit):,} ({flag(limit)})")

@@ -1,0 +1,124 @@
+"""Tensors that stay on the device between requests.
+
+The store holds references only. A job holds its own, so a tensor can be freed, or expire, while a
+job reads it.
+"""
+
+import secrets
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from kernelserve._errors import NotFound, OutOfMemory
+from kernelserve_kernels.jobs import DeviceTensor
+
+_REMEMBERED_ENDINGS = 16_384
+_PREFIX_BYTES = 4
+_SECRET_BYTES = 16
+
+
+class _Entry(NamedTuple):
+    tensor: DeviceTensor
+    last_used: float
+
+
+class TensorStore:
+    def __init__(
+        self,
+        *,
+        max_bytes: int,
+        max_tensors: int,
+        ttl_s: float,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.max_bytes = max_bytes
+        self.nbytes = 0
+        self._max_tensors = max_tensors
+        self._ttl_s = ttl_s
+        self._clock = clock
+        self._prefix = secrets.token_hex(_PREFIX_BYTES)  # tells this process's ids from others'
+        self._entries: OrderedDict[str, _Entry] = OrderedDict()  # least recently used first
+        self._endings: OrderedDict[str, str] = OrderedDict()
+        self._reserved_bytes = 0
+        self._reserved_tensors = 0
+        self._lock = threading.RLock()  # a long batch looks its tensors up from a helper thread
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @contextmanager
+    def reserve(self, sizes: Collection[int]) -> Iterator[None]:
+        """Hold room for tensors that do not exist yet. `add` them before the block ends."""
+        nbytes, count = sum(sizes), len(sizes)
+        if count:
+            self._check_room(nbytes, count)
+        self._reserved_bytes += nbytes
+        self._reserved_tensors += count
+        try:
+            yield
+        finally:
+            self._reserved_bytes -= nbytes
+            self._reserved_tensors -= count
+
+    def add(self, tensor: DeviceTensor) -> str:
+        tensor_id = self._prefix + secrets.token_hex(_SECRET_BYTES)
+        with self._lock:
+            self._entries[tensor_id] = _Entry(tensor, self._clock())
+            self.nbytes += tensor.nbytes
+        return tensor_id
+
+    def get(self, tensor_id: str) -> DeviceTensor:
+        """The tensor, whose time to live starts again."""
+        with self._lock:
+            self.expire()
+            if tensor_id not in self._entries:
+                raise NotFound(f"tensor {tensor_id[:64]!r} {self._why_missing(tensor_id)}")
+            tensor = self._entries.pop(tensor_id).tensor
+            self._entries[tensor_id] = _Entry(tensor, self._clock())
+        return tensor
+
+    def free(self, tensor_id: str) -> None:
+        with self._lock:
+            self.get(tensor_id)
+            self._remove(tensor_id, "was freed")
+
+    def expire(self) -> None:
+        oldest_alive = self._clock() - self._ttl_s
+        with self._lock:
+            while self._entries:
+                tensor_id, entry = next(iter(self._entries.items()))
+                if entry.last_used > oldest_alive:
+                    return
+                self._remove(tensor_id, f"expired after {self._ttl_s:g} s unused (--tensor-ttl-s)")
+
+    def _check_room(self, nbytes: int, count: int) -> None:
+        self.expire()
+        used = self.nbytes + self._reserved_bytes
+        if used + nbytes > self.max_bytes:
+            raise OutOfMemory(
+                f"keeping {nbytes:,} bytes would pass the quota of resident tensors: {used:,} of "
+                f"{self.max_bytes:,} are in use (--max-resident-bytes)"
+            )
+        if len(self) + self._reserved_tensors + count > self._max_tensors:
+            raise OutOfMemory(
+                f"keeping {count:,} more would pass the limit of {self._max_tensors:,} resident "
+                "tensors (--max-resident-tensors)"
+            )
+
+    def _remove(self, tensor_id: str, ending: str) -> None:
+        self.nbytes -= self._entries.pop(tensor_id).tensor.nbytes
+        self._endings[tensor_id] = ending
+        if len(self._endings) > _REMEMBERED_ENDINGS:
+            self._endings.popitem(last=False)
+
+    def _why_missing(self, tensor_id: str) -> str:
+        if tensor_id in self._endings:
+            return self._endings[tensor_id]
+        if len(tensor_id) != 2 * (_PREFIX_BYTES + _SECRET_BYTES):
+            return "does not exist: that is not a tensor's id"
+        if tensor_id.startswith(self._prefix):
+            return "expired, was freed, or never existed"
+        return "is from before a restart, or from another replica: upload it again"

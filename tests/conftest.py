@@ -1,0 +1,62 @@
+"""Servers and clients that the whole run shares."""
+
+import os
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from kernelserve import Client
+from tests.servers import DEVICES, Server
+
+
+@pytest.fixture(scope="session")
+def cache_dir(tmp_path_factory):
+    """One kernel cache for the run, so that each kernel is compiled once."""
+    if chosen := os.environ.get("KERNELSERVE_TEST_CACHE"):
+        return Path(chosen)
+    base = tmp_path_factory.getbasetemp()
+    return (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "kernel-cache"
+
+
+@pytest.fixture(scope="session")
+def shared_server(cache_dir):
+    """Gives the run's server for a device, and starts it on first use."""
+    with ExitStack() as servers:
+        yield cache(lambda name: servers.enter_context(Server(device=name, cache_dir=cache_dir)))
+
+
+@pytest.fixture
+def start_server(cache_dir):
+    """Starts servers with flags of the test's own, and stops them after it."""
+    defaults = {"device": "cpu", "cache_dir": cache_dir}
+    with ExitStack() as servers:
+        yield lambda **flags: servers.enter_context(Server(**defaults | flags))
+
+
+@pytest.fixture(scope="session", params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def url(shared_server, device):
+    return shared_server(device).url
+
+
+@pytest.fixture(scope="session")
+def ks(url):
+    with Client(url) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def cpu_url(shared_server):
+    return shared_server("cpu").url
+
+
+@pytest.fixture(scope="session")
+def cpu_ks(cpu_url):
+    with Client(cpu_url) as client:
+        yield client
