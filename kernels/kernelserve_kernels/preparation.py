@@ -48,6 +48,9 @@ class PlanCache:
         self._routines: OrderedDict[Hashable, Routine] = OrderedDict()
         self._lock = threading.Lock()
 
+    def __len__(self) -> int:
+        return len(self._routines)
+
     def for_request(self, request: OperationRequest, inputs: Mapping[str, Value]) -> Routine:
         kind = type(request)
         options = (kind, _option_getter(kind)(request), self._tuning.revision)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from kernelserve._dtypes import DType
 from kernelserve._enums import ReduceTensorOp as Op
+from kernelserve._printing import format_number
 from kernelserve._replies import Summary
 from kernelserve._tensors import Array
 from kernelserve_kernels.operations import Planned
@@ -16,6 +17,8 @@ from kernelserve_kernels.views import gather
 
 EDGE = 3
 """How many elements are shown from each end."""
+
+_ENDS = ("first", "last")
 
 
 def plan(work: Workspace) -> Planned:
@@ -40,10 +43,8 @@ def plan(work: Workspace) -> Planned:
         reduce("average", Op.AVG, DType.FLOAT64)
 
     flat = View.of(x).reshape([size])
-    ends = {"first": range(size)}
-    if size > 2 * EDGE:
-        ends = {"first": range(EDGE), "last": range(size - EDGE, size)}
-    for name, positions in ends.items():
+    ends = [range(size)] if size <= 2 * EDGE else [range(EDGE), range(size - EDGE, size)]
+    for name, positions in zip(_ENDS, ends, strict=False):
         work.outputs[name] = gather(work.planner, work.plan, flat.slice([positions]))
     return Planned(work.plan, work.outputs, "summary")
 
@@ -58,14 +59,15 @@ def assemble(x: View, parts: Mapping[str, Array]) -> Summary:
         )
     nan_count = int(parts.get("nan_count", 0))
     mean = float(parts["average"]) * (size / (size - nan_count)) if nan_count < size else math.nan
-    shown = [*parts["first"], "...", *parts["last"]] if "last" in parts else parts["first"]
+    edges = ("".join(f"{format_number(v)}, " for v in parts[end]) for end in _ENDS if end in parts)
+    low, high = parts["min"][()], parts["max"][()]
     return Summary(
         dtype=x.dtype,
         shape=x.shape,
-        min=parts["min"].item(),
-        max=parts["max"].item(),
+        min=low.item(),
+        max=high.item(),
         mean=mean,
         nan_count=nan_count,
-        text=f"{heading} size {size}, {{{''.join(f'{value!s}, ' for value in shown)}}}\n"
-        f"min {parts['min'][()]!s}, max {parts['max'][()]!s}, mean {mean:.7g}, {nan_count} NaN",
+        text=f"{heading} size {size}, {{{'..., '.join(edges)}}}\n"
+        f"min {format_number(low)}, max {format_number(high)}, mean {mean:.7g}, {nan_count} NaN",
     )

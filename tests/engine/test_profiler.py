@@ -1,0 +1,179 @@
+"""Profiles, and the tuning that they save."""
+
+import json
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from kernelserve import InvalidRequest, LayernormRequest, ReduceRequest
+from kernelserve._dtypes import DType
+from kernelserve._requests import ProfileRequest
+from kernelserve_kernels.descriptor import Descriptor
+from kernelserve_kernels.devices.base import Facts
+from kernelserve_kernels.operations import plan_request
+from kernelserve_kernels.planners.gpu import GpuPlanner
+from kernelserve_kernels.profiler import Profile
+from kernelserve_kernels.tuning import Tuning
+
+FACTS = Facts("hip:0", "AMD Instinct MI300X", "gfx942", 64, 304, 2**28, 192 * 2**30)
+VERSION_1 = Path(__file__).with_name("fixtures") / "tuning"
+
+
+def problem(request, shape, dtype=DType.FLOAT32):
+    x = Descriptor.contiguous("x", dtype, shape)
+    return plan_request(GpuPlanner(FACTS), request, {"x": x}).problem
+
+
+LAYERNORM = LayernormRequest(x={"ref": "x"})
+
+
+def test_a_profile_ranks_checked_candidates(cpu_ks):
+    seen = []
+    report = cpu_ks.profile("reduce", shape=(300, 2000), op="max", axes=0, progress=seen.append)
+    results = report.results
+    assert report.complete
+    assert [step.done for step in seen] == list(range(1, len(results) + 1))
+    assert len(results) > 1
+    assert report.default in {result.instance for result in results}
+    assert [r.kernel_ms for r in results] == sorted(r.kernel_ms for r in results)
+    for result in results:
+        assert (result.ok, result.max_error) == (True, 0)
+        assert result.gb_per_s == pytest.approx(301 * 2000 * 4 / result.kernel_ms / 1e6)
+        assert result.copy_share == pytest.approx(result.gb_per_s / report.copy_gb_per_s)
+
+
+@pytest.mark.parametrize(
+    ("operation", "shape", "fields"),
+    [
+        ("layernorm", (40, 50, 300), {"stats": True, "residual": True, "dtype": "bfloat16"}),
+        ("groupnorm", (3, 8, 20), {"groups": 2}),
+        ("reduce", (50, 9, 3), {"op": "mul", "axes": (0, 2), "beta": 2, "keepdims": True}),
+        ("reduce", (7, 90), {"op": "min", "indices": 1, "dtype": "uint8"}),
+        ("map", (1000,), {"steps": ["log", "sincos"]}),
+    ],
+)
+def test_the_time_limit_leaves_at_least_the_default(node, operation, shape, fields):
+    report = node.profile(operation, shape=shape, time_limit_s=1e-6, **fields)
+    assert [(result.instance, result.ok) for result in report.results] == [(report.default, True)]
+
+
+@pytest.mark.parametrize(
+    ("fields", "field"),
+    [
+        ({"shape": (0, 4)}, "shape"),
+        ({"shape": (4,), "axes": 1}, "axes"),
+        ({"shape": (4,), "dtype": "int8"}, "x"),
+        ({"shape": (4,), "instances": ["quickest"]}, "instances"),
+    ],
+)
+def test_a_profile_is_validated(cpu_ks, fields, field):
+    with pytest.raises(InvalidRequest) as refusal:
+        cpu_ks.profile("layernorm", **fields)
+    assert refusal.value.field == field
+
+
+def test_a_candidate_that_skips_its_work_is_wrong_and_is_not_saved(engine, monkeypatch, tmp_path):
+    planner, engine.tuning = engine.device.planner, Tuning(tmp_path, engine.device.facts)
+    reduce = type(planner).reduce
+
+    def reduce_or_idle(self, plan, problem, instance):
+        name = reduce(self, plan, problem, None)
+        if instance == "idle":
+            plan.launches[:] = [replace(launch, blocks=0) for launch in plan.launches]
+        return instance or name
+
+    monkeypatch.setattr(type(planner), "reduce", reduce_or_idle)
+    fields = {"op": "max", "axes": 0}
+    request = ProfileRequest(
+        operation="reduce", shape=(300, 2000), fields=fields, instances=["busy", "idle"], save=True
+    )
+    profile = Profile(engine, request)
+    assert [result.ok for result in profile] == [True, False]
+    assert profile.report().saved == "busy"
+
+
+def test_tuning_survives_a_restart_and_the_clearing_of_the_cache(start_server, tmp_path):
+    x = np.random.default_rng(0).random((64, 96), np.float32)
+    server = start_server(cache_dir=tmp_path)
+    with server.client() as ks:
+        default = ks.run(LayernormRequest(x=x)).run.instance
+        other = next(each.name for each in ks.instances("layernorm") if each.name != default)
+        saved = ks.profile("layernorm", shape=x.shape, instances=[other], save=True).saved
+        assert ks.run(LayernormRequest(x=x)).run.instance == saved != default
+    server.stop()
+    clear = [sys.executable, "-m", "kernelserve_service", "cache", "clear", "--cache-dir", tmp_path]
+    subprocess.run(clear, check=True, capture_output=True, timeout=60)
+
+    with start_server(cache_dir=tmp_path).client() as ks:
+        assert ks.run(LayernormRequest(x=x[:1])).run.instance == saved
+        assert ks.run(LayernormRequest(x=x, instance=default)).run.instance == default
+
+
+def test_a_tuned_instance_that_no_longer_exists_is_passed_over(engine, tmp_path):
+    request = LayernormRequest(x=np.ones((4, 96), np.float32))
+    default = engine.run(request).run.instance
+    Tuning(tmp_path, engine.device.facts).save("layer float32 acc=float32 rows length=96", "gone")
+    restarted = type(engine)(engine.device, tmp_path)
+    assert restarted.tuning.find(problem(LAYERNORM, (4, 96))) == "gone"
+    assert restarted.prepare(request).steps[0].routine.instance == default
+
+
+def test_a_version_1_file_is_read_by_the_device_that_it_is_for(tmp_path):
+    shutil.copytree(VERSION_1, tmp_path / "tuning")
+    tuning = Tuning(tmp_path, replace(FACTS, name="hip:3"))
+    for shape in [(2000,), (1, 2000), (4000, 2000), (7, 9, 2000)]:
+        assert tuning.find(problem(LAYERNORM, shape)) == "for-rows"
+    assert tuning.find(problem(LAYERNORM, (4000, 2001))) is None
+    assert tuning.find(problem(LAYERNORM, (4000, 2000), DType.FLOAT16)) is None
+    assert tuning.find(problem(LayernormRequest(x={"ref": "x"}, axes=0), (2000, 8))) is None
+    largest = ReduceRequest(x={"ref": "x"}, op="max", axes=0, indices=1)
+    assert tuning.find(problem(largest, (4000, 2000))) == "for-columns"
+    other = Tuning(tmp_path, replace(FACTS, compute_units=228))
+    assert other.find(problem(LAYERNORM, (4000, 2000))) is None
+
+
+@pytest.mark.parametrize(
+    "damage", [b"", b'{"version": 1, "inst', b"\xff\xfe\xfd", b'{"version": 1}']
+)
+def test_a_damaged_file_is_set_aside(tmp_path, caplog, damage):
+    path = Tuning(tmp_path, FACTS).path
+    path.parent.mkdir()
+    path.write_bytes(damage)
+    Tuning(tmp_path, FACTS).save("key", "name")
+    (aside,) = path.parent.glob("*.damaged-*")
+    assert aside.read_bytes() == damage
+    assert str(aside) in caplog.text
+    assert json.loads(path.read_text())["instances"] == {"key": "name"}
+
+
+def test_a_newer_file_is_left_alone(tmp_path):
+    path = Tuning(tmp_path, FACTS).path
+    path.parent.mkdir()
+    path.write_text('{"version": 2}')
+    with pytest.raises(InvalidRequest, match="version 2"):
+        Tuning(tmp_path, FACTS).save("key", "name")
+    assert path.read_text() == '{"version": 2}'
+
+
+def test_nodes_that_share_a_file_keep_each_others_results(tmp_path):
+    nodes = [Tuning(tmp_path, FACTS) for _ in range(8)]
+    with ThreadPoolExecutor(len(nodes)) as threads:
+        list(threads.map(Tuning.save, nodes, "abcdefgh", "ABCDEFGH"))
+    stored = json.loads(nodes[0].path.read_text())["instances"]
+    assert stored == dict(zip("abcdefgh", "ABCDEFGH", strict=True))
+
+
+def test_the_command_prints_a_ranked_table(cpu_url):
+    arguments = f"profile reduce --shape 300,2000 --op max --axes 0 --url {cpu_url}".split()
+    command = [sys.executable, "-m", "kernelserve_service", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
+    rows = [line for line in done.stdout.splitlines() if "%" in line]
+    assert len(rows) == len(done.stderr.splitlines()) > 1
+    assert "█" in rows[0]
+    assert sum(" * " in row for row in rows) == 1
