@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
+from contextlib import suppress
 from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar
@@ -72,10 +73,7 @@ async def decode(exchange: Exchange, read: Callable[[Bytes], T], body: Bytes, js
     started = perf_counter()
     check_json_size(exchange, json_bytes)
     if json_bytes > _THREAD_JSON_BYTES:
-        try:
-            result = await exchange.offload(exchange.node.parsers, read, body)
-        except BrokenExecutor:
-            raise OutOfMemory("the JSON parser was killed: send a binary format") from None
+        result = await _decode_in_process(exchange, read, body)
     elif json_bytes > _QUICK_JSON_BYTES or len(body) > _QUICK_COPY_BYTES:
         result = await exchange.offload(exchange.node.helpers, read, body)
     else:
@@ -104,6 +102,13 @@ def query_parameters(model: type[Request]) -> Sequence[Mapping[str, Any]]:
     schema = {"type": "object", "properties": properties, "additionalProperties": False}
     described = parameter("query", "fields", description, **schema)
     return [described | {"style": "form", "explode": True, "example": {}}]
+
+
+async def _decode_in_process(exchange: Exchange, read: Callable[[Bytes], T], body: Bytes) -> T:
+    for _attempt in range(2):  # another request's parse may have been the cause
+        with suppress(BrokenExecutor):
+            return await exchange.offload(exchange.node.parsers, read, body)
+    raise OutOfMemory("the process that parsed the JSON was killed: send a binary format")
 
 
 def _query_pairs(exchange: Exchange) -> list[tuple[str, str]]:

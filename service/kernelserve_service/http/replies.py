@@ -45,9 +45,9 @@ class Reply(Response):
             return
         try:
             async with asyncio.timeout(scope[EXCHANGE].settings.body_timeout_s):
-                for buffer in map(memoryview, self._buffers):
+                for buffer in self._buffers:
                     for start in range(0, len(buffer), _SLICE):
-                        await _send_part(send, buffer[start : start + _SLICE])
+                        await _send_part(send, memoryview(buffer)[start : start + _SLICE])
                 # This waits for the socket to drain, so the memory counts until it is free.
                 await send({"type": "http.response.body"})
         except TimeoutError:

@@ -1,0 +1,228 @@
+"""Admission, callers that leave, and what is answered while something slow goes on."""
+
+import json
+import os
+import shlex
+import signal
+import sys
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from kernelserve_kernels.compilers.host import find_toolchain
+from tests.servers import Server
+from tests.service.support import (
+    JSON,
+    MIB,
+    SUM,
+    Wire,
+    assert_error,
+    assert_serves,
+    broadcast,
+    data,
+    eventually,
+    get,
+    head,
+    metric,
+    npy,
+    post,
+    whole,
+)
+
+QUEUE = 8
+LONG_JOB = {"x": broadcast(1 << 26, dtype="float64"), "op": "max", "pre": ["sin", "exp"]}
+
+
+class HeldCompiler:
+    """The real compiler, behind a script that waits for as long as a file exists."""
+
+    def __init__(self, folder):
+        self._hold, self._waiting = folder / "hold", folder / "waiting"
+        self.path = folder / "c++"
+        self.path.write_text(
+            f"#!/bin/sh\nwhile [ -e {self._hold} ]; do : > {self._waiting}; sleep 0.02; done\n"
+            f'exec {shlex.join(find_toolchain().command)} "$@"\n'
+        )
+        self.path.chmod(0o700)
+
+    @contextmanager
+    def held(self):
+        """Gives a condition: that a compile is waiting."""
+        self._waiting.unlink(missing_ok=True)
+        self._hold.touch()
+        try:
+            yield self._waiting.exists
+        finally:
+            self._hold.unlink()
+
+
+@pytest.fixture(scope="module")
+def compiler(tmp_path_factory):
+    return HeldCompiler(tmp_path_factory.mktemp("compiler"))
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory, compiler):
+    with Server(
+        device="cpu",
+        cache_dir=tmp_path_factory.mktemp("cache"),
+        env={"CXX": compiler.path},
+        max_queue=QUEUE,
+        max_inflight_bytes="64MiB",
+    ) as server:
+        assert_serves(server)
+        yield server
+
+
+@pytest.fixture
+def node(running):
+    """Every test must leave it idle, with nothing still claimed."""
+    yield running
+    in_progress(running, 0)
+    assert metric(running, "inflight_bytes") == 0
+
+
+def in_progress(server, count):
+    eventually(lambda: metric(server, "requests_in_progress") == count)
+
+
+def assert_responsive(server):
+    for path in ("/healthz", "/readyz", "/v1/device", "/v1/cache"):
+        assert get(server.url + path).status_code == 200
+    assert_serves(server)
+
+
+def test_small_requests_pass_a_compile(node, compiler):
+    with compiler.held() as is_waiting:
+        wire = Wire(node, whole("/v1/map", {"x": [-2], "steps": ["neg"]}))
+        eventually(is_waiting)
+        assert_responsive(node)
+    with wire:
+        reply = wire.reply()
+    assert data(reply) == [2]
+    assert reply.json()["run"]["cache"] == "compiled"
+
+
+def test_small_requests_pass_a_large_upload(node):
+    body = npy(np.ones(4 * MIB))
+    with Wire(node, head("/v1/reduce?op=sum", len(body), accept=JSON) + body[: 16 * MIB]) as wire:
+        assert_responsive(node)
+        wire.send(body[16 * MIB :])
+        assert data(wire.reply()) == [4 * MIB]
+
+
+def test_small_requests_pass_a_large_json_parse(node):
+    count = 3_000_000
+    with Wire(node, whole("/v1/reduce", b'{"op": "sum", "x": [' + b"1," * count + b"1]}")) as wire:
+        eventually(lambda: metric(node, "inflight_bytes") > count)
+        for _ in range(5):
+            assert_responsive(node)
+        assert metric(node, "requests_in_progress") == 1
+        assert data(wire.reply()) == [count + 1]
+
+
+def test_a_full_queue_answers_busy(node):
+    with ExitStack() as stack:
+        for _ in range(QUEUE):
+            stack.enter_context(Wire(node, head("/v1/reduce", 100)))
+        in_progress(node, QUEUE)
+        reply = post(f"{node.url}/v1/reduce", json=SUM)
+        assert_error(reply, 503, "busy", "--max-queue")
+        assert int(reply.headers["retry-after"]) > 0
+        assert get(f"{node.url}/readyz").status_code == 200
+    in_progress(node, 0)
+    assert_serves(node)
+
+
+def test_a_spent_budget_answers_busy_to_what_does_not_fit(node):
+    output = {"x": broadcast(10 * MIB), "steps": ["abs"], "encoding": "base64"}
+    with Wire(node, head("/v1/tensors", 40 * MIB)):
+        in_progress(node, 1)
+        with Wire(node, head("/v1/tensors", 40 * MIB)) as second:
+            assert_error(second.reply(), 503, "busy", "--max-inflight-bytes")
+        assert_error(post(f"{node.url}/v1/map", json=output), 503, "busy", "--max-inflight-bytes")
+        assert_serves(node)
+
+
+@pytest.mark.parametrize("pipelined", [False, True])
+def test_six_queued_jobs_are_dropped_when_their_caller_leaves(node, pipelined):
+    job = whole("/v1/reduce", SUM | {"keep": True})
+    data(post(f"{node.url}/v1/reduce", json=LONG_JOB | {"x": broadcast(1 << 20, dtype="float64")}))
+    runs = metric(node, "runs_total")
+    with Wire(node, whole("/v1/reduce", LONG_JOB)) as blocker:
+        eventually(lambda: metric(node, "device_busy") == 1)
+        wires = [Wire(node, job * 6)] if pipelined else [Wire(node, job) for _ in range(6)]
+        in_progress(node, 1 + len(wires))
+        assert get(f"{node.url}/readyz").status_code == 200
+        for wire in wires:
+            wire.close()
+        in_progress(node, 1)  # they left the queue while the device was still busy
+        assert data(blocker.reply()) == pytest.approx([np.exp(np.sin(1))])
+    in_progress(node, 0)
+    assert metric(node, "runs_total") == runs + 1
+    assert metric(node, "resident_tensors") == 0
+
+
+def test_a_caller_that_leaves_in_mid_upload_frees_its_buffer(node):
+    body = npy(np.ones(MIB))
+    with Wire(node, head("/v1/tensors", len(body)) + body[: 4 * MIB]):
+        in_progress(node, 1)
+    in_progress(node, 0)
+    assert metric(node, "resident_tensors") == 0
+
+
+def test_sigterm_finishes_what_is_in_flight(start_server, compiler, tmp_path):
+    server = start_server(cache_dir=tmp_path, env={"CXX": compiler.path})
+    upload = whole("/v1/reduce?op=sum", npy(np.ones(MIB)), accept=JSON)
+    with compiler.held() as is_waiting:
+        compiling, uploading = Wire(server, whole("/v1/reduce", SUM)), Wire(server, upload[:MIB])
+        idle = Wire(server)
+        eventually(is_waiting)
+        in_progress(server, 2)
+        server.process.terminate()
+        assert idle.file.read() == b""
+    with compiling, uploading, idle:
+        uploading.send(upload[MIB:])
+        assert data(compiling.reply()) == [6]
+        assert data(uploading.reply()) == [MIB]
+    assert server.wait() == 0
+
+
+def test_sigterm_does_not_wait_beyond_the_drain_timeout(start_server):
+    server = start_server(drain_timeout_s=0.2)
+    with Wire(server, whole("/v1/reduce", LONG_JOB | {"x": broadcast(1 << 34, dtype="float64")})):
+        eventually(lambda: metric(server, "device_busy") == 1)
+        server.process.terminate()
+        assert server.wait(10) == 0
+
+
+def test_a_job_that_hangs_fails_readiness_and_ends_the_process(start_server):
+    server = start_server(kernel_timeout_s=0.01)
+    with Wire(server, whole("/v1/reduce", LONG_JOB | {"x": broadcast(1 << 30, dtype="float64")})):
+        eventually(lambda: get(f"{server.url}/readyz").status_code == 503)
+        assert_error(post(f"{server.url}/v1/reduce", json=SUM), 503, "not_ready", "hung")
+        assert server.wait() == 70
+    last = json.loads(next(line for line in server.log.splitlines() if "critical" in line))
+    assert "hung" in last["message"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds child processes in /proc")
+def test_a_killed_parser_process_is_replaced(node):
+    body = b'{"op": "sum", "x": [' + b"1," * MIB + b"1]}"
+    assert data(post(f"{node.url}/v1/reduce", content=body)) == [MIB + 1]
+    for child in children(node.process.pid, b"spawn_main"):
+        os.kill(child, signal.SIGKILL)
+    eventually(lambda: not children(node.process.pid, b"spawn_main"))
+    assert data(post(f"{node.url}/v1/reduce", content=body)) == [MIB + 1]
+
+
+def children(parent, word):
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            is_child = f"PPid:\t{parent}\n" in (process / "status").read_text()
+            if is_child and word in (process / "cmdline").read_bytes():
+                found.append(int(process.name))
+    return found

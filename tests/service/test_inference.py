@@ -1,0 +1,168 @@
+"""The Open Inference Protocol, through the stock Triton client."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from kernelserve._requests import OPERATIONS
+from tests.service.support import assert_error, get, post
+
+triton = pytest.importorskip("tritonclient.http", reason="needs tritonclient[http]")
+utils = pytest.importorskip("tritonclient.utils")
+
+X = np.random.default_rng(0).normal(size=(2, 4, 3)).astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def client(cpu_url):
+    with triton.InferenceServerClient(cpu_url.removeprefix("http://")) as client:
+        yield client
+
+
+def tensor(name, array, *, datatype=None, binary=True):
+    datatype = datatype or utils.np_to_triton_dtype(array.dtype)
+    made = triton.InferInput(name, list(array.shape), datatype)
+    return made.set_data_from_numpy(array, binary_data=binary)
+
+
+def test_health_and_metadata(client):
+    assert client.is_server_live()
+    assert client.is_server_ready()
+    assert "binary_tensor_data" in client.get_server_metadata()["extensions"]
+    assert not client.is_model_ready("conv")
+    assert not client.is_model_ready("reduce", "2")
+    for name, model in OPERATIONS.items():
+        assert client.is_model_ready(name, "1")
+        inputs = client.get_model_metadata(name)["inputs"]
+        assert tuple(described["name"] for described in inputs) == model.tensor_fields
+        assert client.get_model_config(name)["name"] == name
+
+
+def standardized(x, axes, centred=True):
+    x = x.astype(np.float64)
+    x = x - x.mean(axes, keepdims=True) * centred
+    return x / np.sqrt((x * x).mean(axes, keepdims=True) + 1e-5)
+
+
+CALLS = {
+    "layernorm": ({"axes": "1,2"}, standardized(X, (1, 2))),
+    "rmsnorm": ({"epsilon": 1e-5}, standardized(X, -1, centred=False)),
+    "groupnorm": ({"groups": 2}, standardized(X.reshape(2, 2, 6), -1).reshape(X.shape)),
+    "softmax": ({"log": True}, X - np.log(np.exp(X, dtype=float).sum(-1, keepdims=True))),
+    "reduce": ({"op": "max", "axes": 0}, X.max(0)),
+    "map": ({"steps": "abs,sqrt"}, np.sqrt(np.abs(X, dtype=float))),
+}
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("binary", [True, False])
+def test_every_operation(client, operation, binary):
+    parameters, expected = CALLS[operation]
+    result = client.infer(
+        operation,
+        [tensor("x", X, binary=binary)],
+        outputs=[triton.InferRequestedOutput("y", binary_data=binary)],
+        parameters=parameters,
+        request_id="r1",
+    )
+    np.testing.assert_allclose(result.as_numpy("y"), expected, rtol=2e-5, atol=2e-5)
+    reply = result.get_response()
+    assert (reply["id"], reply["model_name"]) == ("r1", operation)
+    assert ("data" in reply["outputs"][0]) is not binary
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64", "int8", "uint8", "int32", "int64"])
+def test_data_types_and_several_outputs(client, dtype):
+    x = np.array([[1, 5, 2], [7, 0, 7]], dtype)
+    parameters = {"op": "max", "axes": -1, "indices": "FLATTENED_INDICES"}
+    result = client.infer("reduce", [tensor("x", x)], parameters=parameters, model_version="1")
+    assert result.as_numpy("y").dtype == dtype
+    assert result.as_numpy("y").tolist() == [5, 7]
+    assert result.as_numpy("indices").tolist() == [1, 0]
+
+
+def test_bfloat16(client):
+    x = X.astype(ml_dtypes.bfloat16)
+    given = x if utils.triton_to_np_dtype("BF16") == x.dtype else x.astype(np.float32)
+    inputs = [tensor("x", given, datatype="BF16")]
+    result = client.infer("reduce", inputs, parameters={"op": "max", "axes": 0})
+    assert result.get_output("y")["datatype"] == "BF16"
+    assert np.array_equal(result.as_numpy("y"), given.max(0))
+
+
+@pytest.mark.parametrize("algorithm", [None, "gzip", "deflate"])
+def test_large_compressed_and_mixed_inputs(client, algorithm):
+    x = np.random.default_rng(1).normal(size=(400, 333)).astype(np.float32)
+    gamma, beta = np.full(333, 2, np.float16), np.ones(333, np.float32)
+    result = client.infer(
+        "layernorm",
+        [tensor("gamma", gamma), tensor("beta", beta, binary=False), tensor("x", x)],
+        parameters={"stats": True},
+        outputs=[triton.InferRequestedOutput("mean", False), triton.InferRequestedOutput("y")],
+        request_compression_algorithm=algorithm,
+        response_compression_algorithm=algorithm,
+        priority=1,
+        timeout=10**6,
+    )
+    assert [output["name"] for output in result.get_response()["outputs"]] == ["mean", "y"]
+    np.testing.assert_allclose(result.as_numpy("y"), 2 * standardized(x, -1) + 1, atol=2e-4)
+    np.testing.assert_allclose(result.as_numpy("mean"), x.mean(-1, dtype=float), atol=1e-5)
+
+
+def test_scalars_and_empty_tensors(client):
+    inputs = [tensor("x", np.empty((0, 3), np.float32))]
+    assert client.infer("reduce", inputs, parameters={"op": "sum"}).as_numpy("y") == 0
+    assert client.infer("layernorm", inputs).as_numpy("y").shape == (0, 3)
+
+
+def test_the_client_shows_the_error(client):
+    with pytest.raises(utils.InferenceServerException, match="axes"):
+        client.infer("reduce", [tensor("x", X)], parameters={"op": "sum", "axes": 7})
+
+
+INPUT = {"name": "x", "shape": [2], "datatype": "FP32", "data": [1, 2]}
+SIZED = {"name": "x", "shape": [2], "datatype": "FP32", "parameters": {"binary_data_size": 8}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "word"),
+    [
+        ({"inputs": [INPUT, INPUT]}, "twice"),
+        ({"inputs": [INPUT | {"name": "INPUT0"}]}, "INPUT0"),
+        ({"inputs": [INPUT | {"datatype": "BYTES"}]}, "BYTES"),
+        ({"inputs": [INPUT | {"shape": [3]}]}, "shape"),
+        ({"inputs": [INPUT | {"data": None}]}, "data"),
+        ({"inputs": [INPUT], "outputs": [{"name": "mean"}]}, "mean"),
+        (
+            {"inputs": [INPUT], "outputs": [{"name": "y", "parameters": {"classification": 2}}]},
+            "cl",
+        ),
+        ({"inputs": [INPUT], "parameters": {"keep": True}}, "keep"),
+        ({"inputs": [INPUT], "parameters": {"gamma": [1, 1]}}, "gamma"),
+    ],
+)
+def test_mistakes(cpu_url, fields, word):
+    reply = post(f"{cpu_url}/v2/models/layernorm/infer", json=fields)
+    assert_error(reply, 422, "invalid_request", word)
+
+
+@pytest.mark.parametrize(("size", "length"), [(7, None), (9, None), (8, "9999"), (8, "-1")])
+def test_binary_data_that_does_not_add_up(cpu_url, size, length):
+    header = json.dumps({"inputs": [SIZED]}).encode()
+    reply = post(
+        f"{cpu_url}/v2/models/layernorm/infer",
+        content=header + bytes(size),
+        headers={"inference-header-content-length": length or str(len(header))},
+    )
+    assert_error(reply, 400, "unreadable_body")
+
+
+def test_what_other_clients_expect(cpu_url):
+    assert get(f"{cpu_url}/v2/health/live").json() == {"live": True}
+    assert get(f"{cpu_url}/v2/health/ready").json() == {"ready": True}
+    assert get(f"{cpu_url}/v2/models/map/ready").json() == {"name": "map", "ready": True}
+    fields = {"inputs": [INPUT], "parameters": {"op": "sum", "axes": [0]}}
+    reply = post(f"{cpu_url}/v2/models/reduce/infer", json=fields).json()
+    assert reply["outputs"] == [{"name": "y", "datatype": "FP32", "shape": [], "data": [3]}]
