@@ -13,8 +13,10 @@ HERE = Path(__file__).parent
 
 
 def build(library, source):
+    # The libraries have no libstdc++ to guard their statics, and finding a function twice is fine.
+    compiler = HostCompiler(find_toolchain(), ["-O1", "-fno-threadsafe-statics"])
     library.parent.mkdir(parents=True, exist_ok=True)
-    library.write_bytes(HostCompiler(find_toolchain(), ["-O1"]).compile(source))
+    library.write_bytes(compiler.compile(source))
 
 
 def prepend(variable, *folders, to=os.environ):

@@ -155,9 +155,10 @@ int hiprtcCreateProgram(Handle* program, const char* source, const char* name, i
 
 // Keeps the target and the language standard. The other options are clang's own.
 int hiprtcCompileProgram(Handle program, int count, const char** options) {
-  const char* kept[MAX_OPTIONS + 1] = {"-default-device"};  // as lambdas are in HIP
+  // In HIP a lambda is device code. NVRTC's own cache would start the driver for each compile.
+  const char* kept[MAX_OPTIONS + 2] = {"-default-device", "--no-cache"};
   char target[64];
-  int kept_count = 1;
+  int kept_count = 2;
   for (int at = 0; at < count && at < MAX_OPTIONS; ++at) {
     if (char name[32]; sscanf(options[at], "--offload-arch=%31s", name) == 1) {
       snprintf(target, sizeof target, "--gpu-architecture=%s", name);

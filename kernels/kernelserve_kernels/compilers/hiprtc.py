@@ -1,7 +1,9 @@
 """AMD's run-time compiler. It runs in a child process, because some targets make it crash."""
 
 import sys
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from kernelserve._errors import DeviceError
 from kernelserve_kernels.compilers.process import run_compiler, scratch_directory
@@ -15,12 +17,15 @@ def bare_architecture(name: str) -> str:
     return name.partition(":")[0]
 
 
+def hip_runtime() -> Any:
+    """hip-python's module. It loads ROCm's library on the first call."""
+    return import_module("rocm.bindings.hip")
+
+
 def rocm_version() -> str:
     """The HIP runtime's version, which needs no GPU. hiprtc's own number never changes."""
     try:
-        from rocm.bindings import hip
-
-        status, number = hip.hipRuntimeGetVersion()
+        status, number = hip_runtime().hipRuntimeGetVersion()
     except ImportError as error:
         raise DeviceError(f"hip-python is not installed ({error})") from error
     except RuntimeError as error:

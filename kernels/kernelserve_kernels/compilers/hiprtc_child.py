@@ -2,12 +2,13 @@
 
 import resource
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 
 def main(flags: list[str], output: Path) -> None:
-    from rocm.bindings import hiprtc
+    hiprtc: Any = import_module("rocm.bindings.hiprtc")
 
     def call(name: str, *arguments: Any) -> Any:
         status, *results = getattr(hiprtc, name)(*arguments)

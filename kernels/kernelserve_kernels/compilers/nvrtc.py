@@ -5,7 +5,8 @@ from typing import Any
 from kernelserve._errors import DeviceError
 from kernelserve_kernels.compilers.process import compile_failed
 
-_FLAGS = ("--std=c++17", "-default-device")
+# NVRTC has a cache of its own, which would start the driver and keep a second copy of each kernel.
+_FLAGS = ("--std=c++17", "-default-device", "--no-cache")
 
 
 class NvrtcCompiler:
@@ -44,4 +45,4 @@ class NvrtcCompiler:
         status, *results = getattr(self._nvrtc, name)(*arguments)
         if status:
             raise compile_failed(f"{name} failed with {status.name}")
-        return results
+        return list(results)

@@ -22,7 +22,7 @@ class CudaDriver:
         device = checked(cuda.cuDeviceGet, number)
 
         def attribute(name: str) -> int:
-            which = cuda.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+            which = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
             return int(checked(cuda.cuDeviceGetAttribute, which, device))
 
         major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")

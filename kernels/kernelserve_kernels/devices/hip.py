@@ -2,7 +2,12 @@
 
 from pathlib import Path
 
-from kernelserve_kernels.compilers.hiprtc import HiprtcCompiler, bare_architecture, rocm_version
+from kernelserve_kernels.compilers.hiprtc import (
+    HiprtcCompiler,
+    bare_architecture,
+    hip_runtime,
+    rocm_version,
+)
 from kernelserve_kernels.devices.base import Device, Facts
 from kernelserve_kernels.devices.driver import Handle, check_number, checked
 from kernelserve_kernels.devices.gpu import open_gpu
@@ -29,8 +34,7 @@ def wave_size_of(architecture: str) -> int:
 class HipDriver:
     def __init__(self, number: int) -> None:
         version = rocm_version()  # This explains a missing hip-python or ROCm.
-        from rocm.bindings import hip
-
+        hip = hip_runtime()
         self._hip, self._number = hip, number
         checked(hip.hipInit, 0)
         check_number(number, checked(hip.hipGetDeviceCount))

@@ -15,10 +15,7 @@ if TYPE_CHECKING:
     from kernelserve_kernels.plan import Kernel
 
 CacheDir = Annotated[
-    Path | None,
-    typer.Option(
-        envvar="KERNELSERVE_CACHE_DIR", metavar="DIR", help="Default: the same as for `serve`."
-    ),
+    Path | None, typer.Option(metavar="DIR", help="Default: the same as for `serve`.")
 ]
 
 
@@ -127,9 +124,9 @@ def clear(cache_dir: CacheDir = None) -> None:
 
 
 def _resolve(cache_dir: Path | None) -> Path:
-    from kernelserve_kernels.cache import default_directory
+    from kernelserve_service.settings import Settings
 
-    return cache_dir.expanduser() if cache_dir else default_directory()
+    return cache_dir or Settings.load().cache_dir
 
 
 def _check_choices(flag: str, chosen: list[str] | None, choices: Collection[str]) -> None:

@@ -1,0 +1,59 @@
+import os
+import subprocess
+import sys
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests.hip import stand_in
+from tests.hip.launcher import HERE, prepend
+from tests.servers import clean_environment
+
+
+@pytest.fixture(scope="session")
+def rocm():
+    """The variables that find the real ROCm."""
+    if not (folder := os.environ.get("KERNELSERVE_TEST_ROCM")):
+        pytest.skip("KERNELSERVE_TEST_ROCM does not name a ROCm installation, such as /opt/rocm")
+    if not find_spec("rocm"):
+        pytest.skip("hip-python is not installed")
+    return {"ROCM_PATH": folder} | prepend("LD_LIBRARY_PATH", Path(folder, "lib"))
+
+
+@pytest.fixture(scope="session")
+def stand_in_for(tmp_path_factory):
+    """Gives the variables that put a stand-in GPU of an architecture in a process."""
+    return cache(lambda arch: stand_in.environment(tmp_path_factory.mktemp("stand-in"), arch))
+
+
+@pytest.fixture(scope="session")
+def gfx942(rocm, stand_in_for):
+    return stand_in_for("gfx942:sramecc+:xnack-")
+
+
+@pytest.fixture(scope="session")
+def python(cache_dir):
+    """Runs Python with some variables, and gives what it printed."""
+
+    def run(variables, *arguments, status=0):
+        done = subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            cwd=HERE.parents[1],
+            env=clean_environment({"KERNELSERVE_TEST_CACHE": cache_dir} | variables),
+            capture_output=True,
+            text=True,
+            timeout=3600,
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stderr if status else done.stdout
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def kernelserve(python):
+    return lambda variables, *arguments, **options: python(
+        variables, "-m", "kernelserve_service", *arguments, **options
+    )

@@ -1,0 +1,108 @@
+"""The unmodified GPU backends, through their real bindings and compilers, on stand-in GPUs."""
+
+import httpx
+import numpy as np
+import pytest
+
+from kernelserve import DeviceError, OutOfMemory, ReduceRequest
+from tests.servers import ServerFailed
+
+DEVICE_TESTS = ("-m", "pytest", "-q", "--no-header", "tests/runtime/test_devices.py")
+X = np.arange(6000, dtype=np.float32).reshape(6, 1000) % 7
+
+
+def sums_are_right(client, x=X):
+    return np.array_equal(client.reduce(x, "add", axes=1), x.sum(axis=1, dtype=np.float64))
+
+
+@pytest.fixture
+def sm_90(stand_in_for):
+    pytest.importorskip("cuda.bindings", reason="the cuda extra is not installed")
+    return stand_in_for("sm_90")
+
+
+@pytest.fixture
+def fault(tmp_path):
+    return tmp_path / "fault"
+
+
+@pytest.fixture
+def serve(start_server, gfx942, fault):
+    return lambda **flags: start_server(
+        **{"device": "hip", "env": gfx942 | {"STAND_IN_FAULT": fault}} | flags
+    )
+
+
+def test_hip_keeps_the_promises_of_a_device(python, gfx942):
+    python(gfx942 | {"KERNELSERVE_TEST_DEVICES": "hip"}, *DEVICE_TESTS)
+
+
+def test_cuda_keeps_the_promises_of_a_device(python, sm_90):
+    python(sm_90 | {"KERNELSERVE_TEST_DEVICES": "cuda"}, *DEVICE_TESTS)
+
+
+def test_hip_forwarded_to_cuda_keeps_the_promises_of_a_device(python, sm_90):
+    launcher = ("-m", "tests.hip.over_cuda", "python")
+    python(sm_90 | {"KERNELSERVE_TEST_DEVICES": "hip"}, *launcher, *DEVICE_TESTS)
+
+
+def test_the_quick_check_passes(python, rocm, cache_dir):
+    check = ("kernelserve", "check", "--quick", "--device", "hip", "--cache-dir", cache_dir)
+    assert "gfx942" in python({}, "-m", "tests.hip.stand_in", *check)
+
+
+def test_both_operations_are_right_at_wave_32(kernelserve, rocm, stand_in_for, cache_dir):
+    cases = ("layernorm/odd-rows-float32", "reduce/add-odd-rows-float32")
+    options = ("--quick", "--device", "hip", "--cache-dir", cache_dir)
+    assert "gfx1100" in kernelserve(stand_in_for("gfx1100"), "check", *cases, *options)
+
+
+def test_auto_prefers_amd_and_the_device_survives_what_is_not_fatal(serve, fault):
+    server = serve(device="auto")
+    assert "using hip:0 (stand-in GPU, gfx942), chosen automatically" in server.log
+    with server.client() as client:
+        assert client.run(ReduceRequest(x=X, op="add", axes=1)).run.device == "hip:0"
+
+        larger = np.tile(X, (3, 1))  # The pool has nothing of this size.
+        fault.write_text("no_memory")
+        with pytest.raises(OutOfMemory) as caught:
+            sums_are_right(client, larger)
+        assert caught.value.status == 507
+        fault.unlink()
+        assert sums_are_right(client, larger)
+
+        fault.write_text("failed_launch")
+        with pytest.raises(DeviceError, match=r"hipModuleLaunchKernel.*OutOfResources") as caught:
+            sums_are_right(client)
+        assert (caught.value.status, caught.value.code) == (500, "device_error")
+        fault.unlink()
+        assert sums_are_right(client)
+    assert server.stop() == 0
+    assert "stand-in:" not in server.log
+
+
+@pytest.mark.parametrize(("trouble", "cause"), [("poisoned", "IllegalAddress"), ("hang", "hung")])
+def test_after_a_fatal_fault_readiness_fails_and_the_process_exits(serve, fault, trouble, cause):
+    server = serve(kernel_timeout_s=3)
+    with server.client() as client, httpx.Client(base_url=server.url, trust_env=False) as http:
+        assert sums_are_right(client)
+        assert http.get("/readyz").status_code == 200
+        fault.write_text(trouble)
+        request = {"x": {"dtype": "float32", "data": X.tolist()}, "op": "add", "axes": 1}
+        assert http.post("/v1/reduce", json=request, timeout=30).status_code in (500, 503)
+        assert http.get("/readyz").status_code == 503
+    assert server.wait() != 0
+    assert cause in server.log
+
+
+def test_a_gpu_that_is_not_there_is_a_start_up_error(serve):
+    with pytest.raises(ServerFailed, match="hip:1: there is no GPU 1: 1 found"):
+        serve(device="hip:1")
+
+
+def test_auto_says_why_it_passed_over_rocm(python, rocm):
+    script = "import logging, kernelserve_kernels.devices as d, sys\n"
+    script += "logging.basicConfig(level='INFO', stream=sys.stdout); d.open_device('auto')"
+    log = python(rocm | {"HIP_VISIBLE_DEVICES": "-1", "CUDA_VISIBLE_DEVICES": "-1"}, "-c", script)
+    assert "using cpu" in log
+    assert "hipErrorNoDevice; cuda: " in log
