@@ -12,6 +12,8 @@ from kernelserve_kernels.problems import Norm, Normalization
 from kernelserve_kernels.source import cpp_type
 
 _MAX_COOPERATING_BLOCKS = 128
+_LOOKAHEAD_FROM_LENGTH = 512
+_LOOKAHEAD_BYTES_PER_UNIT = 24 << 10
 
 # The sizes of a norm's `Summary` and `Transform`, in accumulators.
 _STATE_SIZES = {
@@ -46,7 +48,10 @@ class NormalizationLaunches:
         clear = Kernel.of("gpu/norm/clear.hip", BLOCK=BLOCK)
         launch(self._plan, clear, (board, words), ceil_div(words, BLOCK), BLOCK)
         self._launch_tiles(
-            "cooperative", divisor(self._parts), board, MAX_PARTS=_MAX_COOPERATING_BLOCKS
+            "cooperative",
+            divisor(self._parts),
+            board,
+            MAX_PARTS=_MAX_COOPERATING_BLOCKS,
         )
 
     def _take_two_passes(self) -> None:
@@ -56,13 +61,32 @@ class NormalizationLaunches:
         transforms = self._plan.allocate("transforms", problem.acc, (self._rows, transform_size))
         grid = (divisor(self._row_tiles), self._parts)
 
-        self._launch_tiles("parts", grid, summaries, None)
-        team = 8 if self._parts <= 32 else BLOCK
+        self._launch_tiles("parts", grid, summaries, transforms, SECOND_PASS=False)
+        team = 8 if self._parts <= 32 else BLOCK if self._parts <= BLOCK else 1024
+        block = max(team, BLOCK)
         parameters, arguments = self._describe(vectorised=False)
-        merge = Kernel.of("gpu/norm/merge.hip", BLOCK=BLOCK, TEAM=team, **parameters)
+        merge = Kernel.of("gpu/norm/merge.hip", BLOCK=block, TEAM=team, **parameters)
         arguments = (arguments, self._parts, self._tile.length, summaries, transforms)
-        launch(self._plan, merge, arguments, ceil_div(self._rows, BLOCK // team), BLOCK)
-        self._launch_tiles("parts", grid, None, transforms)
+        launch(self._plan, merge, arguments, ceil_div(self._rows, block // team), block)
+        self._launch_tiles("parts", grid, summaries, transforms, SECOND_PASS=True)
+
+    def _lookahead(self) -> int:
+        """How many blocks ahead a block prefetches, or 0 if tiles are small or not in one piece."""
+        x, tile = self._problem.x, self._tile
+        _, columns = Layout.split(x, self._problem.axes)
+        is_in_one_piece = columns.axes == ((columns.size, 1),) and (
+            tile.rows == 1 or (self._parts == 1 and x.is_contiguous)
+        )
+        if not is_in_one_piece or columns.size < _LOOKAHEAD_FROM_LENGTH:
+            return 0
+        tile_bytes = tile.rows * min(columns.size, tile.length) * x.dtype.itemsize
+        return ceil_div(_LOOKAHEAD_BYTES_PER_UNIT * self._facts.compute_units, tile_bytes)
+
+    def _sure_columns(self) -> int:
+        """Without vectors each element has a bounds test, which a half-full tile spares half."""
+        tile = self._tile
+        is_half_full = self._parts == 1 and 2 * self._problem.length >= tile.length
+        return tile.k_slice // 2 if is_half_full and tile.run(ALONG_K) == 1 else 0
 
     def _allocate_summaries(self) -> Descriptor:
         shape = (self._rows, self._parts, _STATE_SIZES[self._problem.norm][0])
@@ -81,10 +105,17 @@ class NormalizationLaunches:
             M_RUN=tile.run(ALONG_M),
             K_RUN=tile.run(ALONG_K),
             VECTOR_DIM=tile.dim,
+            SURE_COLUMNS=self._sure_columns(),
             **parameters,
             **more_parameters,
         )
-        launch(self._plan, kernel, (arguments, more), self._row_tiles * self._parts, tile.block)
+        launch(
+            self._plan,
+            kernel,
+            (arguments, self._lookahead(), more),
+            self._row_tiles * self._parts,
+            tile.block,
+        )
 
     def _describe(self, *, vectorised: bool) -> tuple[dict[str, Parameter], Arguments]:
         """The parameters of `problem.h`, and the fields of its `Problem`."""

@@ -18,8 +18,11 @@ from kernelserve_kernels.planners.gpu.traversals import ColumnTraversal, RowTrav
 from kernelserve_kernels.problems import Reduction
 
 _MAX_LOADS = 16
-_COLUMN_RUN_BYTES = 256  # that a block reads from each row
-_BLOCKS_PER_UNIT = 4  # as many as are sure to be resident together
+_COLUMN_WIDTH = 32  # threads side by side
+_NARROW_COLUMN_BYTES = 64
+# A split aims at as many blocks to a compute unit as are resident together.
+_ROW_BLOCKS_PER_UNIT = 8
+_COLUMN_BLOCKS_PER_UNIT = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,7 +144,9 @@ def candidate_schedules(problem: Reduction, facts: Facts) -> Iterator[Schedule]:
     rows, columns = RowTraversal.of(problem), ColumnTraversal.of(problem)
     vector = columns.vector if columns.is_natural else rows.vector
     slab_schedules = _SLAB_SCHEDULES if SlabTraversal.of(problem) else ()
-    if vector * problem.x.dtype.itemsize < VECTOR_BYTES:
+    itemsize = problem.x.dtype.itemsize
+    is_narrow = columns.is_natural and columns.kept.run * itemsize < _NARROW_COLUMN_BYTES
+    if is_narrow or vector * itemsize < VECTOR_BYTES:
         yield from slab_schedules
     if columns.is_natural:
         yield from _column_schedules(problem, columns, facts)
@@ -157,8 +162,8 @@ def _row_schedules(problem: Reduction, rows: RowTraversal, facts: Facts) -> Iter
     smallest_team = vector if vector > rows.vector else 1
     # Indices make a team's last step costly, so each thread takes more before it.
     team = ceil_power_of_two(ceil_div(vectors, 4 if problem.indices is None else 16))
-    # A few neighbours cover a cache line with each load.
-    team = clamp(team, max(smallest_team, min(ceil_power_of_two(vectors) // 2, 8)), BLOCK)
+    # Eight neighbours cover a cache line with each load.
+    team = clamp(team, max(smallest_team, 8 if vectors > 4 else 1), BLOCK)
 
     def schedule(team: int, loads: int, blocks_per_unit: int) -> RowSchedule:
         unroll = min(loads, ceil_power_of_two(ceil_div(vectors, team)))
@@ -166,31 +171,31 @@ def _row_schedules(problem: Reduction, rows: RowTraversal, facts: Facts) -> Iter
         blocks = blocks_per_unit * facts.compute_units
         return _split(whole, whole.groups(rows), whole.steps(rows), blocks)
 
-    yield schedule(team, loads, _BLOCKS_PER_UNIT)
+    yield schedule(team, loads, _ROW_BLOCKS_PER_UNIT)
     for other_team in (team // 4, team // 2, team, team * 2, team * 4):
         for other_loads in (loads // 2, loads, min(loads * 2, _MAX_LOADS)):
             if other_team >= smallest_team:
-                yield schedule(other_team, other_loads, _BLOCKS_PER_UNIT)
-    yield from (schedule(team, loads, blocks) for blocks in (6, 8, 16, 64))
+                yield schedule(other_team, other_loads, _ROW_BLOCKS_PER_UNIT)
+    yield from (schedule(team, loads, blocks) for blocks in (4, 6, 16, 64))
 
 
 def _column_schedules(
     problem: Reduction, columns: ColumnTraversal, facts: Facts
 ) -> Iterator[ColumnSchedule]:
     rows = columns.reduced.size
-    loads = min(_loads_in_flight(problem, columns.vector), ceil_power_of_two(rows))
-    run_vectors = _COLUMN_RUN_BYTES // (columns.vector * problem.x.dtype.itemsize)
-    width = min(ceil_power_of_two(columns.kept.run // columns.vector), run_vectors)
-    depth = min(BLOCK // width, ceil_power_of_two(ceil_div(rows, 8 * loads)))
+    # Twice what a row kernel has in flight, since half as many blocks are resident.
+    loads = min(2 * _loads_in_flight(problem, columns.vector), _MAX_LOADS, ceil_power_of_two(rows))
+    width = min(ceil_power_of_two(columns.kept.run // columns.vector), _COLUMN_WIDTH)
+    depth = min(BLOCK // width, ceil_power_of_two(ceil_div(rows, 2 * loads)))
 
     def schedule(depth: int, loads: int, blocks_per_unit: int) -> ColumnSchedule:
         whole = ColumnSchedule(clamp(depth, 1, BLOCK), clamp(loads, 1, _MAX_LOADS))
         blocks = blocks_per_unit * facts.compute_units
         return _split(whole, whole.groups(columns), whole.steps(columns), blocks)
 
-    yield schedule(depth, loads, _BLOCKS_PER_UNIT)
+    yield schedule(depth, loads, _COLUMN_BLOCKS_PER_UNIT)
     for other_depth in (depth // 2, depth, depth * 2, depth * 4):
-        for other_loads in (loads, loads * 2):
+        for other_loads in (loads // 2, loads):
             yield from (schedule(other_depth, other_loads, blocks) for blocks in (2, 4, 8, 16))
 
 
@@ -202,10 +207,10 @@ def _loads_in_flight(problem: Reduction, vector: int) -> int:
 def _split(schedule: _S, groups: int, steps: int, wanted_blocks: int) -> _S:
     """Into enough parts to fill the device, each long enough to be worth a second pass."""
     parts = wanted_blocks // groups
-    if parts and parts * groups < 0.75 * wanted_blocks:
+    if parts and parts * groups < 0.6 * wanted_blocks:
         # No one round of blocks fills the device, so make the last of several rounds matter less.
         parts = 4 * wanted_blocks // groups
-    parts = min(parts, steps // 4)
+    parts = min(parts, steps * schedule.unroll // 16)
     return replace(schedule, parts=parts) if parts > 1 else schedule
 
 

@@ -141,7 +141,8 @@ def candidate_tiles(problem: Normalization) -> Iterator[Tile]:
     for elements in (8, 16, 32, MAX_TILE):
         for block in (128, 256, 512):
             if capacity <= _MAX_BLOCK * elements:
-                yield _row_tile(capacity, elements, size, block)
+                for lanes in (1, 2, 4, 8, 16) if block == 128 else (8,):
+                    yield _row_tile(capacity, elements, size, block, lanes)
             if capacity > max(block * elements, 4096) and elements > 8:
                 tile = Tile.along_rows(block, block, 1, elements, size)
                 yield from (tile, replace(tile, split=True))
@@ -157,16 +158,18 @@ def _row_vector(problem: Normalization) -> int:
 
 
 def _elements_per_thread(problem: Normalization) -> int:
-    return 128 // problem.acc.itemsize
+    """32 registers' worth. Vectors of 16-bit elements stay packed, two to a register."""
+    is_packed = problem.x.dtype.itemsize == 2 and _row_vector(problem) > 1 and problem.length > 256
+    return 128 // problem.acc.itemsize * (2 if is_packed else 1)
 
 
 def _longest_whole_row(problem: Normalization) -> int:
     return 32768 if problem.acc.itemsize == 4 else 8192
 
 
-def _row_tile(capacity: int, elements: int, size: int, block: int) -> Tile:
-    # Short rows keep a few threads each, so that a wave's accesses cover whole cache lines.
-    k_cluster = max(capacity // elements, min(capacity // size, 4))
+def _row_tile(capacity: int, elements: int, size: int, block: int, lanes: int = 8) -> Tile:
+    """Short rows keep up to `lanes` threads each, so that a wave's accesses cover whole lines."""
+    k_cluster = max(capacity // elements, min(capacity // size, lanes))
     k_slice = capacity // k_cluster
     m_slice = clamp(elements // k_slice, 1, 4)
     return Tile.along_rows(max(block, k_cluster), k_cluster, m_slice, k_slice, size)
@@ -180,7 +183,7 @@ def _column_run(problem: Normalization) -> int:
 
 def _column_tile(problem: Normalization, columns: int, block: int) -> Tile:
     size = next(size for size in (min(_full_vector(problem), 4), 2, 1) if columns % size == 0)
-    k_slice = min(_elements_per_thread(problem) // size, ceil_power_of_two(problem.length))
+    k_slice = min(128 // problem.acc.itemsize // size, ceil_power_of_two(problem.length))
     m_cluster = min(ceil_power_of_two(columns // size), 16)
     k_cluster = min(block // m_cluster, ceil_power_of_two(problem.length) // k_slice)
     return Tile.along_columns(block, k_cluster, k_slice, size)

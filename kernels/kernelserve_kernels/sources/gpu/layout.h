@@ -17,7 +17,7 @@ constexpr int ANY_STEP = -1;
 
 // STEP is the innermost axis's stride where that is known to be 0 or 1, else ANY_STEP.
 template <int RANK, int STEP> struct Layout {
-  static constexpr int step = STEP;
+  static constexpr int rank = RANK, step = STEP;
   i64 stride;
   Divisor length;
   Layout<RANK - 1, ANY_STEP> outer;
@@ -29,7 +29,7 @@ template <int RANK, int STEP> struct Layout {
 };
 
 template <int STEP> struct Layout<1, STEP> {
-  static constexpr int step = STEP;
+  static constexpr int rank = 1, step = STEP;
   i64 stride;
 
   KS_FN i64 offset(i64 index) const { return index * (STEP == ANY_STEP ? stride : STEP); }

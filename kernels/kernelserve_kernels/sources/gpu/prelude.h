@@ -25,6 +25,7 @@ template <class T> KS_FN T shuffle_xor(T value, int mask) {
 }
 
 #ifdef KS_SIM
+#define KS_INLINE
 #define KS_ROLLED
 #define KS_UNROLL_BY_4
 KS_FN u64 multiply_high(u64 a, u64 b) { return u64(static_cast<unsigned __int128>(a) * b >> 64); }
@@ -34,6 +35,7 @@ KS_FN f32 logarithm(f32 x) { return __builtin_logf(x); }
 KS_FN f64 logarithm(f64 x) { return __builtin_log(x); }
 KS_FN f32 inverse_root(f32 x) { return 1 / square_root(x); }
 #else
+#define KS_INLINE __attribute__((always_inline))
 #define KS_ROLLED _Pragma("unroll 1")
 #define KS_UNROLL_BY_4 _Pragma("unroll 4")
 KS_FN u64 multiply_high(u64 a, u64 b) { return __umul64hi(a, b); }
@@ -50,7 +52,8 @@ KS_FN f64 inverse_root(f64 x) { return 1 / square_root(x); }
 KS_FN f32 maximum(f32 a, f32 b) { return KS_LIBM(fmaxf)(a, b); }
 KS_FN f64 maximum(f64 a, f64 b) { return KS_LIBM(fmax)(a, b); }
 
-// Hides where a word came from, so the compiler keeps it, and not all that it unpacked from it.
+// Hides where a word came from: the compiler neither computes it later, nor keeps what it had
+// derived from it.
 KS_FN void make_opaque([[maybe_unused]] u32& word) {
 #if defined(__CUDA_ARCH__)
   asm volatile("" : "+r"(word));
@@ -58,6 +61,31 @@ KS_FN void make_opaque([[maybe_unused]] u32& word) {
   asm volatile("" : "+v"(word));
 #endif
 }
+
+// An address in device memory that NVRTC would otherwise work out anew for each conditional access.
+template <class T> KS_FN T* computed_once(T* address) {
+#ifdef __CUDA_ARCH__
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+#endif
+  return address;
+}
+
+// A hint to fetch bytes into the last-level cache, where the hardware has a way to take it.
+KS_FN void prefetch([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(u64(from) & ~15ull), "r"(bytes & ~15));
+#endif
+}
+
+// NVIDIA's register file is small, and its compiler spends registers freely unless it is told
+// how many blocks should fit.
+#ifdef __CUDA_ARCH__
+#define KS_BOUNDS(THREADS, REGISTERS) \
+  __launch_bounds__(THREADS, smaller(larger(65536 / (THREADS * REGISTERS), 1), 1024 / THREADS))
+#else
+#define KS_BOUNDS(THREADS, REGISTERS) __launch_bounds__(THREADS)
+#endif
 
 // Two values rounded to a 16-bit float type, in one word.
 template <class T, class From> KS_FN u32 narrow_pair(From low, From high) {
@@ -102,9 +130,16 @@ template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16
     return pack;
   }
 
-  KS_FN void keep_packed() {
-    if constexpr (PER_WORD > 1) {
-      KS_UNROLL for (int i = 0; i < N / PER_WORD; ++i) make_opaque(words[i]);
+  // The pack is in registers from here on, as it is: see `make_opaque`.
+  KS_FN void materialize() {
+    if constexpr (sizeof(Pack) == 2) {
+      u32 word = bit_cast<u16>(*this);
+      make_opaque(word);
+      *this = bit_cast<Pack>(u16(word));
+    } else {
+      auto bits = bit_cast<Array<u32, sizeof(Pack) / 4>>(*this);
+      KS_UNROLL for (int i = 0; i < int(sizeof(Pack) / 4); ++i) make_opaque(bits[i]);
+      *this = bit_cast<Pack>(bits);
     }
   }
 };
@@ -130,10 +165,10 @@ template <int N, class T> KS_FN Pack<T, N> load(const T* from) {
 #endif
 }
 
-// A load of data that is not needed again, and so should leave the caches first.
-template <int N, class T> KS_FN Pack<T, N> load_once(const T* from) {
+// With STREAM, nothing else in the cache line is needed later, so the line leaves the caches first.
+template <int N, bool STREAM, class T> KS_FN Pack<T, N> load_once(const T* from) {
 #ifdef __CUDA_ARCH__
-  if constexpr (sizeof(Pack<T, N>) == 16) {
+  if constexpr (STREAM && sizeof(Pack<T, N>) == 16) {
     return bit_cast<Pack<T, N>>(__ldcs(reinterpret_cast<const uint4*>(from)));
   }
 #endif
@@ -145,7 +180,7 @@ template <int N, class T> KS_FN void store(T* to, Pack<T, N> pack) {
   using Piece = Access<sizeof pack>;
   constexpr int PIECES = sizeof pack / sizeof(Piece);
   const auto pieces = bit_cast<Array<Piece, PIECES>>(pack);
-  KS_UNROLL for (int i = 0; i < PIECES; ++i) __stwb(reinterpret_cast<Piece*>(to) + i, pieces[i]);
+  KS_UNROLL for (int i = 0; i < PIECES; ++i) reinterpret_cast<Piece*>(to)[i] = pieces[i];
 #else
   *reinterpret_cast<Pack<T, N>*>(to) = pack;
 #endif

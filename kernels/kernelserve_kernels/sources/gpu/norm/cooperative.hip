@@ -34,6 +34,7 @@ struct Notice {
 
 struct Args {
   Problem problem;
+  i64 lookahead;  // in blocks; 0 for none
   Divisor parts;
   Notice* board;
 };
@@ -41,9 +42,13 @@ struct Args {
 // A poll is a round trip to memory, so this is some hundreds of microseconds.
 constexpr int PATIENCE = 512;
 
-extern "C" __global__ void __launch_bounds__(BLOCK) kernel(Args args) {
+TILE_KERNEL kernel(Args args) {
   __shared__ Summary summaries[MAX_PARTS];
   const Problem& problem = args.problem;
+  if (args.lookahead && threadIdx.x == 0) {
+    const i64 later = blockIdx.x + args.lookahead, later_row = args.parts.quotient(later);
+    prefetch_tile(problem, later_row, later - later_row * args.parts.value);
+  }
   const int parts = int(args.parts.value), watched = threadIdx.x;
   const i64 row = args.parts.quotient(blockIdx.x);
   const int own = int(blockIdx.x - row * parts);

@@ -12,6 +12,8 @@ template <class T, class RowLayout, class ColumnLayout, int DIM, int SIZE> struc
   static constexpr int HEIGHT = DIM == ALONG_M ? SIZE : 1, WIDTH = DIM == ALONG_K ? SIZE : 1;
   // A vector that is broadcast from one element takes one load of it.
   static constexpr int LOADED = Choose<DIM == ALONG_M, RowLayout, ColumnLayout>::step ? SIZE : 1;
+  static constexpr bool LINEAR = ColumnLayout::rank == 1;
+  static constexpr bool SAME_IN_EVERY_ROW = is_same<RowLayout, Layout<1, 0>>;
 
   T* data;
   RowLayout rows;

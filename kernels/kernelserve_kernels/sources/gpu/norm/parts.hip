@@ -1,23 +1,30 @@
 // Normalizes rows of any length in two passes, with `merge.hip` between them.
+// Parameters: SECOND_PASS.
 #include "gpu/norm/tile.h"
 
 struct Args {
   Problem problem;
+  i64 lookahead;  // in blocks; 0 for none
   Divisor row_tiles;
   i64 parts;
   Summary* summaries;           // the first pass writes one for each part of each row
-  const Transform* transforms;  // the second reads one for each row; null in the first
+  const Transform* transforms;  // the second reads one for each row
 };
 
-extern "C" __global__ void __launch_bounds__(BLOCK) kernel(Args args) {
+TILE_KERNEL kernel(Args args) {
   const Problem& problem = args.problem;
   // The second pass runs backwards, to start on what the first left in the cache.
-  const i64 block = args.transforms ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const i64 block = SECOND_PASS ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   // Neighbouring blocks take the same part of different rows, and so share gamma and beta.
   const i64 part = args.row_tiles.quotient(block);
+  const i64 later = SECOND_PASS ? block - args.lookahead : block + args.lookahead;
+  if (args.lookahead && threadIdx.x == 0 && later >= 0) {
+    const i64 later_part = args.row_tiles.quotient(later);
+    prefetch_tile(problem, later - later_part * args.row_tiles.value, later_part);
+  }
   Tile tile(problem, block - part * args.row_tiles.value, part);
 
-  if (args.transforms) {
+  if constexpr (SECOND_PASS) {
     Array<Transform, M_SLICE> transforms;
     KS_UNROLL for (int i = 0; i < M_SLICE; ++i) {
       transforms[i] = args.transforms[tile.window.readable_row(i)];

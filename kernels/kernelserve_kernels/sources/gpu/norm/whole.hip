@@ -4,10 +4,12 @@
 
 struct Args {
   Problem problem;
+  i64 lookahead;  // in blocks; 0 for none
 };
 
-extern "C" __global__ void __launch_bounds__(BLOCK) kernel(Args args) {
+TILE_KERNEL kernel(Args args) {
   const Problem& problem = args.problem;
+  if (args.lookahead && threadIdx.x == 0) prefetch_tile(problem, blockIdx.x + args.lookahead, 0);
   Tile tile(problem, blockIdx.x, 0);
   const auto summaries = Norm::summarize(tile, Acc(problem.inverse_length));
 

@@ -22,6 +22,7 @@ struct Args {
 };
 
 using States = Array<State, VECTOR>;
+constexpr int COLUMN_REGISTERS = (sizeof(States) + UNROLL * sizeof(Pack<X, VECTOR>)) / 4 + 16;
 
 // UNROLL rows, of which those from `rows_left` on do not exist. Their loads read the first row
 // again: a load under a condition would be moved down to its use, and wait there by itself.
@@ -29,7 +30,7 @@ KS_FN void take_step(const Input& input, const X* top, i64 row, int rows_left, S
   Array<Pack<X, VECTOR>, UNROLL> packs;
   KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
     const int below = u * DEPTH < rows_left ? u * DEPTH : 0;
-    packs[u] = load_once<VECTOR>(top + input.reduced.offset(row + below));
+    packs[u] = load_once<VECTOR, DEPTH != 1>(top + input.reduced.offset(row + below));
   }
   KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
     KS_UNROLL for (int at = 0; at < VECTOR; ++at) {
@@ -89,7 +90,7 @@ template <class S> KS_FN void write_results(const Args& args, i64 column, const 
   }
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK) kernel(Args args) {
+extern "C" __global__ void KS_BOUNDS(BLOCK, COLUMN_REGISTERS) kernel(Args args) {
   const i64 part = SPLIT ? args.column_tiles.quotient(blockIdx.x) : 0;
   const i64 tile = blockIdx.x - part * args.column_tiles.value;
   const i64 column = (tile * Readers::COUNT + Readers::index()) * VECTOR;

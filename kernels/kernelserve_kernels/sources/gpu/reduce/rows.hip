@@ -64,7 +64,7 @@ KS_FN void take_step(const Input& input, const Array<Slice, ROWS>& slices, i64 f
     KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
       const X* from = slices[row].start + slices[row].head +
                       input.reduced.offset((own + u * TEAM) * VECTOR);
-      if (u * TEAM < left[row]) packs[row][u] = load_once<VECTOR>(from);
+      if (u * TEAM < left[row]) packs[row][u] = load_once<VECTOR, TEAM >= 8>(from);
     }
   }
   KS_UNROLL for (int row = 0; row < ROWS; ++row) {

@@ -17,7 +17,7 @@ KS_FN void stage(const X* from, int elements, Vector* staged) {
   const int vectors = elements / VECTOR, own = threadIdx.x;
   Array<Vector, UNROLL> packs{};
   KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
-    if (own + u * BLOCK < vectors) packs[u] = load_once<VECTOR>(from + (own + u * BLOCK) * VECTOR);
+    if (own + u * BLOCK < vectors) packs[u] = load_once<VECTOR, true>(from + (own + u * BLOCK) * VECTOR);
   }
   KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
     if (own + u * BLOCK < vectors) staged[own + u * BLOCK] = packs[u];
