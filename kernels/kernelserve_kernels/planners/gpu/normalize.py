@@ -7,11 +7,10 @@ from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.devices.base import Facts
 from kernelserve_kernels.plan import Arguments, Kernel, Parameter, Plan
 from kernelserve_kernels.planners.gpu.geometry import BLOCK, Layout, ceil_div, divisor, launch
-from kernelserve_kernels.planners.gpu.tiles import ALONG_K, ALONG_M, Tile
+from kernelserve_kernels.planners.gpu.tiles import ALONG_K, ALONG_M, MAX_COOPERATING_BLOCKS, Tile
 from kernelserve_kernels.problems import Norm, Normalization
 from kernelserve_kernels.source import cpp_type
 
-_MAX_COOPERATING_BLOCKS = 128
 _LOOKAHEAD_FROM_LENGTH = 512
 _LOOKAHEAD_BYTES_PER_UNIT = 24 << 10
 
@@ -34,7 +33,7 @@ class NormalizationLaunches:
     def add(self) -> None:
         tile = self._tile
         # Blocks that wait for each other must fit on the device together.
-        most_parts = min(_MAX_COOPERATING_BLOCKS, tile.block, 2 * self._facts.compute_units)
+        most_parts = min(MAX_COOPERATING_BLOCKS, tile.block, 2 * self._facts.compute_units)
         if self._parts == 1:
             self._launch_tiles("whole")
         elif tile.rows == 1 and self._parts <= most_parts and not tile.split:
@@ -51,7 +50,7 @@ class NormalizationLaunches:
             "cooperative",
             divisor(self._parts),
             board,
-            MAX_PARTS=_MAX_COOPERATING_BLOCKS,
+            MAX_PARTS=MAX_COOPERATING_BLOCKS,
         )
 
     def _take_two_passes(self) -> None:

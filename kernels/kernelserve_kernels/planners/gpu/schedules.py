@@ -171,12 +171,14 @@ def _row_schedules(problem: Reduction, rows: RowTraversal, facts: Facts) -> Iter
         blocks = blocks_per_unit * facts.compute_units
         return _split(whole, whole.groups(rows), whole.steps(rows), blocks)
 
-    yield schedule(team, loads, _ROW_BLOCKS_PER_UNIT)
+    # Several reduced axes take more registers. With the residency unknown, small blocks are safe.
+    blocks_per_unit = _ROW_BLOCKS_PER_UNIT * (1 if len(rows.reduced.axes) == 1 else 6)
+    yield schedule(team, loads, blocks_per_unit)
     for other_team in (team // 4, team // 2, team, team * 2, team * 4):
         for other_loads in (loads // 2, loads, min(loads * 2, _MAX_LOADS)):
             if other_team >= smallest_team:
-                yield schedule(other_team, other_loads, _ROW_BLOCKS_PER_UNIT)
-    yield from (schedule(team, loads, blocks) for blocks in (4, 6, 16, 64))
+                yield schedule(other_team, other_loads, blocks_per_unit)
+    yield from (schedule(team, loads, blocks) for blocks in (4, 8, 16, 64))
 
 
 def _column_schedules(

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
+from itertools import product
 from typing import Self
 
+from kernelserve._dtypes import DType
 from kernelserve._errors import InvalidRequest, brief
 from kernelserve._instances import MAX_TILE, LayernormInstance
 from kernelserve_kernels.planners.gpu.geometry import (
@@ -17,8 +19,10 @@ from kernelserve_kernels.planners.gpu.geometry import (
 from kernelserve_kernels.problems import Normalization
 
 ALONG_M, ALONG_K = 0, 1
+MAX_COOPERATING_BLOCKS = 128
 _MAX_VECTOR = 8
-_MAX_BLOCK = 1024
+_SMALL_BLOCK, _MAX_BLOCK = 128, 1024
+_LONGEST_WHOLE_ROW = {DType.FLOAT32: 32768, DType.FLOAT64: 8192}  # by accumulator
 
 _NAME = re.compile(
     r"(split_)?tile_(#)_(#)x(#)_(#)x(#)_x([mk])(#)_g([mk])(#)_b([mk])(#)_y(#)".replace(
@@ -121,31 +125,36 @@ def listed_tiles() -> Iterator[Tile]:
 def default_tile(problem: Normalization) -> Tile:
     """For rows, this depends on their length and type alone, and so does the order of summation."""
     if columns := _column_run(problem):
-        return _column_tile(problem, columns, BLOCK)
+        small, large = (_column_tile(problem, columns, block) for block in (BLOCK, 2 * BLOCK))
+        return large if small.length < problem.length <= large.length else small
     size = _row_vector(problem)
     elements = _elements_per_thread(problem)
     capacity = ceil_power_of_two(problem.length)
-    if capacity > _longest_whole_row(problem):
+    if capacity > MAX_COOPERATING_BLOCKS * BLOCK * elements:
+        # Two passes, each of which does little with an element, and gains from small blocks.
+        return Tile.along_rows(_SMALL_BLOCK, _SMALL_BLOCK, 1, _unpacked_elements(problem), size)
+    if capacity > _LONGEST_WHOLE_ROW[problem.acc]:
         return Tile.along_rows(BLOCK, BLOCK, 1, elements, size)
-    return _row_tile(capacity, elements, size, 128)
+    # Neighbouring threads must cover whole cache lines, but each adds to the cost of a row's sums.
+    lanes = 1 if capacity <= 4 else 4 if capacity <= 32 else 8
+    return _row_tile(capacity, elements, size, _SMALL_BLOCK, lanes)
 
 
 def candidate_tiles(problem: Normalization) -> Iterator[Tile]:
-    """With repeats."""
+    """The default first, and with repeats."""
     yield default_tile(problem)
     if columns := _column_run(problem):
-        yield from (_column_tile(problem, columns, block) for block in (128, 512, 1024))
+        yield from (_column_tile(problem, columns, block) for block in (128, 256, 512, 1024))
         return
     size = _row_vector(problem)
     capacity = ceil_power_of_two(problem.length)
-    for elements in (8, 16, 32, MAX_TILE):
-        for block in (128, 256, 512):
-            if capacity <= _MAX_BLOCK * elements:
-                for lanes in (1, 2, 4, 8, 16) if block == 128 else (8,):
-                    yield _row_tile(capacity, elements, size, block, lanes)
-            if capacity > max(block * elements, 4096) and elements > 8:
-                tile = Tile.along_rows(block, block, 1, elements, size)
-                yield from (tile, replace(tile, split=True))
+    for elements, block in product((8, 16, 32, MAX_TILE), (128, 256, 512)):
+        if capacity <= _MAX_BLOCK * elements:
+            for lanes in (1, 4, 16) if block == _SMALL_BLOCK else (8,):
+                yield _row_tile(capacity, elements, size, block, lanes)
+        if capacity > max(block * elements, 8192) and elements > 8:
+            tile = Tile.along_rows(block, block, 1, elements, size)
+            yield from (tile, replace(tile, split=True))
 
 
 def _full_vector(problem: Normalization) -> int:
@@ -157,18 +166,21 @@ def _row_vector(problem: Normalization) -> int:
     return next(size for size in (_full_vector(problem), 2, 1) if problem.length % size == 0)
 
 
+def _unpacked_elements(problem: Normalization) -> int:
+    """As many as fill 32 registers."""
+    return 128 // problem.acc.itemsize
+
+
 def _elements_per_thread(problem: Normalization) -> int:
-    """32 registers' worth. Vectors of 16-bit elements stay packed, two to a register."""
-    is_packed = problem.x.dtype.itemsize == 2 and _row_vector(problem) > 1 and problem.length > 256
-    return 128 // problem.acc.itemsize * (2 if is_packed else 1)
+    size, elements = _row_vector(problem), _unpacked_elements(problem)
+    if problem.x.dtype.itemsize == 2 and size > 1:
+        return elements * 2 if problem.length > 256 else elements  # they stay packed in pairs
+    has_many_loads = size < _full_vector(problem)
+    return elements // 2 if has_many_loads and problem.length <= 1024 else elements
 
 
-def _longest_whole_row(problem: Normalization) -> int:
-    return 32768 if problem.acc.itemsize == 4 else 8192
-
-
-def _row_tile(capacity: int, elements: int, size: int, block: int, lanes: int = 8) -> Tile:
-    """Short rows keep up to `lanes` threads each, so that a wave's accesses cover whole lines."""
+def _row_tile(capacity: int, elements: int, size: int, block: int, lanes: int) -> Tile:
+    """A short row keeps up to `lanes` threads, and a thread takes several such rows."""
     k_cluster = max(capacity // elements, min(capacity // size, lanes))
     k_slice = capacity // k_cluster
     m_slice = clamp(elements // k_slice, 1, 4)
@@ -183,7 +195,7 @@ def _column_run(problem: Normalization) -> int:
 
 def _column_tile(problem: Normalization, columns: int, block: int) -> Tile:
     size = next(size for size in (min(_full_vector(problem), 4), 2, 1) if columns % size == 0)
-    k_slice = min(128 // problem.acc.itemsize // size, ceil_power_of_two(problem.length))
+    k_slice = min(_unpacked_elements(problem) // size, ceil_power_of_two(problem.length))
     m_cluster = min(ceil_power_of_two(columns // size), 16)
     k_cluster = min(block // m_cluster, ceil_power_of_two(problem.length) // k_slice)
     return Tile.along_columns(block, k_cluster, k_slice, size)

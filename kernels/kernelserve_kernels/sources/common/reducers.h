@@ -10,6 +10,7 @@ template <class T> KS_FN T lane_of(T scalar, long);
 template <class T> using Lane = decltype(lane_of(T{}, 0));
 
 struct Add {
+  template <class T> using Value = T;
   template <class T> static KS_FN T identity() { return T{}; }
   template <class T> static KS_FN T term(T x) { return x; }
   template <class T> static KS_FN T combine(T a, T b) { return a + b; }
@@ -37,6 +38,7 @@ template <class T> struct Squares { T small, medium, large; };
 struct RangedNorm2 {
   static constexpr f64 UP = 0x1p600, DOWN = 0x1p-600;
 
+  template <class T> using Value = Squares<T>;
   template <class T> static KS_FN Squares<T> identity() { return {}; }
 
   template <class T> static KS_FN Squares<T> term(T x) {
@@ -118,7 +120,7 @@ template <class Op, class T, class Index> struct Partial {
 };
 
 template <class Op, class T> struct Partial<Op, T, NoIndex> {
-  decltype(Op::template identity<T>()) value;
+  typename Op::template Value<T> value;
 
   static KS_FN Partial identity() { return {Op::template identity<T>()}; }
   template <class Position> KS_FN void add(T x, Position) { merge({Op::term(x)}); }

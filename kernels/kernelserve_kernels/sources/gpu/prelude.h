@@ -161,7 +161,9 @@ template <int N, class T> KS_FN Pack<T, N> load(const T* from) {
   }
   return bit_cast<Pack<T, N>>(pieces);
 #else
-  return *reinterpret_cast<const Pack<T, N>*>(from);
+  // Binding a reference is where the simulator checks the alignment.
+  const auto& pack = *reinterpret_cast<const Pack<T, N>*>(from);
+  return pack;
 #endif
 }
 
@@ -182,6 +184,7 @@ template <int N, class T> KS_FN void store(T* to, Pack<T, N> pack) {
   const auto pieces = bit_cast<Array<Piece, PIECES>>(pack);
   KS_UNROLL for (int i = 0; i < PIECES; ++i) reinterpret_cast<Piece*>(to)[i] = pieces[i];
 #else
-  *reinterpret_cast<Pack<T, N>*>(to) = pack;
+  auto& target = *reinterpret_cast<Pack<T, N>*>(to);
+  target = pack;
 #endif
 }

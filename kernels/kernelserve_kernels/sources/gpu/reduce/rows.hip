@@ -8,6 +8,7 @@
 
 using Readers = Team<TEAM, 1>;
 constexpr int STEP = TEAM * UNROLL;
+constexpr bool COVERS_LINES = TEAM >= (PEEL ? 16 : 8);  // with each load
 
 struct Args {
   Input input;
@@ -64,7 +65,7 @@ KS_FN void take_step(const Input& input, const Array<Slice, ROWS>& slices, i64 f
     KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
       const X* from = slices[row].start + slices[row].head +
                       input.reduced.offset((own + u * TEAM) * VECTOR);
-      if (u * TEAM < left[row]) packs[row][u] = load_once<VECTOR, TEAM >= 8>(from);
+      if (u * TEAM < left[row]) packs[row][u] = load_once<VECTOR, COVERS_LINES>(from);
     }
   }
   KS_UNROLL for (int row = 0; row < ROWS; ++row) {
