@@ -18,67 +18,56 @@ namespace functions {
 
 template <class T> struct Format;
 
-// Beyond EXP_LIMIT, x * exp(x) is zero or infinite. The two parts of ln 2 sum to it.
+// Within EXP_SAFE, exp(x) is far from the ends of the range. Beyond EXP_LIMIT, even x * exp(x) is
+// zero or infinite. In between, a factor of HEADROOM brings it back. LN2's two parts sum to ln 2.
 template <> struct Format<f32> {
   using Bits = u32;
-  static constexpr int MANTISSA = 23, BIAS = 127, EXP_DEGREE = 7;
-  static constexpr f32 EXP_LIMIT = 120, LN2_HIGH = 0x1.62e43p-1f, LN2_LOW = -0x1.05c61p-29f;
+  static constexpr int MANTISSA = 23, EXP_DEGREE = 7;
+  static constexpr f32 EXP_SAFE = 80, EXP_LIMIT = 120, HEADROOM = 0x1p64f;
+  static constexpr f32 LN2_HIGH = 0x1.62e43p-1f, LN2_LOW = -0x1.05c61p-29f;
 };
 
 template <> struct Format<f64> {
   using Bits = u64;
-  static constexpr int MANTISSA = 52, BIAS = 1023, EXP_DEGREE = 13;
-  static constexpr f64 EXP_LIMIT = 800;
+  static constexpr int MANTISSA = 52, EXP_DEGREE = 13;
+  static constexpr f64 EXP_SAFE = 700, EXP_LIMIT = 800, HEADROOM = 0x1p256;
   static constexpr f64 LN2_HIGH = 0x1.62e42fefa39efp-1, LN2_LOW = 0x1.abc9e3b39803fp-56;
 };
 
 template <int N> constexpr f64 FACTORIAL = N * FACTORIAL<N - 1>;
 template <> inline constexpr f64 FACTORIAL<0> = 1;
 
-// exp(x) as a fraction near 1 and a power of two, so that a product with it underflows only at
-// the end. It has no branches or calls, so a CPU's compiler can vectorise it.
-template <class T> struct Exponential {
-  using F = Format<T>;
-  using Bits = typename F::Bits;
-
-  T fraction;
-  Bits biased_twice;  // the exponent plus twice the bias
-
-  static KS_FN T clamp(T x) { return smaller(larger(x, -F::EXP_LIMIT), +F::EXP_LIMIT); }
-
-  template <int TERM> static KS_FN T series(T r) {
-    constexpr T coefficient = T(1 / FACTORIAL<TERM>);
-    if constexpr (TERM == F::EXP_DEGREE) return coefficient;
-    else return multiply_add(series<TERM + 1>(r), r, coefficient);
-  }
-
-  // `x` is clamped already.
-  static KS_FN Exponential of(T x) {
-    // Adding this rounds to an integer, and leaves that integer in the low bits.
-    constexpr T ROUNDER = T(Bits(3) << (F::MANTISSA - 1));
-    const T shifted = multiply_add(x, T(1.4426950408889634), ROUNDER), k = shifted - ROUNDER;
-    const T r = multiply_add(k, -F::LN2_LOW, multiply_add(k, -F::LN2_HIGH, x));
-    return {series<0>(r), bit_cast<Bits>(shifted) - bit_cast<Bits>(ROUNDER) + 2 * F::BIAS};
-  }
-
-  // The power of two may be out of range, but its halves are not.
-  KS_FN T scale(T value) const {
-    const Bits half = biased_twice / 2, rest = biased_twice - half;
-    return value * bit_cast<T>(half << F::MANTISSA) * bit_cast<T>(rest << F::MANTISSA);
-  }
-
-  KS_FN T value() const { return scale(fraction); }
-};
-
-template <class T> KS_FN T exponential(T x) {
-  return Exponential<T>::of(Exponential<T>::clamp(x)).value();
+template <int TERM, class T> KS_FN T exp_series(T r) {
+  constexpr T coefficient = T(1 / FACTORIAL<TERM>);
+  if constexpr (TERM == Format<T>::EXP_DEGREE) return coefficient;
+  else return multiply_add(exp_series<TERM + 1>(r), r, coefficient);
 }
 
-// weight / (1 + exp(-x)). Below zero it is weight * exp(x) / (1 + exp(x)), which cannot overflow.
-template <class T> KS_FN T logistic(T weight, T x) {
-  const auto tail = Exponential<T>::of(-smaller(magnitude(x), +Format<T>::EXP_LIMIT));
-  const T quotient = weight * (x < 0 ? tail.fraction : T(1)) / (1 + tail.value());
-  return x < 0 ? tail.scale(quotient) : quotient;
+// exp(x) * scale, where `scale` is a power of two that puts the result in the normal range.
+// It has no branches or calls, so a CPU's compiler can vectorise it.
+template <class T> KS_FN T scaled_exponential(T x, T scale) {
+  using F = Format<T>;
+  using Bits = typename F::Bits;
+  // Adding this rounds to an integer, and leaves that integer in the low bits.
+  constexpr T ROUNDER = T(Bits(3) << (F::MANTISSA - 1));
+  const T shifted = multiply_add(x, T(1.4426950408889634), ROUNDER), k = shifted - ROUNDER;
+  const T r = multiply_add(k, -F::LN2_LOW, multiply_add(k, -F::LN2_HIGH, x));
+  const Bits power = (bit_cast<Bits>(shifted) << F::MANTISSA) + bit_cast<Bits>(scale);
+  return exp_series<0>(r) * bit_cast<T>(power);
+}
+
+template <class T> KS_FN T exponential(T x) {
+  constexpr T LIMIT = Format<T>::EXP_LIMIT, UP = Format<T>::HEADROOM, DOWN = 1 / UP;
+  const T clamped = smaller(larger(x, -LIMIT), LIMIT);
+  return scaled_exponential(clamped, x < 0 ? UP : DOWN) * (x < 0 ? DOWN : UP);
+}
+
+// 1 / (1 + exp(-x)), or x times that. Where exp(-x) could overflow it is scaled down, and the 1
+// is lost beside it either way.
+template <bool TIMES_X, class T> KS_FN T logistic(T x) {
+  constexpr T SAFE = Format<T>::EXP_SAFE, DOWN = 1 / Format<T>::HEADROOM;
+  const T bounded = larger(x, -Format<T>::EXP_LIMIT), scale = x < -SAFE ? DOWN : 1;
+  return (TIMES_X ? bounded : 1) / (1 + scaled_exponential(-smaller(bounded, SAFE), scale)) * scale;
 }
 
 // The sign of x - root² tells on which side of the true root the nearest one lies.
@@ -126,9 +115,8 @@ KS_STEP(Sqrt, KS_IF_FAST(__fsqrt_rn(x)); return square_root(x));
 KS_STEP(Rsqrt, KS_IF_FAST(rsqrtf(x)); return 1 / square_root(x));
 KS_STEP(SqrtDown, return directed_root<false>(x));
 KS_STEP(SqrtUp, return directed_root<true>(x));
-KS_STEP(Sigmoid, KS_IF_FAST(__fdividef(1, 1 + __expf(-x))); return logistic(T(1), x));
-KS_STEP(Swish, KS_IF_FAST(__fdividef(x, 1 + __expf(-x)));
-        return logistic(larger(x, -Format<T>::EXP_LIMIT), x));
+KS_STEP(Sigmoid, KS_IF_FAST(__fdividef(1, 1 + __expf(-x))); return logistic<false>(x));
+KS_STEP(Swish, KS_IF_FAST(__fdividef(x, 1 + __expf(-x))); return logistic<true>(x));
 
 // Powers are taken in f64, because they magnify the rounding of their constant to f32.
 KS_STEP(WithExponent, KS_IF_FAST(__powf(x, f32(constant)));
