@@ -51,7 +51,7 @@ def dtype_of(array: Array) -> DType:
 
 
 def limits(dtype: DType) -> Any:
-    return ml_dtypes.finfo(dtype.numpy)
+    return ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
 
 
 def accumulator(x: Array, acc_dtype: str | None) -> DType:

@@ -112,4 +112,4 @@ def _directed_root(x: Array, acc: DType, *, up: bool) -> Array:
     low = root - high
     excess = (high * high - x) + 2 * high * low + low * low
     neighbour = np.nextafter(nearest, acc.numpy.type(np.inf if up else 0))
-    return np.where(excess < 0 if up else excess > 0, neighbour, root)
+    return np.asarray(np.where(excess < 0 if up else excess > 0, neighbour, root))

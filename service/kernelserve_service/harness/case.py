@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Concatenate, ParamSpec
+from typing import Any
 
 from kernelserve_service.harness.probe import Probe
-
-P = ParamSpec("P")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,12 +28,6 @@ class Group:
         self.add(body.__name__.replace("_", "-"), body)
         return body
 
-    def add(
-        self,
-        name: str,
-        body: Callable[Concatenate[Probe, P], Any],
-        /,
-        *args: P.args,
-        **kwargs: P.kwargs,
-    ) -> None:
+    def add(self, name: str, body: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        """`body` takes a probe, and then these arguments."""
         self._cases.append(Case(f"{self._name}/{name}", lambda probe: body(probe, *args, **kwargs)))

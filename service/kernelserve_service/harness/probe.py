@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-import kernelserve
 from kernelserve import InvalidRequest, LayernormInstance, RemoteTensor, Result
+from kernelserve._requests import OPERATIONS
 from kernelserve_kernels.reference import Expected, compare, expect
 from kernelserve_kernels.reference.estimates import Array, dtype_of
 from kernelserve_service.harness.target import Target
@@ -65,8 +65,7 @@ class Probe(ExitStack):
         return Mirror(self.enter_context(self.client.put(array)), array)
 
     def run(self, operation: str, /, **fields: Any) -> Result:
-        model = getattr(kernelserve, f"{operation.capitalize()}Request")
-        return self.client.run(model(**_side(fields, "remote")))
+        return self.client.run(OPERATIONS[operation](**_side(fields, "remote")))
 
     def check(
         self, operation: str, label: str = "", /, *, ignore: Collection[str] = (), **fields: Any

@@ -69,10 +69,9 @@ def require_gpu_kernels(probe: Probe) -> None:
 def reference(probe: Probe, shape: tuple[int, int]) -> None:
     rows, length = shape
     rows = probe.size(rows, small=min(rows, 37))
-    x, gamma, beta = (
-        probe.rng.random(size, np.float32) for size in [(rows, length), length, length]
-    )
-    fields = {"x": probe.put(x), "gamma": gamma, "beta": beta, "epsilon": 1e-4}
+    x = probe.put(probe.rng.random((rows, length), np.float32))
+    gamma, beta = probe.rng.random((2, length), np.float32)
+    fields: dict[str, Any] = {"x": x, "gamma": gamma, "beta": beta, "epsilon": 1e-4}
     probe.check("layernorm", **fields)
     if probe.target.runs_gpu_kernels:
         probe.check_instances("layernorm", REFERENCE_INSTANCES, **fields)
@@ -88,7 +87,7 @@ def unusual(probe: Probe, pinned: LayernormInstance) -> None:
         data.Layout((150, 72), (0,)),
     ]:
         gamma, beta = (data.normal(probe.rng, layout.slice_shape) for _ in range(2))
-        fields = {"gamma": gamma, "beta": beta, "axes": layout.axes, "stats": True}
+        fields: dict[str, Any] = {"gamma": gamma, "beta": beta, "axes": layout.axes, "stats": True}
         for kind, rows in data.for_norms(probe.rng, layout.rows, DType.FLOAT32):
             x = layout.arrange(rows, DType.FLOAT32)
             probe.check("layernorm", kind, x=x, instance=pinned, **fields)

@@ -23,7 +23,7 @@ def residual_and_gamma(probe: Probe) -> None:
 
 def groups(probe: Probe, shape: tuple[int, ...], count: int, axis: int, dtype: DType) -> None:
     gamma, beta = (normal(probe.rng, (shape[axis],), dtype) for _ in range(2))
-    fields = {"groups": count, "channel_axis": axis, "gamma": gamma, "beta": beta}
+    fields: dict[str, Any] = {"groups": count, "channel_axis": axis, "gamma": gamma, "beta": beta}
     for kind, rows in data.for_norms(probe.rng, Layout(shape, (1,)).rows, dtype):
         probe.check("groupnorm", kind, x=rows.reshape(shape).astype(dtype.numpy), **fields)
     check_repeatable(probe, "groupnorm", x=normal(probe.rng, shape, dtype), **fields)

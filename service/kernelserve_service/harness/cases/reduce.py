@@ -115,7 +115,13 @@ def scaled_with_prior(probe: Probe) -> None:
 @cases.case
 def scaled_once_when_split(probe: Probe) -> None:
     x, prior = (normal(probe.rng, shape, DType.FLOAT16) for shape in [(2, 70_001), (2, 1)])
-    fields = {"axes": 1, "keepdims": True, "alpha": -0.5, "beta": 2.0, "prior": prior}
+    fields: dict[str, Any] = {
+        "axes": 1,
+        "keepdims": True,
+        "alpha": -0.5,
+        "beta": 2.0,
+        "prior": prior,
+    }
     probe.check("reduce", x=x, op=Op.AMAX, **fields, **INDEXED)
 
 

@@ -1,0 +1,59 @@
+"""Arrays and transfers, on a terminal."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+from rich import progress as bars
+from rich.console import Console
+
+from kernelserve import Transfer
+from kernelserve._dtypes import DType
+from kernelserve._tensors import Array
+
+MAX_PRINTED_ELEMENTS = 1000
+QUIET_SECONDS = 0.3
+"""A transfer that is over sooner shows no bar."""
+
+
+def heading(dtype: object, shape: tuple[int, ...]) -> str:
+    return f"{dtype} {list(shape)}"
+
+
+def print_arrays(arrays: Mapping[str, Array]) -> None:
+    """Each float has the digits that tell it from its neighbours."""
+    for name, array in arrays.items():
+        values = array.astype(np.float32) if array.dtype == DType.BFLOAT16.numpy else array
+        print(f"{name}: {heading(array.dtype, array.shape)}")
+        print(
+            np.array2string(
+                values, 100, separator=", ", floatmode="unique", threshold=MAX_PRINTED_ELEMENTS
+            )
+        )
+    if any(array.size > MAX_PRINTED_ELEMENTS for array in arrays.values()):
+        print("Only the edges are shown; -o FILE writes everything.", file=sys.stderr)
+
+
+@contextmanager
+def transfer_bars() -> Iterator[Callable[[Transfer], None]]:
+    """A progress callback for a client. It draws on stderr, and only if that is a terminal."""
+    console = Console(stderr=True)
+    columns = (bars.BarColumn(), bars.DownloadColumn(binary_units=True), bars.TransferSpeedColumn())
+    progress = bars.Progress("{task.description}", *columns, console=console, transient=True)
+    tasks: dict[str, tuple[bars.TaskID, float]] = {}
+
+    def report(transfer: Transfer) -> None:
+        if transfer.direction not in tasks:
+            tasks[transfer.direction] = progress.add_task(transfer.direction), time.monotonic()
+        task, started = tasks[transfer.direction]
+        progress.update(task, completed=transfer.done, total=transfer.total)
+        if console.is_terminal and time.monotonic() - started > QUIET_SECONDS:
+            progress.start()
+
+    try:
+        yield report
+    finally:
+        if progress.live.is_started:
+            progress.stop()

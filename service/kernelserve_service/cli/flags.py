@@ -1,0 +1,77 @@
+"""A request model's fields as flags, and the flags' text as those fields' values."""
+
+from collections.abc import Mapping
+from inspect import Parameter
+from typing import Any
+
+import typer
+from pydantic.fields import FieldInfo
+
+from kernelserve._enums import Option, ReduceTensorIndices
+from kernelserve._errors import InvalidRequest
+from kernelserve._formats import fields_from_text
+from kernelserve._requests import OperationRequest
+
+_NOT_FLAGS = {"x", "keep", "encoding"}
+_CHAIN_HELP = "As in cos,exp,pow:base=2."
+
+
+def flags_of(model: type[OperationRequest]) -> list[Parameter]:
+    """The operation's own fields come before those that every operation has."""
+    names = [name for name in model.model_fields if name not in _NOT_FLAGS]
+    names.sort(key=lambda name: name in OperationRequest.model_fields)
+    return [_flag(model, name, model.model_fields[name]) for name in names]
+
+
+def fields_of(model: type[OperationRequest], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of the flags that were given, but for the tensors, which are still in files."""
+    fields: dict[str, Any] = {}
+    for name, text in flags.items():
+        if text is None or text is False or name in model.tensor_fields:
+            continue
+        if text is True:
+            fields[name] = ReduceTensorIndices.FLATTENED_INDICES if name == "indices" else True
+        elif name in model.chain_fields and not text.lstrip().startswith(("[", "{")):
+            fields[name] = [_function(step.strip()) for step in text.split(",")]
+        else:
+            fields |= fields_from_text([(name, text)])
+    return fields
+
+
+def _flag(model: type[OperationRequest], name: str, field: FieldInfo) -> Parameter:
+    help, metavar = field.description or "", name.rpartition("_")[2].upper()
+    is_switch = field.annotation in (bool, ReduceTensorIndices)
+    if name in model.tensor_fields:
+        metavar = "FILE"
+    elif name in model.chain_fields:
+        help, metavar = f"{help} {_CHAIN_HELP}", "STEPS"
+    elif name == "axes":
+        help += " As in 1 or 0,-1."
+    elif name == "indices":
+        help = "Also give the position of each result, for min, max and amax."
+    elif isinstance(field.annotation, type) and issubclass(field.annotation, Option):
+        help, metavar = ", ".join(field.annotation.__members__).lower(), "NAME"
+
+    default = None if field.is_required() else field.default
+    shown = ",".join(map(str, default)) if isinstance(default, tuple) else str(default).lower()
+    option = typer.Option(
+        ... if field.is_required() else False if is_switch else None,
+        "--" + name.replace("_", "-"),
+        help=help,
+        metavar=None if is_switch else metavar,
+        show_default=not is_switch and default is not None and (shown or False),
+    )
+    annotation = bool if is_switch else str | None
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=option, annotation=annotation)
+
+
+def _function(step: str) -> str | dict[str, Any]:
+    name, has_constant, constant = step.partition(":")
+    role, _, number = constant.partition("=")
+    if not has_constant and name != "pow":
+        return name
+    try:
+        return {"fn": name, role: float(number)}
+    except ValueError:
+        message = f"cannot read the step {step!r}: write pow:base=2 or pow:exponent=0.5"
+        raise InvalidRequest(message) from None
