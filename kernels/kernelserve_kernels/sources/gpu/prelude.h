@@ -54,11 +54,20 @@ KS_FN f64 maximum(f64 a, f64 b) { return KS_LIBM(fmax)(a, b); }
 
 // Hides where a word came from: the compiler neither computes it later, nor keeps what it had
 // derived from it.
-KS_FN void make_opaque([[maybe_unused]] u32& word) {
+template <class Word> KS_FN void make_opaque([[maybe_unused]] Word& word) {
 #if defined(__CUDA_ARCH__)
   asm volatile("" : "+r"(word));
 #elif defined(__HIP_DEVICE_COMPILE__)
   asm volatile("" : "+v"(word));
+#endif
+}
+
+// A value that every lane has, which AMD's compiler can then keep and branch on as a scalar.
+KS_FN int uniform(int value) {
+#ifdef __HIP_DEVICE_COMPILE__
+  return __builtin_amdgcn_readfirstlane(value);
+#else
+  return value;
 #endif
 }
 

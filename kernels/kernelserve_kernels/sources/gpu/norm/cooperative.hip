@@ -42,40 +42,45 @@ struct Args {
 // A poll is a round trip to memory, so this is some hundreds of microseconds.
 constexpr int PATIENCE = 512;
 
+// Posts the summary of the part in `tile`, and collects all the parts' into `summaries`. Returns
+// the first part that is still missing, or `parts`.
+KS_FN int exchange(Tile& tile, int part, int parts, Notice* notices, Summary* summaries, int polls) {
+  const int watched = threadIdx.x;
+  const Acc count = part_count(tile.problem.length, part, TILE_LENGTH);
+  const Summary summary = Norm::summarize(tile, 1 / count)[0];
+  if (watched == part) notices[part].post(summary);
+  const bool missing = watched < parts && !notices[watched].await(summaries[watched], polls);
+  if (!uniform(__syncthreads_or(missing))) return parts;
+  Array<int, 1> first{missing ? watched : parts};
+  Cluster::reduce(first, [](int a, int b) { return smaller(a, b); });
+  return uniform(first[0]);
+}
+
 TILE_KERNEL kernel(Args args) {
   __shared__ Summary summaries[MAX_PARTS];
   const Problem& problem = args.problem;
+  const int parts = int(args.parts.value);
   if (args.lookahead && threadIdx.x == 0) {
     const i64 later = blockIdx.x + args.lookahead, later_row = args.parts.quotient(later);
-    prefetch_tile(problem, later_row, later - later_row * args.parts.value);
+    prefetch_tile(problem, later_row, later - later_row * parts);
   }
-  const int parts = int(args.parts.value), watched = threadIdx.x;
   const i64 row = args.parts.quotient(blockIdx.x);
   const int own = int(blockIdx.x - row * parts);
-  Notice* notices = args.board + row * parts;
 
+  Tile tile(problem);
   for (int part = own, polls = PATIENCE;; polls = 1) {
-    Tile tile(problem, row, part);
-    const Summary summary =
-        Norm::summarize(tile, 1 / part_count(problem.length, part, TILE_LENGTH))[0];
-    if (watched == part) notices[part].post(summary);
-    const bool missing = watched < parts && !notices[watched].await(summaries[watched], polls);
-
-    if (__syncthreads_or(missing)) {
-      Array<int, 1> first_missing{missing ? watched : parts};
-      Cluster::reduce(first_missing, [](int a, int b) { return smaller(a, b); });
-      part = first_missing[0];
-    } else if (part != own) {
-      part = own;
-    } else {
-      Array<Transform, 1> transform;
-      const bool usable = problem.prepare(
-          merge_parts<Team<WAVE, 1>>(problem, summaries, parts, TILE_LENGTH), transform[0]);
-      if (!usable) break;
-      if (own == 0 && threadIdx.x == 0) problem.write_statistics(row, transform[0]);
-      tile.write(transform);
-      return;
-    }
+    tile.read(row, part);
+    const int missing = exchange(tile, part, parts, args.board + row * parts, summaries, polls);
+    if (missing == parts && part == own) break;
+    part = missing == parts ? own : missing;
   }
-  if (own == 0) rescale_row<Cluster>(problem, row, true);
+
+  Array<Transform, 1> transform;
+  const Summary summary = merge_parts<Team<WAVE, 1>>(problem, summaries, parts, TILE_LENGTH);
+  if (uniform(problem.prepare(summary, transform[0]))) {
+    if (own == 0 && threadIdx.x == 0) problem.write_statistics(row, transform[0]);
+    tile.write(transform);
+  } else if (own == 0) {
+    rescale_row<Cluster>(problem, row, true);
+  }
 }

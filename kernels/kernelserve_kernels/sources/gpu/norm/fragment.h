@@ -17,6 +17,7 @@ struct Window {
   i64 rows, first_row, tile_column;
   int columns_left;
 
+  Window() = default;
   KS_FN Window(const Problem& problem, i64 row_tile, i64 part)
       : rows(problem.rows),
         first_row(row_tile * TILE_ROWS + Cluster::index() * M_RUN),

@@ -22,7 +22,8 @@ TILE_KERNEL kernel(Args args) {
     const i64 later_part = args.row_tiles.quotient(later);
     prefetch_tile(problem, later - later_part * args.row_tiles.value, later_part);
   }
-  Tile tile(problem, block - part * args.row_tiles.value, part);
+  Tile tile(problem);
+  tile.read(block - part * args.row_tiles.value, part);
 
   if constexpr (SECOND_PASS) {
     Array<Transform, M_SLICE> transforms;

@@ -14,14 +14,18 @@ struct Tile {
   Fragment<X, M_SLICE, K_SLICE> x;
   Array<Acc, ROWS> firsts;
 
-  KS_FN Tile(const Problem& problem, i64 row_tile, i64 part)
-      : problem(problem), window(problem, row_tile, part) {
+  explicit KS_FN Tile(const Problem& problem) : problem(problem) {}
+
+  KS_FN void read(i64 row_tile, i64 part) {
+    window = Window(problem, row_tile, part);
+    x = {};
     x.read({problem.x, window}, 0, 0);
     KS_UNROLL for (int i = 0; i < ROWS; ++i) {
       firsts[i] = problem.input(window.readable_row(i), window.tile_column);
     }
     if constexpr (Residual::PRESENT) {
       Fragment<Residual, M_SLICE, K_SLICE> residual;
+      make_opaque(window.columns_left);
       residual.read({problem.residual, window}, 0, 0);
       x.fill(0, 0, [&](int i, int j) { return x(i, j) + residual(i, j); });
     }
@@ -73,7 +77,8 @@ struct Tile {
 
  private:
   template <class Visit> KS_FN void each_strip(Visit visit) {
-    // Each pass unpacks 16-bit elements anew: keeping them unpacked would take twice the registers.
+    // Each pass tests bounds and unpacks 16-bit elements anew: keeping the results takes registers.
+    make_opaque(window.columns_left);
     if constexpr (decltype(x)::Vector::PER_WORD > 1) {
       x.each(0, 0, [](auto& vector, int, int) { vector.materialize(); });
     }

@@ -10,7 +10,8 @@ struct Args {
 TILE_KERNEL kernel(Args args) {
   const Problem& problem = args.problem;
   if (args.lookahead && threadIdx.x == 0) prefetch_tile(problem, blockIdx.x + args.lookahead, 0);
-  Tile tile(problem, blockIdx.x, 0);
+  Tile tile(problem);
+  tile.read(blockIdx.x, 0);
   const auto summaries = Norm::summarize(tile, Acc(problem.inverse_length));
 
   Array<Transform, M_SLICE> transforms;
