@@ -18,7 +18,7 @@ struct Add {
 };
 
 struct Average : Add {
-  template <class T> static KS_FN T finish(T total, i64 count) { return total / T(count); }
+  template <class T> static KS_FN T finish(T total, i64 count) { return total / Lane<T>(count); }
 };
 
 struct Norm1 : Add {
