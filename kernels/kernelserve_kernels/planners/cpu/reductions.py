@@ -136,7 +136,7 @@ def _layout(problem: Reduction, plan: str) -> _Layout:
     rows, width = reduced[-1], kept[-1].length * inner
     is_dense = len(reduced) == 1 and rows.strides == (width,) and kept[-1].strides == (inner,)
     # Merging a line's accumulators costs as much as adding many lines to them.
-    fold = min(_FOLDED_WIDTH // width, rows.length // 64) if is_dense else 1
+    fold = min(_FOLDED_WIDTH // width, rows.length // 128) if is_dense else 1
     if fold >= 16:
         fold -= fold % 16  # whole vectors
     if fold > 1:

@@ -85,8 +85,19 @@ template <int N> KS_INLINE Vec<u16, N> narrow_to_f16(Vec<f32, N> x) {
 
 template <int N> KS_INLINE Vec<u16, N> narrow_to_bf16(Vec<f32, N> x) {
   using Bits = Vec<u32, N>;
-  const Bits bits = Bits(x), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  return cast<u16>(x != x ? Bits{} + 0x7fc0 : rounded);
+  // A true comparison has every bit set, which is a NaN.
+  const Bits bits = Bits(x), rounded = (bits + 0x7fff + (bits >> 16 & 1)) | Bits(x != x);
+#if defined(__AVX2__)
+  if constexpr (N == 8) {
+    constexpr u64 HIGH_HALVES = 0x0f0e0b0a07060302;
+    Vec<u16, 8> narrow;
+    asm("vpshufb %2, %1, %t0\n\tvpermq $8, %t0, %t0"
+        : "=x"(narrow)
+        : "x"(rounded), "x"(Vec<u64, 4>{} + HIGH_HALVES));
+    return narrow;
+  }
+#endif
+  return cast<u16>(rounded >> 16);
 }
 
 template <int N> KS_INLINE Vec<f32, N> narrow_to_odd(Vec<f64, N> x) {

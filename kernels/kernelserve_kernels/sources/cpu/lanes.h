@@ -13,26 +13,24 @@ template <class V, class State> KS_INLINE void update_first(State& state, State 
   each_field(state, changed, [&](auto& old, auto now) KS_LAMBDA { old = is_used ? now : old; });
 }
 
-// Within each SPAN lanes: the even (or odd) groups of UNIT lanes of one vector, then the other's.
-template <int LANES, int SPAN, int UNIT, bool ODD> struct Alternate {
+// Takes every second lane of each row, from two vectors that hold ROWS rows each.
+// Shuffles within 16 bytes are the cheapest, so they come first, when there are the most to do.
+template <class V, int ROWS, bool ODD> struct Alternate {
+  static constexpr int NEAR = 16 / sizeof(Element<V>);
+  static constexpr int SPAN = ROWS < NEAR ? NEAR : lanes<V>, UNIT = ROWS < NEAR ? 1 : NEAR;
+
+  // Within each SPAN lanes: alternate groups of UNIT lanes of one vector, then of the other.
   static constexpr int source(int lane) {
     const int vector = lane % SPAN / (SPAN / 2), place = lane % (SPAN / 2);
-    return vector * LANES + lane / SPAN * SPAN + (place / UNIT * 2 + ODD) * UNIT + place % UNIT;
+    return vector * lanes<V> + lane / SPAN * SPAN + (place / UNIT * 2 + ODD) * UNIT + place % UNIT;
   }
 };
 
 // Each state holds ROWS rows, and the result holds them all, in half as many lanes each.
-// Shuffles within 16 bytes are the cheapest, so they come first, when there are the most to do.
 template <class V, int ROWS, class State> KS_INLINE State interleave(State a, State b) {
-  constexpr int N = lanes<V>, NEAR = 16 / sizeof(Element<V>);
-  constexpr int SPAN = ROWS < NEAR ? NEAR : N, UNIT = ROWS < NEAR ? 1 : NEAR;
   State even = a, odd = a;
-  each_field(even, b, [](auto& x, auto y) KS_LAMBDA {
-    x = shuffle<Alternate<N, SPAN, UNIT, false>>(x, y);
-  });
-  each_field(odd, b, [](auto& x, auto y) KS_LAMBDA {
-    x = shuffle<Alternate<N, SPAN, UNIT, true>>(x, y);
-  });
+  each_field(even, b, [](auto& x, auto y) KS_LAMBDA { x = shuffle<Alternate<V, ROWS, false>>(x, y); });
+  each_field(odd, b, [](auto& x, auto y) KS_LAMBDA { x = shuffle<Alternate<V, ROWS, true>>(x, y); });
   even.merge(odd);
   return even;
 }
@@ -49,4 +47,16 @@ template <class V, int ROWS = lanes<V>, class State> KS_INLINE State merge_rows(
 template <class V, int ROWS = 1, class State> KS_INLINE State merge_lanes(State state) {
   if constexpr (ROWS == lanes<V>) return state;
   else return merge_lanes<V, 2 * ROWS>(interleave<V, ROWS>(state, state));
+}
+
+// Afterwards, lane `i` of `rows[j]` holds what lane `j` of `rows[i]` held.
+template <class V, int ROWS = lanes<V>> KS_INLINE void transpose(V* rows) {
+  if constexpr (ROWS > 1) {
+    transpose<V, ROWS / 2>(rows), transpose<V, ROWS / 2>(rows + ROWS / 2);
+#pragma GCC unroll 8
+    for (V* a = rows; a < rows + ROWS / 2; ++a) {
+      const V even = shuffle<Alternate<V, ROWS / 2, false>>(*a, a[ROWS / 2]);
+      a[ROWS / 2] = shuffle<Alternate<V, ROWS / 2, true>>(*a, a[ROWS / 2]), *a = even;
+    }
+  }
 }

@@ -13,6 +13,9 @@ template <class T> KS_INLINE void prefetch(const T* address, i64 bytes_ahead = 0
   __builtin_prefetch(reinterpret_cast<const void*>(u64(address) + bytes_ahead));
 }
 
+// In the place of a count of lanes: all of them, as is known at compile time.
+struct Whole {};
+
 template <class T, int N> KS_OUTLINE Stored<T, N> gather(const T* from, i64 stride, int count) {
   Stored<T, N> stored{};
   for (int lane = 0; lane < count; ++lane)
@@ -20,20 +23,33 @@ template <class T, int N> KS_OUTLINE Stored<T, N> gather(const T* from, i64 stri
   return stored;
 }
 
-// Lanes from `count` on hold anything. Reading past a run is safe within its last page.
-template <class V, int STEP = 1, class T>
-KS_INLINE V load(const T* from, int count = lanes<V>, i64 stride = 1) {
-  constexpr int N = lanes<V>;
-  Stored<T, N> stored;
-  if constexpr (STEP == 0) {
-    stored = splat<Stored<T, N>>(bit_cast<Element<Stored<T, N>>>(*from));
-  } else {
-    const bool is_whole = __builtin_constant_p(count) && count == N;
-    const bool is_safe = is_whole || u64(from) % PAGE_BYTES <= PAGE_BYTES - sizeof stored;
-    if (STEP == 1 && __builtin_expect(is_safe, true)) __builtin_memcpy(&stored, from, sizeof stored);
-    else stored = gather<T, N>(from, step_of<STEP>(stride), count);
+template <class V, int STEP = 1, class T> KS_INLINE V load(const T* from, Whole = {}, i64 stride = 1) {
+  using Raw = Stored<T, lanes<V>>;
+  Raw stored;
+#if defined(__AVX2__)
+  if constexpr (is_same<T, bf16> && is_same<V, Vec<f32, 8>> && STEP == 1) {
+    // One shuffle, where widening and shifting would be two or three operations.
+    constexpr Vec<u32, 8> SPREAD = {0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
+                                    0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff};
+    V wide;
+    asm("vbroadcasti128 %1, %0\n\tvpshufb %2, %0, %0"
+        : "=&x"(wide)
+        : "m"(*reinterpret_cast<const T(*)[8]>(from)), "x"(SPREAD));
+    return wide;
   }
-  return convert_lanes<Element<V>, T, N>(stored);
+#endif
+  if constexpr (STEP == 0) stored = splat<Raw>(bit_cast<Element<Raw>>(*from));
+  else if constexpr (STEP == 1) __builtin_memcpy(&stored, from, sizeof stored);
+  else stored = gather<T, lanes<V>>(from, stride, lanes<V>);
+  return convert_lanes<Element<V>, T, lanes<V>>(stored);
+}
+
+// Lanes from `count` on hold anything. Reading past a run is safe within its last page.
+template <class V, int STEP = 1, class T> KS_INLINE V load(const T* from, int count, i64 stride = 1) {
+  constexpr int N = lanes<V>;
+  const bool fits_page = u64(from) % PAGE_BYTES <= PAGE_BYTES - N * sizeof(T);
+  if (STEP == 0 || (STEP == 1 && __builtin_expect(fits_page, true))) return load<V, STEP>(from);
+  return convert_lanes<Element<V>, T, N>(gather<T, N>(from, step_of<STEP>(stride), count));
 }
 
 template <class T, class V> KS_INLINE Stored<T, lanes<V>> stored_as(V x) {
@@ -48,12 +64,13 @@ template <class T, class V> KS_INLINE void store(T* to, V x) {
 // Writes `count` lanes and nothing else.
 template <int STEP = 1, class T, class V>
 KS_INLINE void store_first(T* to, V x, int count, i64 stride = 1) {
+  if (STEP == 1 && count == lanes<V>) return store(to, x);
   T elements[lanes<V>];
   store(elements, x);
   if constexpr (STEP == 1) {
     int done = 0;
-#pragma GCC unroll 5
-    for (int piece = lanes<V>; piece > 0; piece /= 2) {
+#pragma GCC unroll 4
+    for (int piece = lanes<V> / 2; piece > 0; piece /= 2) {
       if (!(count & piece)) continue;
       __builtin_memcpy(to + done, elements + done, piece * sizeof(T));
       done += piece;
@@ -87,19 +104,16 @@ KS_INLINE void finish_streaming() {
 // Writes `count` elements, taking `vector_at(first, lanes_used)` in ascending order.
 template <class V, int STEP, bool STREAMING, class T, class Source>
 KS_INLINE void write_run(T* to, i64 stride, i64 count, Source vector_at) {
-  constexpr int N = lanes<V>, LINE = LINE_BYTES / sizeof(T);
+  constexpr int N = lanes<V>;
   // Only whole lines are streamed: one that is written both ways costs several trips to memory.
   constexpr bool STREAMS = STREAMING && STEP == 1;
-  constexpr int UNIT = STREAMS ? larger(N, LINE) : N;
-  const i64 body = STREAMS ? smaller<i64>(-u64(to) % (UNIT * sizeof(T)) / sizeof(T), count) : 0;
+  constexpr u64 UNIT = STREAMS ? larger<int>(N, LINE_BYTES / sizeof(T)) : N;
+  const i64 body = STREAMS ? smaller<i64>(-u64(to) / sizeof(T) % UNIT, count) : 0;
   for (i64 at = 0; at < count;) {
     if (STEP == 1 && at == body) {
-      for (; at + UNIT <= count; at += UNIT) {
-#pragma GCC unroll 2
-        for (int part = 0; part < UNIT; part += N) {
-          if constexpr (STREAMS) stream(to + at + part, vector_at(at + part, N));
-          else store(to + at + part, vector_at(at + part, N));
-        }
+      for (const i64 end = at + (count - at) / UNIT * UNIT; at < end; at += N) {
+        if constexpr (STREAMS) stream(to + at, vector_at(at, Whole{}));
+        else store(to + at, vector_at(at, Whole{}));
       }
       if (at == count) break;
     }

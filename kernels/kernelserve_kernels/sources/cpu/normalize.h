@@ -47,7 +47,7 @@ template <class T, int STEP> struct Run {
   const T* first;
   i64 stride;
 
-  KS_INLINE V operator()(i64 at, int used) const {
+  template <class Count> KS_INLINE V operator()(i64 at, Count used) const {
     return load<V, STEP>(first + at * step_of<STEP>(stride), used, stride);
   }
 };
@@ -59,7 +59,7 @@ KS_INLINE void stage(const Args& args, Place place, const Place& strides, i64 co
   const Run<X, X_STEP> x{args.x + place.of[AT_X], strides.of[AT_X]};
   const Run<X, RESIDUAL_STEP> residual{args.residual + (HAS_RESIDUAL ? place.of[AT_RESIDUAL] : 0),
                                        strides.of[AT_RESIDUAL]};
-  const auto stage_vector = [&](i64 at, int used) KS_LAMBDA {
+  const auto stage_vector = [&](i64 at, auto used) KS_LAMBDA {
     V value = x(at, used);
     if constexpr (HAS_RESIDUAL)
       value = convert_lanes<Acc, X, LANES>(stored_as<X>(value + residual(at, used)));
@@ -71,8 +71,8 @@ KS_INLINE void stage(const Args& args, Place place, const Place& strides, i64 co
     return write_run<V, Y_STEP, STREAMING>(sum, strides.of[AT_Y], count, stage_vector);
   }
   i64 at = 0;
-  for (; at + LANES <= count; at += LANES) stage_vector(at, LANES);
-  if (at < count) stage_vector(at, count - at);
+  for (; at + LANES <= count; at += LANES) stage_vector(at, Whole{});
+  if (at < count) stage_vector(at, int(count - at));
 }
 
 // Writes a run of `y`, from the vectors that `normalized(at)` gives. Meanwhile it fetches the
@@ -86,7 +86,7 @@ KS_INLINE void emit(const Args& args, Place place, const Place& strides, i64 cou
                                   strides.of[AT_BETA]};
   const X* x = args.x + place.of[AT_X];
   const X* residual = args.residual + (HAS_RESIDUAL ? place.of[AT_RESIDUAL] : 0);
-  const auto result = [&](i64 at, int used) KS_LAMBDA {
+  const auto result = [&](i64 at, auto used) KS_LAMBDA {
     if constexpr (X_STEP == 1) prefetch(x, (at + ahead) * i64(sizeof(X)));
     if constexpr (HAS_RESIDUAL && RESIDUAL_STEP == 1)
       prefetch(residual, (at + ahead) * i64(sizeof(X)));
@@ -99,6 +99,20 @@ KS_INLINE void emit(const Args& args, Place place, const Place& strides, i64 cou
   };
   write_run<V, Y_STEP, STREAMING>(args.y + place.of[AT_Y], strides.of[AT_Y], count, result);
 }
+
+// What the kernels' blocks have in common: `count` staged values of each slice.
+template <class Block> struct Staged {
+  V* staged;
+  i64 count;
+
+  KS_INLINE V share() const { return splat<V>(1 / Acc(count)); }
+
+  KS_INLINE Block start(i64 most) const {
+    Block block = static_cast<const Block&>(*this);
+    block.count = smaller(count, most);
+    return block;
+  }
+};
 
 // Passes over `count` staged vectors that lie `spacing` apart, and `tail` lanes of one more.
 template <class Term, int CHAINS>

@@ -7,11 +7,7 @@ constexpr int SPACING = VECTORS + 1;  // the spare vector also spreads a column 
 constexpr i64 BLOCK = 128, PART = 256 * BLOCK;
 constexpr int PREFETCH_ROWS = 8;
 
-struct Columns {
-  V* staged;
-  i64 count;
-  Acc share;
-
+struct Columns : Staged<Columns> {
   KS_INLINE V first() const { return *staged; }
 
   template <class Term> KS_INLINE Pass<V, Term> pass(V shift) const {
@@ -45,7 +41,7 @@ struct Tile {
   __attribute__((noinline)) void measure_block(i64 begin, i64 end) {
     stage_block(begin, end, true);
     for (i64 at = 0; at * LANES < width; ++at)
-      summaries[at] = Norm::measure<V>(Columns{staged + at, end - begin, 1 / Acc(end - begin)});
+      summaries[at] = Norm::measure<V>(Columns{{staged + at, end - begin}});
   }
 
   // Blocks are merged into parts and parts into totals, so that neither sequence is long.

@@ -5,10 +5,8 @@
 constexpr int LONGEST = 256;  // as in the planner
 constexpr int PREFETCH_BYTES = 2048;
 
-struct Rows {
-  V* staged;
-  i64 length, spacing;
-  Acc share;
+struct Rows : Staged<Rows> {
+  i64 spacing;
 
   KS_INLINE V first() const {
     V firsts;
@@ -19,8 +17,8 @@ struct Rows {
   template <class Term> KS_INLINE Pass<V, Term> pass(V shifts) const {
     Pass<V, Term> rows[LANES];
     for (int row = 0; row < LANES; ++row)
-      rows[row] = pass_over<Term, 1>(staged + row * spacing, 1, u64(length) / LANES,
-                                     u64(length) % LANES, splat<V>(shifts[row]));
+      rows[row] = pass_over<Term, 1>(staged + row * spacing, 1, u64(count) / LANES,
+                                     u64(count) % LANES, splat<V>(shifts[row]));
     return merge_rows<V>(rows);
   }
 };
@@ -36,7 +34,7 @@ extern "C" void kernel(const Args* arguments, i64 task) {
   V staged[LONGEST + 2];
   for (i64 at = 0; at <= LANES * spacing; ++at) staged[at] = V{};  // for lanes that have no row
   const auto values = [&](int row) { return reinterpret_cast<Acc*>(staged + row * spacing); };
-  const Rows rows{staged, length, spacing, 1 / Acc(length)};
+  const Rows rows{{staged, length}, spacing};
 
   args.kept().each_run({}, begin, end, [&](Place run, i64 slice, i64 count) KS_LAMBDA {
     for (i64 done = 0; done < count; done += LANES) {

@@ -10,15 +10,11 @@ enum Phase { WHOLE_SLICES, MEASURE_PARTS, EMIT_PARTS };
 constexpr i64 BLOCK = 512 * LANES;  // so that each lane of four chains takes 128 terms
 constexpr i64 PART = 32768;         // as in the planner
 
-struct Block {
-  V* staged;
-  i64 count;
-  Acc share;
-
+struct Block : Staged<Block> {
   KS_INLINE V first() const { return splat<V>(staged[0][0]); }
 
   template <class Term> KS_INLINE Pass<V, Term> pass(V shift) const {
-    return merge_lanes<V>(pass_over<Term, 4>(staged, 1, count / LANES, count % LANES, shift));
+    return merge_lanes<V>(pass_over<Term, 4>(staged, 1, u64(count) / LANES, u64(count) % LANES, shift));
   }
 };
 
@@ -38,7 +34,7 @@ struct Slice {
 
   __attribute__((noinline)) Summary<V> measure_block(i64 begin, i64 end) const {
     stage_block(begin, end, true);
-    return Norm::measure<V>(Block{staged, end - begin, 1 / Acc(end - begin)});
+    return Norm::measure<V>(Block{{staged, end - begin}});
   }
 
   __attribute__((noinline)) void emit_block(i64 begin, i64 end, const Transform<V>& by) const {

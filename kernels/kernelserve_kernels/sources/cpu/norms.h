@@ -78,14 +78,22 @@ struct Maximum : Differences {
 struct LayerNorm {
   static constexpr bool HAS_VARIANCE = true, IS_CENTRED = true;
 
-  // The first pass finds a shift near the mean. What it missed is small enough for the second
-  // pass to subtract without cancellation, however large the mean is.
+  // Squares are taken about a shift near the mean, so that subtracting what it missed cancels
+  // nothing, however large the mean is. The mean of the first few values nearly always serves.
+  // Where it proves too far off, the pass has found a better one, and is made again.
   template <class V, class Block> static KS_INLINE Summary<V> measure(const Block& block) {
+    constexpr int SAMPLE = 32, RETRIES = 2;
+    const Block sample = block.start(SAMPLE);
     const V first = block.first();
-    const V shift = first + block.template pass<Differences>(first).first * block.share;
-    const auto sums = block.template pass<DifferencesAndSquares>(shift);
-    const V offset = sums.first * block.share;
-    return {shift, offset, multiply_add(-offset, offset, sums.second * block.share)};
+    V shift = multiply_add(sample.template pass<Differences>(first).first, sample.share(), first);
+    for (int retries = RETRIES;; --retries) {
+      const auto sums = block.template pass<DifferencesAndSquares>(shift);
+      const V offset = sums.first * block.share();
+      const V variance = multiply_add(-offset, offset, sums.second * block.share());
+      const auto is_far = offset * offset * 4 > variance;
+      if (retries == 0 || all_lanes(~is_far)) return {shift, offset, variance};
+      shift = is_far ? shift + offset : shift;
+    }
   }
 
   // `weight` is b's share of the elements.
@@ -109,7 +117,7 @@ struct LayerNorm {
   template <class V> static KS_INLINE V as_measured(V x, V) { return x; }
 
   template <class V> static KS_INLINE V apply(V x, V shift, V offset, V scale) {
-    return (x - shift - offset) * scale;
+    return multiply_add(x - shift, scale, -offset * scale);
   }
 };
 
@@ -117,7 +125,7 @@ struct RmsNorm : LayerNorm {
   static constexpr bool IS_CENTRED = false;
 
   template <class V, class Block> static KS_INLINE Summary<V> measure(const Block& block) {
-    return {V{}, V{}, block.template pass<RawSquares>(V{}).first * block.share};
+    return {V{}, V{}, block.template pass<RawSquares>(V{}).first * block.share()};
   }
 
   template <class V> static KS_INLINE V apply(V x, V, V, V scale) { return x * scale; }

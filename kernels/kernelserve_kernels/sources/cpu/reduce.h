@@ -63,7 +63,8 @@ template <class State> KS_INLINE State placed(State state, i64 start, i64 spacin
   return state;
 }
 
-KS_INLINE V read(const Args& args, const X* from, i64 stride, int count = LANES) {
+template <class Count = Whole>
+KS_INLINE V read(const Args& args, const X* from, i64 stride, Count count = {}) {
   if constexpr (Pre::length == 0) return load<V, STEP>(from, count, stride);
   else return cast<Acc>(each_lane(load<Vec<PreValue, LANES>, STEP>(from, count, stride), args.pre));
 }

@@ -3,32 +3,71 @@
 #include "cpu/reduce.h"
 
 constexpr int PREFETCH_BYTES = 2048;
+constexpr int LONGEST_TRANSPOSED = (INDEXED ? 6 : 2) * LANES;
 
-KS_INLINE Running reduce_row(const Args& args, const X* from, i64 stride, i64 length) {
-  Running state = Running::identity();
-  Positions positions = lane_numbers<V>();
-  for (; length >= LANES; length -= LANES, from += LANES * stride, positions += LANES) {
-    prefetch(from, PREFETCH_BYTES);
-    state.add(read(args, from, stride), positions);
+struct Rows {
+  const Args& args;
+  i64 length, stride;
+  i64 starts[LANES];  // from the first row. Lanes that have no row of their own repeat the last.
+
+  KS_INLINE void arrange(int count, i64 spacing) {
+    for (int row = 0; row < LANES; ++row) starts[row] = smaller(row, count - 1) * spacing;
   }
-  if (length > 0) add_first(state, read(args, from, stride, length), positions, length);
-  return state;
-}
+
+  // Reduces along each row, and then across its lanes.
+  KS_INLINE Running reduce_along(const X* first) const {
+    Running rows[LANES];
+    for (int row = 0; row < LANES; ++row) {
+      const X* from = first + starts[row];
+      Running state = Running::identity();
+      Positions positions = lane_numbers<V>();
+      int left = length;
+      for (; left >= LANES; left -= LANES, from += LANES * stride, positions += LANES) {
+        prefetch(from, PREFETCH_BYTES);
+        state.add(read(args, from, stride), positions);
+      }
+      if (left > 0) add_first(state, read(args, from, stride, left), positions, left);
+      rows[row] = state;
+    }
+    return merge_rows<V>(rows);
+  }
+
+  // Gives each row a lane from the start, which is cheaper for the shortest.
+  KS_INLINE Running reduce_transposed(const X* first) const {
+    Running state = Running::identity();
+    for (int at = 0; at < length; at += LANES, first += LANES * stride) {
+      const int used = smaller<int>(length - at, LANES);
+      V square[LANES];
+#pragma GCC unroll 16
+      for (int row = 0; row < LANES; ++row) {
+        if (row % 2 == 0) prefetch(first + starts[row], PREFETCH_BYTES);
+        square[row] = read(args, first + starts[row], stride, used);
+      }
+      transpose(square);
+      Positions position = splat<Positions>(at);
+#pragma GCC unroll 16
+      for (int column = 0; column < LANES; ++column, position += 1) {
+        if (column == used) break;
+        state.add(square[column], position);
+      }
+    }
+    return state;
+  }
+};
 
 extern "C" void kernel(const Args* arguments, i64 task) {
   const Args& args = *arguments;
-  const i64 length = args.output.count, stride = step_of<STEP>(args.reduced().last().strides.of[0]);
-  const i64 spacing = args.kept().last().strides.of[0];
-  const i64 begin = task * args.slices_per_task;
+  const i64 spacing = args.kept().last().strides.of[0], begin = task * args.slices_per_task;
   const i64 end = smaller(begin + args.slices_per_task, args.slices);
-  Running rows[LANES] = {};
+  Rows rows{args, args.output.count, step_of<STEP>(args.reduced().last().strides.of[0]), {}};
   args.kept().each_run({}, begin, end, [&](auto run, i64 slice, i64 count) KS_LAMBDA {
     const X* from = args.x + run.of[0];
-    for (i64 done = 0; done < count; done += LANES) {
+    for (i64 done = 0; done < count; done += LANES, from += LANES * spacing) {
       const int used = smaller<i64>(count - done, LANES);
-      for (int row = 0; row < used; ++row, from += spacing)
-        rows[row] = reduce_row(args, from, stride, length);
-      write_lanes(args.output, slice + done, merge_rows<V>(rows), used);
+      if (done == 0 || used < LANES) rows.arrange(used, spacing);
+      const bool is_tiny = rows.length <= LONGEST_TRANSPOSED;
+      const Running state = is_tiny ? rows.reduce_transposed(from) : rows.reduce_along(from);
+      write_lanes(args.output, slice + done, state, used);
     }
   });
 }
