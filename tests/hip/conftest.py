@@ -23,9 +23,15 @@ def rocm():
 
 
 @pytest.fixture(scope="session")
-def stand_in_for(tmp_path_factory):
+def stand_in_for(tmp_path_factory, cache_dir):
     """Gives the variables that put a stand-in GPU of an architecture in a process."""
-    return cache(lambda arch: stand_in.environment(tmp_path_factory.mktemp("stand-in"), arch))
+
+    @cache
+    def variables(architecture):
+        found = stand_in.environment(tmp_path_factory.mktemp("stand-in"), architecture)
+        return found | {"KERNELSERVE_TEST_CACHE": cache_dir}
+
+    return variables
 
 
 @pytest.fixture(scope="session")

@@ -2,18 +2,18 @@
 
 Work waits in its stream until someone synchronizes, copies need pinned memory and valid ranges,
 and each thread must choose its device. A module must be a real binary for the right architecture;
-what runs is the source that the kernel cache keeps beside it.
+what runs is the same source, built for the simulator.
 
 `STAND_IN_FAULT` may name a file. While it holds `no_memory`, `failed_launch`, `poisoned` or `hang`,
 that is what happens.
 """
 
 import ctypes
-import gc
 import itertools
 import os
 import struct
 import threading
+import traceback
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +23,6 @@ from kernelserve_kernels.compilers import code_object
 from kernelserve_kernels.devices import open_device
 from kernelserve_kernels.devices.base import Call
 from kernelserve_kernels.plan import Kernel
-from kernelserve_kernels.store import Store
 
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE, INVALID_CONTEXT = 1, 2, 101, 201
 NO_BINARY, INVALID_HANDLE, NOT_FOUND, NOT_READY = 209, 400, 500, 600
@@ -61,11 +60,12 @@ class PretendGpu:
     def __init__(self, architecture, wave_size):
         self.architecture, self.wave_size = architecture, wave_size
         self.memory_bytes = int(os.environ.get("STAND_IN_MEMORY", 8 << 30))
-        self._sim = open_device(f"sim:{wave_size}", os.environ.get("KERNELSERVE_TEST_CACHE"))
+        cache_dir = os.environ.get("KERNELSERVE_TEST_CACHE")
+        self._sim = open_device(f"sim:{wave_size}", cache_dir)
+        self._programs = KernelCache(cache_dir, self._sim.compiler, self._sim.load)
         self._thread = threading.local()
         self._device, self._pinned = {}, {}  # address -> (size, memory)
         self._objects, self._handles = {}, itertools.count(0x1000, 0x10)
-        self._sources, self._indexed = {}, set()
         self._is_poisoned = False
         self._clock_ms = 0.0
 
@@ -136,9 +136,7 @@ class PretendGpu:
 
     def load(self, image):
         binary = _elf_at(image)
-        store, key = self._find_in_caches(binary)
-        cache = KernelCache(store.path.parent, self._sim.compiler, self._sim.load)
-        program, _ = cache.program(Kernel.of(str(store.path.absolute() / f"{key}.cpp")))
+        program, _ = self._programs.program(_kernel_being_loaded())
         if self.architecture.startswith("sm_"):
             return self._add(Module(program, 1024))
         facts = code_object.read(binary)
@@ -204,16 +202,13 @@ class PretendGpu:
             raise Failure(INVALID_HANDLE)
         return self._objects[handle]
 
-    def _find_in_caches(self, binary):
-        """Searches whichever disk caches this process has open, so that none has to be named."""
-        if hash(binary) not in self._sources:
-            for store in [each for each in gc.get_objects() if type(each) is Store]:
-                for path in set(store.path.glob("*.bin")) - self._indexed:
-                    self._sources[hash(store.read(path.stem))] = (store, path.stem)
-                    self._indexed.add(path)
-        if hash(binary) not in self._sources:
-            raise Failure(NO_BINARY, "the stand-in can only run kernels that are cached on disk")
-        return self._sources[hash(binary)]
+
+def _kernel_being_loaded():
+    """A binary does not hold its source, but the cache, further up this stack, knows it."""
+    for frame, _ in traceback.walk_stack(None):
+        if isinstance(kernel := frame.f_locals.get("kernel"), Kernel):
+            return kernel
+    raise Failure(NO_BINARY, "the stand-in runs only what a KernelCache loads")
 
 
 def _elf_at(address):

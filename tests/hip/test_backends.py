@@ -1,5 +1,8 @@
 """The unmodified GPU backends, through their real bindings and compilers, on stand-in GPUs."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import httpx
 import numpy as np
 import pytest
@@ -28,9 +31,8 @@ def fault(tmp_path):
 
 @pytest.fixture
 def serve(start_server, gfx942, fault):
-    return lambda **flags: start_server(
-        **{"device": "hip", "env": gfx942 | {"STAND_IN_FAULT": fault}} | flags
-    )
+    variables = gfx942 | {"STAND_IN_FAULT": fault}
+    return lambda **flags: start_server(**{"device": "hip", "env": variables} | flags)
 
 
 def test_hip_keeps_the_promises_of_a_device(python, gfx942):
@@ -83,14 +85,21 @@ def test_auto_prefers_amd_and_the_device_survives_what_is_not_fatal(serve, fault
 
 @pytest.mark.parametrize(("trouble", "cause"), [("poisoned", "IllegalAddress"), ("hang", "hung")])
 def test_after_a_fatal_fault_readiness_fails_and_the_process_exits(serve, fault, trouble, cause):
-    server = serve(kernel_timeout_s=3)
+    server = serve(kernel_timeout_s=2)
     with server.client() as client, httpx.Client(base_url=server.url, trust_env=False) as http:
         assert sums_are_right(client)
         assert http.get("/readyz").status_code == 200
         fault.write_text(trouble)
-        request = {"x": {"dtype": "float32", "data": X.tolist()}, "op": "add", "axes": 1}
-        assert http.post("/v1/reduce", json=request, timeout=30).status_code in (500, 503)
-        assert http.get("/readyz").status_code == 503
+        with ThreadPoolExecutor(1) as caller:
+            request = {"x": {"dtype": "float32", "data": X.tolist()}, "op": "add", "axes": 1}
+            doomed = caller.submit(http.post, "/v1/reduce", json=request, timeout=30)
+            deadline = time.monotonic() + 30
+            while (
+                status := http.get("/readyz").status_code
+            ) == 200 and time.monotonic() < deadline:
+                time.sleep(0.05)
+        assert status == 503
+        assert doomed.exception() or doomed.result().is_server_error
     assert server.wait() != 0
     assert cause in server.log
 

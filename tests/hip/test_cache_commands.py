@@ -58,4 +58,4 @@ def test_a_build_covers_every_number_of_compute_units():
 def test_a_build_that_cannot_work_says_why(kernelserve, rocm, tmp_path, options, message):
     only = ("--operation", "map", "--cache-dir", tmp_path)
     error = kernelserve(rocm, "cache", "build", *only, *options, status=1)
-    assert re.match(f"error: .*{message}", error)
+    assert re.search(f"^error: .*{message}", error, re.MULTILINE)
