@@ -168,7 +168,7 @@ def shape(value: object) -> tuple[int, ...]:
 
 def one_or_many(read: Callable[[object], Any]) -> BeforeValidator:
     """Let a lone value stand for a list of one."""
-    many = list | tuple | range | np.ndarray
+    many = (list, tuple, range, np.ndarray)
     return BeforeValidator(lambda value: read(value if isinstance(value, many) else (value,)))
 
 

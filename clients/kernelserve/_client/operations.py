@@ -123,7 +123,7 @@ class Operations(ABC, Generic[R]):
         axes: AxesLike = None,
         **options: Unpack[ReduceOptions],
     ) -> R:
-        """`alpha * post(op(pre(x))) + beta * prior` over `axes` (all). Gives y, then any indices."""
+        """`alpha * post(op(pre(x))) + beta * prior` over `axes` (all). Gives y, and indices."""
         return self._submit(ReduceRequest, x=x, op=op, axes=axes, **options)
 
     def map(self, x: TensorLike, steps: Chain, **options: Unpack[Options]) -> R:

@@ -1,7 +1,7 @@
 """Tensors that stay on the device."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
@@ -58,9 +58,9 @@ def _gone_is_freed() -> Iterator[None]:
             raise
 
 
-def _unless_failing(kind: object) -> suppress:
+def _unless_failing(kind: object) -> AbstractContextManager[None]:
     """A failure to free must not hide the error that is ending a `with` block."""
-    return suppress() if kind is None else suppress(KernelServeError)
+    return nullcontext() if kind is None else suppress(KernelServeError)
 
 
 class RemoteTensor(_Remote[Sender]):

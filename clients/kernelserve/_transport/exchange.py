@@ -41,7 +41,7 @@ class _Response:
                 raise httpx.RemoteProtocolError("the reply's headers do not end")
 
     def release_parser(self) -> None:
-        """The parser and this object refer to each other, which would leave both to the collector."""
+        """Break the cycle between the parser and this object, to spare the collector."""
         del self._parser
 
     def on_message_begin(self) -> None:
