@@ -7,12 +7,22 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
 from contextlib import suppress
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+Reader: TypeAlias = Callable[[memoryview], T]
+
 _PROCESSES = 2
+
+
+def read_array(read: Reader[T], body: NDArray[np.uint8]) -> T:
+    """An array can be sent to another process, and a memoryview cannot."""
+    return read(body.data)
 
 
 class ParserProcesses(Executor):

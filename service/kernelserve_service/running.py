@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import TypeVar
 
 from kernelserve._replies import Run
+from kernelserve._requests import OperationRequest
 from kernelserve._tensors import Array, Resident
 from kernelserve_kernels.jobs import DeviceTensor, Job
 from kernelserve_service.http.exchange import Exchange, Phase
@@ -30,6 +31,7 @@ async def run_job(
     exchange: Exchange,
     job: Job,
     *,
+    passes: int = 1,
     in_text: Collection[str] = (),
     kept: Collection[str] | None = None,
 ) -> Finished:
@@ -39,6 +41,7 @@ async def run_job(
     """
     node = exchange.node
     kept = job.kept if kept is None else kept
+    work_bytes = job.work_bytes * passes
     kept_sizes = [job.outputs[name].nbytes for name in kept]
     returned_bytes = sum(output.nbytes for name, output in job.outputs.items() if name not in kept)
     numbers = sum(job.outputs[name].size for name in in_text if name not in kept)
@@ -57,8 +60,9 @@ async def run_job(
     with node.store.reserve(kept_sizes):
         # The body and the kept outputs are counted already.
         working_bytes = job.peak_bytes - exchange.body_bytes - sum(kept_sizes)
+        check_work(exchange, work_bytes)
         await admit_job(exchange, job, max(working_bytes, returned_bytes) + text_bytes)
-        produced, runs = await on_device(exchange, execute, job.work_bytes, "transfer")
+        produced, runs = await on_device(exchange, execute, work_bytes, "transfer")
         outputs = {name: _keep(exchange, output) for name, output in produced.items()}
 
     kernel_seconds = sum(run.kernel_ms for run in runs.values()) / 1e3
@@ -69,13 +73,17 @@ async def run_job(
     return Finished(outputs, runs)
 
 
+def passes_of(*requests: OperationRequest) -> int:
+    """How many times the bytes count as work. A device function can cost as much as a pass."""
+    return 1 + max(sum(len(getattr(r, field)) for field in r.chain_fields) for r in requests)
+
+
 def check_work(exchange: Exchange, work_bytes: int) -> None:
-    exchange.settings.check("max_work_bytes", work_bytes, "the kernels would move {} bytes")
+    exchange.settings.check("max_work_bytes", work_bytes, "the kernels would work through {} bytes")
 
 
 async def admit_job(exchange: Exchange, job: Job, nbytes: int) -> None:
-    """Check the job's work, claim its memory, and have its kernels ready."""
-    check_work(exchange, job.work_bytes)
+    """Claim the job's memory, and have its kernels ready."""
     exchange.reserve(nbytes)
     if job.is_cold:
         await compile_off_device(exchange, lambda: exchange.node.engine.compile(job))

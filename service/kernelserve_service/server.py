@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import ssl
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -31,6 +32,7 @@ except ImportError:  # it has no build for Windows
 
 FAULT_EXIT_CODE = 70
 
+_GIL_TURN_S = 0.0005  # the loop waits this long for a busy helper thread, several times a request
 _WATCH_INTERVAL_S = 0.1
 _FAULT_GRACE_S = 1.5
 
@@ -60,9 +62,9 @@ class Server:
 
     def run(self) -> None:
         """Serve until SIGTERM, SIGINT or `stop`, then finish the requests in progress."""
-        fields = {"url": self.url, "device": self.device, "replica": self._node.replica}
-        _log.info("serving", extra={"fields": fields})
+        logs.event(logging.INFO, "serving", url=self.url, replica=self._node.replica)
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        sys.setswitchinterval(_GIL_TURN_S)
         gc.freeze()  # so that a full collection does not stop the loop to walk every module
         with self._runner:
             self._runner.run(self._serve())
@@ -175,6 +177,9 @@ def bind(settings: Settings, *, has_token: bool) -> socket.socket:
             )
         bound = socket.socket(family, kind, protocol)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # a caller that never reads must not keep its place
+            milliseconds = int(min(settings.body_timeout_s * 1e3, 2**31 - 1))
+            bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         bound.bind(address)
         return bound
 

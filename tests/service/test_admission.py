@@ -192,7 +192,7 @@ def test_sigterm_finishes_what_is_in_flight(start_server, compiler, tmp_path):
 
 def test_sigterm_does_not_wait_beyond_the_drain_timeout(start_server):
     server = start_server(drain_timeout_s=0.2)
-    with Wire(server, whole("/v1/reduce", LONG_JOB | {"x": broadcast(1 << 34, dtype="float64")})):
+    with Wire(server, whole("/v1/reduce", LONG_JOB | {"x": broadcast(1 << 33, dtype="float64")})):
         eventually(lambda: metric(server, "device_busy") == 1)
         server.process.terminate()
         assert server.wait(10) == 0

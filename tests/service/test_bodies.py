@@ -11,10 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-import uvloop
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from kernelserve_service.http import protocol
 from tests.service.support import (
     JSON,
     MIB,
@@ -271,13 +268,3 @@ def test_a_reply_that_is_read_late_keeps_its_bytes(server):
                 from_npy(post(server.url + ECHO, content=npy(others)).content), others
             )
         assert np.array_equal(from_npy(slow.reply().content), first)
-
-
-def test_direct_receive_fits_the_installed_uvicorn():
-    assert uvloop.run(protocol.choose_protocol()) is protocol.Connection
-
-
-def test_the_stock_protocol_is_used_if_it_does_not_fit(monkeypatch, caplog):
-    monkeypatch.delattr(protocol.Connection, "_switch_to")
-    assert uvloop.run(protocol.choose_protocol()) is HttpToolsProtocol
-    assert "slower" in caplog.text

@@ -171,6 +171,11 @@ def test_a_tiny_request_for_endless_work(capped):
     assert_limit(reply, "--max-work-bytes")
 
 
+def test_device_functions_count_as_work(capped):
+    fields = {"x": broadcast(2 * GIB), "op": "sum", "pre": ["sin"] * 64}
+    assert_limit(post(f"{capped.url}/v1/reduce", json=fields), "--max-work-bytes")
+
+
 def test_an_intermediate_that_could_never_fit(capped):
     steps = [
         {"name": "big", "operation": "map", "x": broadcast(8 << 30), "steps": ["abs"]},

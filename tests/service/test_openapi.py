@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, given, settings, strategies
 
 from kernelserve_service.routes import ROUTES
 from tests.servers import Server
@@ -64,12 +64,14 @@ def test_replies_about_a_real_tensor_fit_the_schema(bounded, api, path, x):
     assert case.call_and_validate(checks=CHECKS, timeout=60).status_code == 200
 
 
-@pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
 @pytest.mark.parametrize(
     ("method", "path"),
     [(r.method, r.path) for r in ROUTES if r.body or r.parameters if "{version}" not in r.path],
 )
-def test_no_generated_request_gets_a_500_or_a_reply_outside_the_schema(api, method, path, mode):
+def test_no_generated_request_gets_a_500_or_a_reply_outside_the_schema(api, method, path):
+    operation = api[path][method]
+    cases = [operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode]
+
     @settings(
         max_examples=EXAMPLES,
         phases=[Phase.generate],
@@ -78,7 +80,7 @@ def test_no_generated_request_gets_a_500_or_a_reply_outside_the_schema(api, meth
         database=None,
         suppress_health_check=list(HealthCheck),
     )
-    @given(api[path][method].as_strategy(generation_mode=mode))
+    @given(strategies.one_of(cases))
     def send(case):
         case.call_and_validate(checks=CHECKS, timeout=60)
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from kernelserve._errors import InvalidRequest
 
-_STEP = 256 << 10
+_PACKED_STEP = 64 << 10
+_PIECE = 256 << 10
 _WITH_HEADER = zlib.MAX_WBITS | 32  # gzip's or zlib's, whichever is there
 _BARE = -zlib.MAX_WBITS  # what some clients mean by "deflate"
 
@@ -25,12 +26,12 @@ def inflate(packed: memoryview) -> Iterator[bytes]:
     window = _WITH_HEADER if _has_header(bytes(packed[:2])) else _BARE
     stream = zlib.decompressobj(window)
     try:
-        for start in range(0, len(packed), _STEP):
-            pending = bytes(packed[start : start + _STEP])
+        for start in range(0, len(packed), _PACKED_STEP):
+            pending = bytes(packed[start : start + _PACKED_STEP])
             while pending:
                 if stream.eof:
                     stream = zlib.decompressobj(window)
-                yield stream.decompress(pending, _STEP)
+                yield stream.decompress(pending, _PIECE)
                 pending = stream.unused_data if stream.eof else stream.unconsumed_tail
         yield stream.flush()
     except zlib.error as error:

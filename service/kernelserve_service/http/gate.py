@@ -5,6 +5,7 @@ import hmac
 import logging
 from contextlib import suppress
 from time import perf_counter
+from traceback import format_exception
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -16,6 +17,7 @@ from kernelserve._errors import (
     Unauthorized,
     Unavailable,
 )
+from kernelserve_service import logs
 from kernelserve_service.http.exchange import EXCHANGE, CallerGone, Exchange
 from kernelserve_service.http.protocol import CONNECTION
 from kernelserve_service.http.replies import error_reply
@@ -26,8 +28,6 @@ HEALTH_PATHS = frozenset({"/healthz", "/readyz", "/v2/health/live", "/v2/health/
 _CALLER_GONE = 499  # never sent; the customary status for logs
 _SKIPPABLE_BYTES = 64 << 10
 _LINGER_S = 5
-
-_log = logging.getLogger(__name__)
 
 
 class Gate:
@@ -87,19 +87,18 @@ class Gate:
         route = exchange.route
         self._node.metrics.observe(route, status, seconds, exchange.seconds.items())
         is_probe = scope["path"] in HEALTH_PATHS or route == "/metrics"
-        level = logging.DEBUG if is_probe else logging.INFO
-        if _log.isEnabledFor(level):
-            fields = {
-                "request_id": exchange.id,
-                "client": scope["client"] and scope["client"][0],
-                "method": scope["method"],
-                "route": route,
-                "status": status,
-                "ms": round(seconds * 1e3, 3),
-                "body_bytes": exchange.body_bytes,
-                **exchange.log_fields,
-            }
-            _log.log(level, "request", extra={"fields": fields})
+        logs.event(
+            logging.DEBUG if is_probe else logging.INFO,
+            "request",
+            request_id=exchange.id,
+            client=scope["client"] and scope["client"][0],
+            method=scope["method"],
+            route=route,
+            status=status,
+            ms=round(seconds * 1e3, 3),
+            body_bytes=exchange.body_bytes,
+            **exchange.log_fields,
+        )
 
 
 def explain(exchange: Exchange, error: BaseException) -> KernelServeError:
@@ -113,12 +112,8 @@ def explain(exchange: Exchange, error: BaseException) -> KernelServeError:
     else:
         known = DeviceError(f"internal error: see request {exchange.id} in the service's log")
     if isinstance(known, DeviceError):
-        _log.error(
-            "%s",
-            error,
-            exc_info=None if known is error else error,
-            extra={"fields": {"request_id": exchange.id}},
-        )
+        details = {} if known is error else {"traceback": "".join(format_exception(error))}
+        logs.event(logging.ERROR, str(error), request_id=exchange.id, **details)
     exchange.log_fields["code"] = known.code
     # Its frames hold the request's buffers, in a cycle that only the collector would break.
     error.__traceback__ = error.__context__ = None

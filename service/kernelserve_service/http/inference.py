@@ -16,7 +16,6 @@ from kernelserve._replies import AnyNumber, Run
 from kernelserve._requests import OperationRequest
 from kernelserve._requests.base import check_names
 from kernelserve._tensors import Array, bytes_of
-from kernelserve_kernels.devices.base import Bytes
 
 HEADER_LENGTH = "inference-header-content-length"
 MODEL_VERSION = "1"
@@ -103,9 +102,9 @@ class Inference(NamedTuple):
 
 
 def read_inference(
-    model: type[OperationRequest], header_bytes: int, limits: Limits, body: Bytes
+    model: type[OperationRequest], header_bytes: int, limits: Limits, body: memoryview
 ) -> Inference:
-    infer = InferRequest.parse(json_text.loads(body[:header_bytes].data, limits.json_depth))
+    infer = InferRequest.parse(json_text.loads(body[:header_bytes], limits.json_depth))
     parameters = {k: v for k, v in infer.parameters.items() if k not in _SCHEDULING_HINTS}
     all_binary = parameters.pop("binary_data_output", None) is True
     request = model(**_fields(model, parameters), **_tensors(model, infer, body[header_bytes:]))
@@ -131,7 +130,7 @@ def _fields(model: type[OperationRequest], parameters: Mapping[str, Any]) -> dic
     return fields_from_text(parameters.items())
 
 
-def _tensors(model: type[OperationRequest], infer: InferRequest, raw: Bytes) -> dict[str, Any]:
+def _tensors(model: type[OperationRequest], infer: InferRequest, raw: memoryview) -> dict[str, Any]:
     tensors: dict[str, Any] = {}
     for given in infer.inputs:
         name, dtype, size = given.name, given.datatype, given.parameters.binary_data_size
@@ -151,7 +150,7 @@ def _tensors(model: type[OperationRequest], infer: InferRequest, raw: Bytes) -> 
             raise InvalidRequest(f"{name}: {message}", field=name)
         if size > len(raw):
             raise unreadable(f"{name} takes {size} bytes, but only {len(raw)} are left in the body")
-        tensors[name], raw = np.ndarray(given.shape, dtype.numpy, raw[:size].data), raw[size:]
+        tensors[name], raw = np.ndarray(given.shape, dtype.numpy, raw[:size]), raw[size:]
     if len(raw):
         raise unreadable(f"the body has {len(raw)} bytes after its last input")
     return tensors

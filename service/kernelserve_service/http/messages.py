@@ -19,6 +19,7 @@ from kernelserve_kernels.jobs import Job
 from kernelserve_service.http.body import SNIFF_BYTES, check_json_size, read_body
 from kernelserve_service.http.exchange import Exchange
 from kernelserve_service.http.route import BINARY, parameter
+from kernelserve_service.parsers import Reader, read_array
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Request)
@@ -43,7 +44,8 @@ async def read_request(exchange: Exchange, model: type[R]) -> tuple[R, Format]:
     body = await read_body(exchange, json_end)
     sent = formats.request_format(content_type, body.data)
     json_bytes = _json_end(sent, body[:SNIFF_BYTES].tobytes(), len(body))
-    read = partial(_read, model, sent, _query_pairs(exchange), exchange.node.limits)
+    query, limits = _query_pairs(exchange), exchange.node.limits
+    read = partial(formats.read_request, model, format=sent, query=query, limits=limits)
     return await decode(exchange, read, body, json_bytes), reply_format(exchange, sent)
 
 
@@ -68,16 +70,16 @@ def read_query(exchange: Exchange, known: Collection[str]) -> dict[str, str]:
     return fields
 
 
-async def decode(exchange: Exchange, read: Callable[[Bytes], T], body: Bytes, json_bytes: int) -> T:
+async def decode(exchange: Exchange, read: Reader[T], body: Bytes, json_bytes: int) -> T:
     """Call `read`, which must pickle, on the body."""
     started = perf_counter()
     check_json_size(exchange, json_bytes)
     if json_bytes > _THREAD_JSON_BYTES:
         result = await _decode_in_process(exchange, read, body)
     elif json_bytes > _QUICK_JSON_BYTES or len(body) > _QUICK_COPY_BYTES:
-        result = await exchange.offload(exchange.node.helpers, read, body)
+        result = await exchange.offload(exchange.node.helpers, read, body.data)
     else:
-        result = read(body)
+        result = read(body.data)
     exchange.spend("decode", perf_counter() - started)
     return result
 
@@ -104,10 +106,10 @@ def query_parameters(model: type[Request]) -> Sequence[Mapping[str, Any]]:
     return [described | {"style": "form", "explode": True, "example": {}}]
 
 
-async def _decode_in_process(exchange: Exchange, read: Callable[[Bytes], T], body: Bytes) -> T:
+async def _decode_in_process(exchange: Exchange, read: Reader[T], body: Bytes) -> T:
     for _attempt in range(2):  # another request's parse may have been the cause
         with suppress(BrokenExecutor):
-            return await exchange.offload(exchange.node.parsers, read, body)
+            return await exchange.offload(exchange.node.parsers, read_array, read, body)
     raise OutOfMemory("the process that parsed the JSON was killed: send a binary format")
 
 
@@ -122,9 +124,3 @@ def _json_end(labelled: Format | None, first: bytes, size: int) -> int:
         end = 8 + int.from_bytes(first[:8], "little")
         return end if end <= size else 0  # damaged, which the reader will explain
     return size if form is Format.JSON else 0
-
-
-def _read(
-    model: type[R], sent: Format, query: list[tuple[str, str]], limits: formats.Limits, body: Bytes
-) -> R:
-    return formats.read_request(model, body.data, sent, query, limits)

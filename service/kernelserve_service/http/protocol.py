@@ -9,6 +9,7 @@ import asyncio
 import json
 import logging
 import socket
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +32,7 @@ _log = logging.getLogger(__name__)
 class Connection(HttpToolsProtocol):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._cycles: list[Any] = []
+        self._cycles: deque[Any] = deque()  # the requests that have no whole reply yet
         self._head_bytes: int | None = 0  # None while a body is being parsed
         self._head_timer: asyncio.TimerHandle | None = None
 
@@ -75,9 +76,8 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
         self._stop_head_timer()
         for cycle in self._cycles:  # uvicorn tells only the last of several pipelined requests
-            cycle.disconnected = not cycle.response_complete
+            cycle.disconnected = True
             cycle.message_event.set()
-        self._cycles.clear()
 
     def data_received(self, data: bytes) -> None:
         cycle, head_bytes = self.cycle, self._head_bytes
@@ -103,7 +103,7 @@ class Connection(HttpToolsProtocol):
             super().on_message_complete()
 
     def on_response_complete(self) -> None:
-        self._cycles = [cycle for cycle in self._cycles if not cycle.response_complete]
+        self._cycles.popleft()
         if not self._cycles and not self.transport.is_closing():
             self._await_head()
         super().on_response_complete()

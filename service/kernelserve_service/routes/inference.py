@@ -22,7 +22,7 @@ from kernelserve_service.http.inference import (
 from kernelserve_service.http.messages import decode, encode
 from kernelserve_service.http.replies import JSON, Reply, json_reply, run_header
 from kernelserve_service.http.route import ANY_OBJECT, BINARY, Route, parameter
-from kernelserve_service.running import run_job
+from kernelserve_service.running import passes_of, run_job
 
 _OCTETS = "application/octet-stream"
 _SERVER = {
@@ -88,7 +88,8 @@ async def _infer(exchange: Exchange) -> Reply:
     inference = await decode(exchange, read, body, header_bytes)
 
     in_json = [name for name, is_binary in inference.is_binary.items() if not is_binary]
-    finished = await run_job(exchange, node.engine.prepare(inference.request), in_text=in_json)
+    job = node.engine.prepare(inference.request)
+    finished = await run_job(exchange, job, passes=passes_of(inference.request), in_text=in_json)
     outputs = cast(dict[str, Array], finished.outputs)  # nothing is kept
     write = partial(write_inference, inference, outputs, finished.run)
     header, raw = await encode(exchange, write, [outputs[name] for name in in_json])

@@ -16,16 +16,17 @@ from kernelserve_service.http.messages import (
 )
 from kernelserve_service.http.replies import JSON, Reply, run_header
 from kernelserve_service.http.route import BINARY, Route
-from kernelserve_service.running import run_job
+from kernelserve_service.running import passes_of, run_job
 
-_STEPS_PLANNED_IN_PLACE = 8
+_PLANNED_IN_PLACE = 16
 
 
 async def _operate(model: type[OperationRequest], exchange: Exchange) -> Reply:
     node = exchange.node
     request, form = await read_request(exchange, model)
     job = node.engine.prepare(request, node.resolve)
-    finished = await run_job(exchange, job, in_text=in_text(job, form, request.encoding))
+    spelled = in_text(job, form, request.encoding)
+    finished = await run_job(exchange, job, passes=passes_of(request), in_text=spelled)
     write = partial(write_reply, finished.outputs, finished.run, form, request.encoding)
     body = await encode(exchange, write, finished.outputs.values() if form is Format.JSON else ())
     return Reply(body.parts, body.format, headers=run_header(finished.run))
@@ -34,11 +35,14 @@ async def _operate(model: type[OperationRequest], exchange: Exchange) -> Reply:
 async def _batch(exchange: Exchange) -> Reply:
     node = exchange.node
     batch, form = await read_request(exchange, BatchRequest)
-    if len(batch.steps) <= _STEPS_PLANNED_IN_PLACE:
+    if len(batch.steps) + len(batch.inputs) <= _PLANNED_IN_PLACE:
         job = node.engine.prepare_batch(batch, node.resolve)
     else:
         job = await exchange.offload(node.helpers, node.engine.prepare_batch, batch, node.resolve)
-    finished = await run_job(exchange, job, in_text=in_text(job, form, batch.encoding))
+    passes = passes_of(*(step.request for step in batch.steps))
+    finished = await run_job(
+        exchange, job, passes=passes, in_text=in_text(job, form, batch.encoding)
+    )
     write = partial(write_reply, finished.outputs, finished.runs, form, batch.encoding)
     body = await encode(exchange, write, finished.outputs.values() if form is Format.JSON else ())
     return Reply(body.parts, body.format)

@@ -10,7 +10,7 @@ from kernelserve_service.http.gate import explain
 from kernelserve_service.http.messages import read_query, read_request
 from kernelserve_service.http.replies import JSON, NDJSON, LinesReply, Reply, json_reply, to_json
 from kernelserve_service.http.route import Route, parameter
-from kernelserve_service.running import check_work, compile_off_device, on_device
+from kernelserve_service.running import check_work, compile_off_device, on_device, passes_of
 
 _RUNS_OF_A_SLOW_CANDIDATE = 10
 
@@ -28,20 +28,22 @@ async def _profile(exchange: Exchange) -> Reply | LinesReply:
     elif request.time_limit_s > exchange.settings.max_profile_s:
         request = request.model_copy(update={"time_limit_s": exchange.settings.max_profile_s})
     profile = await exchange.offload(node.helpers, Profile, node.engine, request)
-    check_work(exchange, profile.work_bytes)
+    work_bytes = profile.work_bytes * passes_of(request.request())
+    check_work(exchange, work_bytes)
     exchange.reserve(profile.peak_bytes)
     # Before a stream starts, so that a failure to set up has its own status.
     await compile_off_device(exchange, profile.compile_next)
 
-    steps = _measure(exchange, profile)
+    steps = _measure(exchange, profile, work_bytes * _RUNS_OF_A_SLOW_CANDIDATE)
     if NDJSON in exchange.header(b"accept").lower():
         return LinesReply(_lines(exchange, steps))
     return json_reply([step async for step in steps][-1])
 
 
-async def _measure(exchange: Exchange, profile: Profile) -> AsyncIterator[replies.Reply]:
+async def _measure(
+    exchange: Exchange, profile: Profile, work_bytes: int
+) -> AsyncIterator[replies.Reply]:
     """Each candidate's result, then the report. Each takes its own turn on the device."""
-    work_bytes = profile.work_bytes * _RUNS_OF_A_SLOW_CANDIDATE
     done = 0
     while result := await on_device(exchange, lambda: next(profile, None), work_bytes, "kernel"):
         done += 1

@@ -22,7 +22,7 @@ from kernelserve_service.http.messages import (
 )
 from kernelserve_service.http.replies import JSON, Reply, json_reply
 from kernelserve_service.http.route import Route, parameter
-from kernelserve_service.running import admit_job, on_device, run_job
+from kernelserve_service.running import admit_job, check_work, on_device, run_job
 
 _ENCODINGS: dict[str, Encoding] = {"data": "data", "base64": "base64"}
 
@@ -58,6 +58,7 @@ async def _summarize(exchange: Exchange) -> Reply:
     node = exchange.node
     operand = _operand(exchange, read_query(exchange, ["view"]))
     job = node.engine.prepare_summary(operand, node.resolve)
+    check_work(exchange, job.work_bytes)
     await admit_job(exchange, job, job.peak_bytes)
     summarize = partial(node.engine.summarize, job)
     return json_reply(await on_device(exchange, summarize, job.work_bytes, "kernel"))
