@@ -1,6 +1,6 @@
 """Launches for a normalization: whole rows, rows shared by blocks, or two passes."""
 
-from math import gcd
+from math import gcd, inf, sqrt
 
 from kernelserve._dtypes import DType
 from kernelserve_kernels.descriptor import Descriptor
@@ -139,10 +139,11 @@ class NormalizationLaunches:
                 tensor, problem.axes, dim, size if vectorised else 1, name in ("Gamma", "Beta")
             )
             fields.append(words)
-        epsilon = float(problem.epsilon)
+        root = sqrt(problem.epsilon)
+        epsilon = (float(problem.epsilon), root, 1 / root if root else inf)
         sizes = (self._rows, problem.length, 1 / problem.length)
         statistics = (problem.mean, problem.inv_std)
-        return parameters, (fields, statistics, sizes, epsilon, epsilon**0.5, problem.post.words)
+        return parameters, (fields, statistics, sizes, epsilon, problem.post.words)
 
 
 def _operand(

@@ -20,9 +20,11 @@ from kernelserve_kernels.problems import Reduction
 _MAX_LOADS = 16
 _COLUMN_WIDTH = 32  # threads side by side
 _NARROW_COLUMN_BYTES = 64
-# A split aims at as many blocks to a compute unit as are resident together.
-_ROW_BLOCKS_PER_UNIT = 8
+# What a split aims at. A row block leaves one partial, so many small blocks cost nothing and finish
+# evenly. A column block leaves hundreds, so there are only as many as are resident together.
+_ROW_BLOCKS_PER_UNIT = 32
 _COLUMN_BLOCKS_PER_UNIT = 4
+_ENOUGH_BLOCKS_PER_UNIT = 6
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,16 +170,13 @@ def _row_schedules(problem: Reduction, rows: RowTraversal, facts: Facts) -> Iter
     def schedule(team: int, loads: int, blocks_per_unit: int) -> RowSchedule:
         unroll = min(loads, ceil_power_of_two(ceil_div(vectors, team)))
         whole = RowSchedule(team, unroll, min(loads // unroll, 4))
-        blocks = blocks_per_unit * facts.compute_units
-        return _split(whole, whole.groups(rows), whole.steps(rows), blocks)
+        return _split(whole, whole.groups(rows), whole.steps(rows), blocks_per_unit, facts)
 
-    # Several reduced axes take more registers. With the residency unknown, small blocks are safe.
-    blocks_per_unit = _ROW_BLOCKS_PER_UNIT * (1 if len(rows.reduced.axes) == 1 else 6)
-    yield schedule(team, loads, blocks_per_unit)
+    yield schedule(team, loads, _ROW_BLOCKS_PER_UNIT)
     for other_team in (team // 4, team // 2, team, team * 2, team * 4):
         for other_loads in (loads // 2, loads, min(loads * 2, _MAX_LOADS)):
             if other_team >= smallest_team:
-                yield schedule(other_team, other_loads, blocks_per_unit)
+                yield schedule(other_team, other_loads, _ROW_BLOCKS_PER_UNIT)
     yield from (schedule(team, loads, blocks) for blocks in (4, 8, 16, 64))
 
 
@@ -192,8 +191,7 @@ def _column_schedules(
 
     def schedule(depth: int, loads: int, blocks_per_unit: int) -> ColumnSchedule:
         whole = ColumnSchedule(clamp(depth, 1, BLOCK), clamp(loads, 1, _MAX_LOADS))
-        blocks = blocks_per_unit * facts.compute_units
-        return _split(whole, whole.groups(columns), whole.steps(columns), blocks)
+        return _split(whole, whole.groups(columns), whole.steps(columns), blocks_per_unit, facts)
 
     yield schedule(depth, loads, _COLUMN_BLOCKS_PER_UNIT)
     for other_depth in (depth // 2, depth, depth * 2, depth * 4):
@@ -206,8 +204,11 @@ def _loads_in_flight(problem: Reduction, vector: int) -> int:
     return min(4 * VECTOR_BYTES // (vector * problem.x.dtype.itemsize), _MAX_LOADS)
 
 
-def _split(schedule: _S, groups: int, steps: int, wanted_blocks: int) -> _S:
+def _split(schedule: _S, groups: int, steps: int, blocks_per_unit: int, facts: Facts) -> _S:
     """Into enough parts to fill the device, each long enough to be worth a second pass."""
+    if groups >= _ENOUGH_BLOCKS_PER_UNIT * facts.compute_units:
+        return schedule
+    wanted_blocks = blocks_per_unit * facts.compute_units
     parts = wanted_blocks // groups
     if parts and parts * groups < 0.6 * wanted_blocks:
         # No one round of blocks fills the device, so make the last of several rounds matter less.

@@ -34,6 +34,7 @@ KS_FN f64 exponential(f64 x) { return __builtin_exp(x); }
 KS_FN f32 logarithm(f32 x) { return __builtin_logf(x); }
 KS_FN f64 logarithm(f64 x) { return __builtin_log(x); }
 KS_FN f32 inverse_root(f32 x) { return 1 / square_root(x); }
+KS_FN f64 inverse_root(f64 x) { return 1 / square_root(x); }
 #else
 #define KS_INLINE __attribute__((always_inline))
 #define KS_ROLLED _Pragma("unroll 1")
@@ -45,8 +46,8 @@ KS_FN f64 exponential(f64 x) { return exp(x); }
 KS_FN f32 logarithm(f32 x) { return logf(x); }
 KS_FN f64 logarithm(f64 x) { return log(x); }
 KS_FN f32 inverse_root(f32 x) { return rsqrtf(x); }
+KS_FN f64 inverse_root(f64 x) { return rsqrt(x); }
 #endif
-KS_FN f64 inverse_root(f64 x) { return 1 / square_root(x); }
 
 // These skip NaN.
 KS_FN f32 maximum(f32 a, f32 b) { return KS_LIBM(fmaxf)(a, b); }

@@ -8,7 +8,7 @@
 #pragma once
 #include "gpu/prelude.h"
 
-struct Epsilon { f64 value, root; };
+struct Epsilon { f64 value, root, inverse_root; };
 
 template <class T> struct Pair {
   T first, second;
@@ -43,7 +43,9 @@ template <class T> struct Standardizing {
 
   static KS_FN Transform scaled(T centre, T residue, T variance, Epsilon epsilon, T scale) {
     // A constant row has only epsilon, which need not survive the scaling.
-    if (variance == 0 && epsilon.value > 0) return {scale, centre, residue, 0, T(1 / epsilon.root)};
+    if (variance == 0 && epsilon.value > 0) {
+      return {scale, centre, residue, T(0), T(epsilon.inverse_root)};
+    }
     const f64 root = epsilon.root * scale;
     const f64 factor = inverse_root(variance + root * root);
     return {scale, centre, residue, T(factor), T(factor * scale)};
