@@ -86,7 +86,9 @@ def test_a_port_in_use_is_a_one_line_error(start_server):
 
 
 def test_an_unusable_device_is_a_one_line_error(start_server):
-    assert_one_line_error(start_server, "hip", device=None, env={"KERNELSERVE_DEVICE": "hip:99"})
+    assert_one_line_error(
+        start_server, "hip", device=None, no_auth=True, env={"KERNELSERVE_DEVICE": "hip:99"}
+    )
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")

@@ -45,7 +45,7 @@ def _option(name: str, field: FieldInfo) -> Parameter:
         None,
         flag(name),
         help=(field.description or "").replace("[", r"\["),
-        metavar=None if is_switch else _METAVARS.get(last_word, last_word.upper()),
+        metavar="" if is_switch else _METAVARS.get(last_word, last_word.upper()),
         show_default=str(field.default) if field.default else False,
     )
     annotation = bool | None if is_switch else str | None

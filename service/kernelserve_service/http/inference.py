@@ -70,7 +70,7 @@ class InferRequest(Model):
         "parameters": {"axes": "1"},
     }
 
-    id: StrictStr | None = None
+    id: Annotated[StrictStr, Field(max_length=1024)] | None = None
     inputs: list[Annotated[InferInput, BeforeValidator(InferInput.parse)]]
     outputs: list[Annotated[RequestedOutput, BeforeValidator(RequestedOutput.parse)]] | None = None
     parameters: Annotated[dict[str, Any], BeforeValidator(mapping)] = Field(default_factory=dict)
