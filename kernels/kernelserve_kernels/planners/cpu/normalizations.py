@@ -39,6 +39,7 @@ INSTANCES = {instance.name: instance for instance in _LISTED}
 
 _OPERANDS = ("X", "RESIDUAL", "GAMMA", "BETA", "Y")
 _PART = 32768  # elements, as in normalize_rows.cpp
+_UNROLLED = range(16, 65, 16)  # rows of a few whole vectors, whose loops cost more than their work
 _SUMMARY_WORDS = 3
 _WHOLE_SLICES, _MEASURE_PARTS, _EMIT_PARTS = range(3)
 _LINE_BYTES = 64
@@ -89,7 +90,7 @@ def add_launches(plan: Plan, problem: Normalization, instance: Instance, facts: 
         each = tasks.slices_per_task(slices, problem.length * itemsize, multiple)
         blocks = tasks.divide_up(slices, each)
 
-    kernel = _kernel(problem, source, (kept if source == "columns" else reduced)[-1], instance)
+    kernel = _kernel(problem, source, instance.streaming)
     inputs = (problem.x, problem.residual, problem.gamma, problem.beta)
     outputs = (problem.y, problem.sum, problem.mean, problem.inv_std)
     constants = (float(problem.epsilon), problem.post.words)
@@ -104,7 +105,10 @@ def _axes(problem: Normalization) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
     return split_axes([operand or problem.y for operand in operands], problem.axes)
 
 
-def _kernel(problem: Normalization, source: str, along: Axis, instance: Instance) -> Kernel:
+def _kernel(problem: Normalization, source: str, streaming: bool) -> Kernel:
+    kept, reduced = _axes(problem)
+    along, is_flat = (kept if source == "columns" else reduced)[-1], len(reduced) == 1
+    is_short = source == "packed" and is_flat and along.strides[-1] == 1
     steps = zip(_OPERANDS, along.strides, strict=True)
     return Kernel.of(
         f"cpu/normalize_{source}.cpp",
@@ -118,7 +122,8 @@ def _kernel(problem: Normalization, source: str, along: Axis, instance: Instance
         HAS_RESIDUAL=problem.residual is not None,
         HAS_GAMMA=problem.gamma is not None,
         HAS_BETA=problem.beta is not None,
-        STREAMING=instance.streaming,
-        FLAT=len(_axes(problem)[1]) == 1,
+        STREAMING=streaming,
+        LENGTH=problem.length if is_short and problem.length in _UNROLLED else 0,
+        FLAT=is_flat,
         **{f"{operand}_STEP": tasks.step(stride) for operand, stride in steps},
     )

@@ -14,13 +14,14 @@ from kernelserve_kernels.problems import Reduction
 class Instance(NamedTuple):
     """Every instance runs every problem: rows that cannot be packed go one by one."""
 
-    plan: Literal["packed", "rows", "columns"]
+    plan: Literal["packed", "interleaved", "rows", "columns"]
     split: bool
     """Whether several tasks share a slice, if it is long enough to repay its scratch memory."""
 
 
 INSTANCES = {
     "cpu_packed": Instance("packed", split=False),
+    "cpu_interleaved": Instance("interleaved", split=False),
     "cpu_rows": Instance("rows", split=False),
     "cpu_rows_split": Instance("rows", split=True),
     "cpu_columns": Instance("columns", split=False),
@@ -28,6 +29,7 @@ INSTANCES = {
 }
 
 _TILE = 2048  # elements in a line, as in reduce_columns.cpp
+_STREAMS = 4  # as in reduce_interleaved.cpp
 _FOLDED_WIDTH = 512
 _PARTIAL_WORDS = 3
 _BYTES_PER_PARTIAL = 1024  # of input, which holds scratch memory under 2.5% of it
@@ -52,7 +54,7 @@ class _Layout(NamedTuple):
         """The slices that are best kept in one task."""
         if self.source == "columns":
             return min(self.kept[-1].length, _TILE // self.inner)
-        return 32 if self.source == "packed" else 1
+        return {"packed": 32, "interleaved": _STREAMS, "rows": 1}[self.source]
 
     @property
     def stride(self) -> int:
@@ -64,14 +66,17 @@ class _Layout(NamedTuple):
 
 def candidates(problem: Reduction) -> list[str]:
     kept, reduced = _axes(problem)
-    plans = ["packed", "rows"] if _can_pack(reduced) else ["rows"]
+    has_many = problem.y.size >= _STREAMS * tasks.TASKS // 2
+    plans = ["interleaved", "rows"] if has_many else ["rows", "interleaved"]
+    if _can_pack(reduced):
+        plans.insert(0, "packed")
     across, along = abs(kept[-1].strides[0]), abs(reduced[-1].strides[0])
     if kept[-1].length > 1:
         is_nearer = problem.length == 1 or 0 < across < along or (along, across) == (0, 1)
         plans.insert(0 if is_nearer or _inner(kept, reduced) > 1 else len(plans), "columns")
     names = []
     for plan in plans:
-        if plan != "packed" and _parts(problem, _layout(problem, plan), least=1) > 1:
+        if f"cpu_{plan}_split" in INSTANCES and _parts(problem, _layout(problem, plan), least=1) > 1:
             names.append(f"cpu_{plan}_split")
         names.append(f"cpu_{plan}")
     return names
@@ -129,7 +134,7 @@ def _inner(kept: tuple[Axis, ...], reduced: tuple[Axis, ...]) -> int:
 def _layout(problem: Reduction, plan: str) -> _Layout:
     kept, reduced = _axes(problem)
     if plan != "columns":
-        return _Layout(plan if _can_pack(reduced) else "rows", kept, reduced)
+        return _Layout("rows" if plan == "packed" and not _can_pack(reduced) else plan, kept, reduced)
     inner = _inner(kept, reduced)
     if inner > 1:
         reduced = reduced[:-1]

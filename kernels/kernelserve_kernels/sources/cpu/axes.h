@@ -28,6 +28,10 @@ template <int OPERANDS> struct Axes {
   KS_INLINE const Axis<OPERANDS>& last() const { return first[rank - 1]; }
 
   KS_INLINE Offsets<OPERANDS> locate(i64 position, Offsets<OPERANDS> origin = {}) const {
+    return rank == 1 ? origin.moved(first->strides, position) : divide(position, origin);
+  }
+
+  KS_OUTLINE Offsets<OPERANDS> divide(i64 position, Offsets<OPERANDS> origin) const {
     for (i64 axis = rank - 1; axis > 0; --axis) {
       origin = origin.moved(first[axis].strides, position % first[axis].length);
       position /= first[axis].length;
@@ -48,7 +52,7 @@ template <int OPERANDS> struct Axes {
       if (neighbours-- > 0) {
         start = start.moved(outer.last().strides, 1);
       } else if (rank > 1) {
-        start = outer.locate(run, origin);
+        start = outer.divide(run, origin);
         neighbours = outer.last().length - 1 - run % outer.last().length;
       }
       const i64 count = smaller(length - skipped, end - begin);

@@ -18,7 +18,7 @@ template <class To, class V> KS_INLINE Vec<To, lanes<V>> cast(V x) {
 #if defined(__AVX2__) && !defined(__clang__)
   // g++ widens a vector half by half, or lane by lane, where one instruction would do.
   using From = Element<V>;
-  if constexpr (sizeof(To) > sizeof(From) && sizeof(Result) >= 16) {
+  if constexpr (sizeof(To) > sizeof(From) && sizeof(Result) >= 16 && sizeof(Result) <= VECTOR_BYTES) {
     Result wide;
 #define KS_WIDEN(instruction) asm(instruction " %1, %0" : "=v"(wide) : "v"(in_register(x)))
     if constexpr (is_same<From, f32>) KS_WIDEN("vcvtps2pd");

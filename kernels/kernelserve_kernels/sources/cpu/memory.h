@@ -109,6 +109,7 @@ KS_INLINE void write_run(T* to, i64 stride, i64 count, Source vector_at) {
   constexpr bool STREAMS = STREAMING && STEP == 1;
   constexpr u64 UNIT = STREAMS ? larger<int>(N, LINE_BYTES / sizeof(T)) : N;
   const i64 body = STREAMS ? smaller<i64>(-u64(to) / sizeof(T) % UNIT, count) : 0;
+  if (STREAMS && count % UNIT != 0) prefetch(to + 2 * count);  // the next run's last, shared line
   for (i64 at = 0; at < count;) {
     if (STEP == 1 && at == body) {
       for (const i64 end = at + (count - at) / UNIT * UNIT; at < end; at += N) {
@@ -120,5 +121,17 @@ KS_INLINE void write_run(T* to, i64 stride, i64 count, Source vector_at) {
     const int used = smaller<i64>(N, (at < body ? body : count) - at);
     store_first<STEP>(to + at * step_of<STEP>(stride), vector_at(at, used), used, stride);
     at += used;
+  }
+}
+
+// The same for a few whole vectors, whose neighbours in memory complete their lines.
+template <class V, int COUNT, bool STREAMING, class T, class Source>
+KS_INLINE void write_vectors(T* to, Source vector_at) {
+  const bool streams = STREAMING && u64(to) % (lanes<V> * sizeof(T)) == 0;
+#pragma GCC unroll 4
+  for (int at = 0; at < COUNT; at += lanes<V>) {
+    const V x = vector_at(at, Whole{});
+    if (__builtin_expect(streams, STREAMING)) stream(to + at, x);
+    else store(to + at, x);
   }
 }

@@ -2,7 +2,8 @@
 // measures them there, and emits the results, so only staging and emitting know types and strides.
 //
 // Parameters: Norm, X, Y, Acc, Gamma, Beta, Post, HAS_RESIDUAL, HAS_GAMMA, HAS_BETA, STREAMING,
-// FLAT (there is one reduced axis), and for each operand its step along the vectors, as in X_STEP.
+// FLAT (there is one reduced axis), LENGTH (of rows that are a few whole vectors, or else 0),
+// and for each operand its step along the vectors, as in X_STEP.
 #pragma once
 #include "common/functions.h"
 #include "cpu/axes.h"
@@ -33,7 +34,7 @@ struct Args {
 };
 
 using V = Vec<Acc>;
-constexpr int LANES = lanes<V>;
+constexpr int LANES = lanes<V>, UNROLL = LENGTH > 0 ? 8 : 1;
 
 // Calls `visit(place, position, count)` for each run of a slice's positions [begin, end).
 template <class Visit>
@@ -52,6 +53,29 @@ template <class T, int STEP> struct Run {
   }
 };
 
+// Input that will be staged soon. Loops that compute fetch some of it, to keep memory busy.
+struct Upcoming {
+  const X *x = nullptr, *residual = nullptr;
+  i64 pace = 0;  // the elements to fetch for each vector of work
+
+  static KS_INLINE Upcoming at(const Args& args, const Place& place, i64 pace) {
+    const i64 residual = HAS_RESIDUAL ? place.of[AT_RESIDUAL] : 0;
+    return {args.x + place.of[AT_X], args.residual + residual, pace};
+  }
+
+  KS_INLINE void fetch(int vectors) {
+    if constexpr (X_STEP == 1) prefetch(x), x += vectors * pace;
+    if constexpr (HAS_RESIDUAL && RESIDUAL_STEP == 1) prefetch(residual), residual += vectors * pace;
+  }
+};
+
+template <class T, class Source>
+KS_INLINE void write(T* output, const Place& place, const Place& strides, i64 count, Source source) {
+  T* to = output + place.of[AT_Y];
+  if constexpr (LENGTH > 0) write_vectors<V, LENGTH, STREAMING>(to, source);
+  else write_run<V, Y_STEP, STREAMING>(to, strides.of[AT_Y], count, source);
+}
+
 // Copies a run of `x + residual` to `staged`, and may overwrite a vector's length after it.
 // The first time, it writes `sum` too.
 KS_INLINE void stage(const Args& args, Place place, const Place& strides, i64 count, Acc* staged,
@@ -66,30 +90,24 @@ KS_INLINE void stage(const Args& args, Place place, const Place& strides, i64 co
     store(staged + at, value);
     return value;
   };
-  if (HAS_RESIDUAL && is_first_time) {
-    X* sum = args.sum + place.of[AT_Y];
-    return write_run<V, Y_STEP, STREAMING>(sum, strides.of[AT_Y], count, stage_vector);
-  }
+  if constexpr (HAS_RESIDUAL)
+    if (is_first_time) return write(args.sum, place, strides, count, stage_vector);
   i64 at = 0;
+#pragma GCC unroll UNROLL
   for (; at + LANES <= count; at += LANES) stage_vector(at, Whole{});
   if (at < count) stage_vector(at, int(count - at));
 }
 
-// Writes a run of `y`, from the vectors that `normalized(at)` gives. Meanwhile it fetches the
-// input that lies `ahead` elements further on, so that reading overlaps with writing.
+// Writes a run of `y`, from the vectors that `normalized(at)` gives.
 template <class Normalized>
-KS_INLINE void emit(const Args& args, Place place, const Place& strides, i64 count, i64 ahead,
-                    Normalized normalized) {
+KS_INLINE void emit(const Args& args, Place place, const Place& strides, i64 count,
+                    Upcoming& upcoming, Normalized normalized) {
   const Run<Gamma, GAMMA_STEP> gamma{args.gamma + (HAS_GAMMA ? place.of[AT_GAMMA] : 0),
                                      strides.of[AT_GAMMA]};
   const Run<Beta, BETA_STEP> beta{args.beta + (HAS_BETA ? place.of[AT_BETA] : 0),
                                   strides.of[AT_BETA]};
-  const X* x = args.x + place.of[AT_X];
-  const X* residual = args.residual + (HAS_RESIDUAL ? place.of[AT_RESIDUAL] : 0);
   const auto result = [&](i64 at, auto used) KS_LAMBDA {
-    if constexpr (X_STEP == 1) prefetch(x, (at + ahead) * i64(sizeof(X)));
-    if constexpr (HAS_RESIDUAL && RESIDUAL_STEP == 1)
-      prefetch(residual, (at + ahead) * i64(sizeof(X)));
+    upcoming.fetch(1);
     V y = normalized(at);
     if constexpr (HAS_GAMMA && HAS_BETA) y = multiply_add(y, gamma(at, used), beta(at, used));
     else if constexpr (HAS_GAMMA) y *= gamma(at, used);
@@ -97,7 +115,7 @@ KS_INLINE void emit(const Args& args, Place place, const Place& strides, i64 cou
     if constexpr (Post::length > 0) y = each_lane(y, args.post);
     return y;
   };
-  write_run<V, Y_STEP, STREAMING>(args.y + place.of[AT_Y], strides.of[AT_Y], count, result);
+  write(args.y, place, strides, count, result);
 }
 
 // What the kernels' blocks have in common: `count` staged values of each slice.
@@ -116,16 +134,21 @@ template <class Block> struct Staged {
 
 // Passes over `count` staged vectors that lie `spacing` apart, and `tail` lanes of one more.
 template <class Term, int CHAINS>
-KS_INLINE Pass<V, Term> pass_over(V* staged, i64 spacing, i64 count, int tail, V shift) {
-  Pass<V, Term> chains[CHAINS];
+KS_INLINE Pass<V, Term> pass_over(V* staged, i64 spacing, i64 count, int tail, V shift,
+                                  Upcoming upcoming = {}) {
+  const auto empty = Pass<V, Term>::empty();
+  Pass<V, Term> chains[] = {empty, empty, empty, empty};
   if constexpr (CHAINS == 4) {
     for (; count >= CHAINS; count -= CHAINS) {
 #pragma GCC unroll 4
-      for (int chain = 0; chain < CHAINS; ++chain, staged += spacing)
+      for (int chain = 0; chain < CHAINS; ++chain, staged += spacing) {
+        if (Term::IS_MAIN && chain % 2 == 0) upcoming.fetch(2);
         chains[chain].add(*staged, shift);
+      }
     }
     chains[0].merge(chains[1]), chains[2].merge(chains[3]), chains[0].merge(chains[2]);
   }
+#pragma GCC unroll UNROLL
   for (; count > 0; --count, staged += spacing) chains[0].add(*staged, shift);
   if (tail > 0) {
     Pass<V, Term> changed = chains[0];

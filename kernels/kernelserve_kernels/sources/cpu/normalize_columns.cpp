@@ -27,7 +27,7 @@ struct Tile {
 
   KS_INLINE Acc* values(i64 row) { return reinterpret_cast<Acc*>(staged + row * SPACING); }
 
-  __attribute__((noinline)) void stage_block(i64 begin, i64 end, bool is_first_time) {
+  KS_OUTLINE void stage_block(i64 begin, i64 end, bool is_first_time) {
     const i64 ahead = PREFETCH_ROWS * args.reduced().last().strides.of[AT_X] * i64(sizeof(X));
     for (i64 row = begin; row < end; ++row) {
       const Place place = args.reduced().locate(row, origin);
@@ -38,7 +38,7 @@ struct Tile {
   }
 
   // Leaves the summaries of the positions [begin, end) in `summaries`.
-  __attribute__((noinline)) void measure_block(i64 begin, i64 end) {
+  KS_OUTLINE void measure_block(i64 begin, i64 end) {
     stage_block(begin, end, true);
     for (i64 at = 0; at * LANES < width; ++at)
       summaries[at] = Norm::measure<V>(Columns{{staged + at, end - begin}});
@@ -68,10 +68,13 @@ struct Tile {
   }
 
   KS_INLINE void emit_block(i64 begin, i64 end, bool is_measured) {
+    const Place next_block = is_measured ? Place{}.moved(args.kept().last().strides, WIDTH)
+                                         : Place{}.moved(args.reduced().last().strides, BLOCK);
     for (i64 row = begin; row < end; ++row) {
       const Place place = args.reduced().locate(row, origin);
       const Acc* from = values(row - begin);
-      emit(args, place, args.kept().last().strides, width, 0, [&](i64 at) KS_LAMBDA {
+      Upcoming upcoming = Upcoming::at(args, place.moved(next_block, 1), LANES);
+      emit(args, place, args.kept().last().strides, width, upcoming, [&](i64 at) KS_LAMBDA {
         const V shift = load<V>(shifts + at), x = load<V>(from + at);
         return Norm::apply(is_measured ? x : Norm::as_measured(x, shift), shift,
                            load<V>(offsets + at), load<V>(scales + at));

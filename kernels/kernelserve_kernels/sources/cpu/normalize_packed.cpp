@@ -9,8 +9,10 @@ struct Rows : Staged<Rows> {
   i64 spacing;
 
   KS_INLINE V first() const {
-    V firsts;
-    for (int row = 0; row < LANES; ++row) firsts[row] = staged[row * spacing][0];
+    V firsts = *staged;
+#pragma GCC unroll 16
+    for (int row = 1; row < LANES; ++row)
+      firsts = lane_numbers<V>() == row ? splat<V>(staged[row * spacing][0]) : firsts;
     return firsts;
   }
 
@@ -26,38 +28,41 @@ struct Rows : Staged<Rows> {
 extern "C" void kernel(const Args* arguments, i64 task) {
   const Args& args = *arguments;
   const Place along = args.reduced().last().strides, across = args.kept().last().strides;
-  const i64 length = args.length, spacing = divide_up(length, LANES);
-  const i64 ahead = larger<i64>(LANES * across.of[AT_X], PREFETCH_BYTES / sizeof(X));
+  const i64 length = LENGTH > 0 ? LENGTH : args.length, spacing = divide_up(length, LANES);
+  const i64 rows_ahead = larger<i64>(LANES, PREFETCH_BYTES / sizeof(X) / length);
   const i64 begin = task * args.slices_per_task;
   const i64 end = smaller(begin + args.slices_per_task, args.slices);
 
-  V staged[LONGEST + 2];
+  V staged[LONGEST + 1];
   for (i64 at = 0; at <= LANES * spacing; ++at) staged[at] = V{};  // for lanes that have no row
   const auto values = [&](int row) { return reinterpret_cast<Acc*>(staged + row * spacing); };
-  const Rows rows{{staged, length}, spacing};
+
+  const auto normalize = [&](const Place& first, i64 slice, int rows) KS_LAMBDA {
+    Place origin = first;
+    for (int row = 0; row < rows; ++row, origin = origin.moved(across, 1)) {
+      each_run(args, origin, 0, length, [&](Place run, i64 at, i64 count) KS_LAMBDA {
+        stage(args, run, along, count, values(row) + at, true);
+      });
+    }
+    const auto by = Norm::finish(Norm::measure<V>(Rows{{staged, length}, spacing}), args.epsilon);
+    origin = first;
+    for (int row = 0; row < rows; ++row, origin = origin.moved(across, 1)) {
+      const V shift = splat<V>(by.shift[row]), offset = splat<V>(by.offset[row]);
+      const V scale = splat<V>(by.scale[row]);
+      Upcoming upcoming = Upcoming::at(args, origin.moved(across, rows_ahead), LANES);
+      each_run(args, origin, 0, length, [&](Place run, i64 at, i64 count) KS_LAMBDA {
+        emit(args, run, along, count, upcoming, [&](i64 next) KS_LAMBDA {
+          return Norm::apply(load<V>(values(row) + at + next), shift, offset, scale);
+        });
+      });
+    }
+    write_statistics(args, slice, by, rows);
+    repair(args, slice, by.is_accurate, rows);
+  };
 
   args.kept().each_run({}, begin, end, [&](Place run, i64 slice, i64 count) KS_LAMBDA {
-    for (i64 done = 0; done < count; done += LANES) {
-      const int used = smaller<i64>(count - done, LANES);
-      for (int row = 0; row < used; ++row)
-        each_run(args, run.moved(across, done + row), 0, length,
-                 [&](Place place, i64 at, i64 count) KS_LAMBDA {
-                   stage(args, place, along, count, values(row) + at, true);
-                 });
-      const Transform<V> by = Norm::finish(Norm::measure<V>(rows), args.epsilon);
-      for (int row = 0; row < used; ++row) {
-        const V shift = splat<V>(by.shift[row]), offset = splat<V>(by.offset[row]);
-        const V scale = splat<V>(by.scale[row]);
-        each_run(args, run.moved(across, done + row), 0, length,
-                 [&](Place place, i64 at, i64 count) KS_LAMBDA {
-                   emit(args, place, along, count, ahead, [&](i64 next) KS_LAMBDA {
-                     return Norm::apply(load<V>(values(row) + at + next), shift, offset, scale);
-                   });
-                 });
-      }
-      write_statistics(args, slice + done, by, used);
-      repair(args, slice + done, by.is_accurate, used);
-    }
+    for (; count > 0; count -= LANES, slice += LANES, run = run.moved(across, LANES))
+      normalize(run, slice, smaller<i64>(count, LANES));
   });
   if constexpr (STREAMING) finish_streaming();
 }

@@ -7,7 +7,7 @@
 #define KS_SELDOM static __attribute__((noinline, cold))
 
 KS_SELDOM f64 value_at(const Args& args, const Place& origin, i64 position, Place& place) {
-  place = args.reduced().locate(position, origin);
+  place = args.reduced().divide(position, origin);
   const f64 x = convert<f64>(args.x[place.of[AT_X]]);
   if constexpr (!HAS_RESIDUAL) return x;
   else return convert<f64>(convert<X>(x + convert<f64>(args.residual[place.of[AT_RESIDUAL]])));
@@ -28,7 +28,7 @@ KS_SELDOM f64 sum_of(const Args& args, const Place& origin, i64 begin, i64 end, 
 }
 
 KS_SELDOM void normalize_rescaled(const Args& args, i64 slice) {
-  const Place origin = args.kept().locate(slice);
+  const Place origin = args.kept().divide(slice, {});
   Place place;
   f64 top = 0;
   for (i64 at = 0; at < args.length; ++at)

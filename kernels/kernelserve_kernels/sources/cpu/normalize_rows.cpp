@@ -9,12 +9,17 @@ enum Phase { WHOLE_SLICES, MEASURE_PARTS, EMIT_PARTS };
 
 constexpr i64 BLOCK = 512 * LANES;  // so that each lane of four chains takes 128 terms
 constexpr i64 PART = 32768;         // as in the planner
+// Of each vector of the next slice, this many lanes are fetched while measuring, and the rest
+// while emitting. Exponentials make measuring the longer of the two.
+constexpr int EARLY = is_same<Norm, Softmax> || is_same<Norm, LogSoftmax> ? LANES : LANES / 2;
 
 struct Block : Staged<Block> {
+  Upcoming upcoming;
+
   KS_INLINE V first() const { return splat<V>(staged[0][0]); }
 
   template <class Term> KS_INLINE Pass<V, Term> pass(V shift) const {
-    return merge_lanes<V>(pass_over<Term, 4>(staged, 1, u64(count) / LANES, u64(count) % LANES, shift));
+    return merge_lanes<V>(pass_over<Term, 4>(staged, 1, u64(count) / LANES, u64(count) % LANES, shift, upcoming));
   }
 };
 
@@ -26,29 +31,43 @@ struct Slice {
 
   KS_INLINE Acc* values() const { return reinterpret_cast<Acc*>(staged); }
 
-  __attribute__((noinline)) void stage_block(i64 begin, i64 end, bool is_first_time) const {
+  // These guess that memory goes on evenly. A wrong guess only wastes the prefetch.
+  KS_INLINE Upcoming from(i64 position, i64 pace) const {
+    return Upcoming::at(args, origin.moved(args.reduced().last().strides, position), pace);
+  }
+
+  KS_INLINE Upcoming next_slice(i64 position, i64 pace) const {
+    const Place next = origin.moved(args.kept().last().strides, 1);
+    return Upcoming::at(args, next.moved(args.reduced().last().strides, position), pace);
+  }
+
+  KS_OUTLINE void stage_block(i64 begin, i64 end, bool is_first_time) const {
     each_run(args, origin, begin, end, [&](Place run, i64 at, i64 count) KS_LAMBDA {
       stage(args, run, args.reduced().last().strides, count, values() + (at - begin), is_first_time);
     });
   }
 
-  __attribute__((noinline)) Summary<V> measure_block(i64 begin, i64 end) const {
+  KS_OUTLINE Summary<V> measure_block(i64 begin, i64 end) const {
     stage_block(begin, end, true);
-    return Norm::measure<V>(Block{{staged, end - begin}});
+    const Upcoming upcoming = args.length <= BLOCK ? next_slice(0, EARLY) : from(end, LANES);
+    return Norm::measure<V>(Block{{staged, end - begin}, upcoming});
   }
 
-  __attribute__((noinline)) void emit_block(i64 begin, i64 end, const Transform<V>& by) const {
+  KS_OUTLINE void emit_block(i64 begin, i64 end, const Transform<V>& by) const {
     const V shift = by.shift, offset = by.offset, scale = by.scale;
-    const i64 ahead = args.length <= BLOCK ? args.kept().last().strides.of[AT_X] : BLOCK;
+    // A slice that is read again comes from a near cache, unless it is very long.
+    Upcoming upcoming = args.length <= BLOCK  ? next_slice(args.length * EARLY / LANES, LANES - EARLY)
+                        : args.length <= PART ? next_slice(begin, LANES)
+                                              : from(end, LANES);
     each_run(args, origin, begin, end, [&](Place run, i64 at, i64 count) KS_LAMBDA {
       const Acc* from = values() + (at - begin);
-      emit(args, run, args.reduced().last().strides, count, ahead, [&](i64 next) KS_LAMBDA {
+      emit(args, run, args.reduced().last().strides, count, upcoming, [&](i64 next) KS_LAMBDA {
         return Norm::apply(load<V>(from + next), shift, offset, scale);
       });
     });
   }
 
-  __attribute__((noinline)) Summary<f64> measure_part(i64 part) const {
+  KS_OUTLINE Summary<f64> measure_part(i64 part) const {
     const i64 begin = part * PART, end = smaller(begin + PART, args.length);
     Summary<f64> total{};
     for (i64 at = begin; at < end; at += BLOCK) {

@@ -18,11 +18,13 @@ template <class V> struct Transform {
 
 // What a pass over a block gathers. `Term::add` takes a value and the pass's shift.
 template <class V, class Term> struct Pass {
-  V first = Term::template start<V>(), second = V{};
+  V first, second;
 
+  static KS_INLINE Pass empty() { return {Term::template start<V>(), V{}}; }
   KS_INLINE void add(V& x, V shift) { Term::add(*this, x, shift); }
   KS_INLINE void merge(Pass other) {
-    first = Term::combine(first, other.first), second += other.second;
+    first = Term::combine(first, other.first);
+    if constexpr (Term::HAS_SECOND) second += other.second;
   }
 };
 
@@ -33,7 +35,7 @@ KS_INLINE void each_field(Pass<V, Term>& a, const Pass<V, Term>& b, Visit visit)
 }
 
 struct Differences {
-  static constexpr bool HAS_SECOND = false;
+  static constexpr bool HAS_SECOND = false, IS_MAIN = false;
   template <class V> static KS_INLINE V start() { return V{}; }
   template <class V> static KS_INLINE V combine(V a, V b) { return a + b; }
   template <class P, class V> static KS_INLINE void add(P& sums, V x, V shift) {
@@ -42,7 +44,7 @@ struct Differences {
 };
 
 struct DifferencesAndSquares : Differences {
-  static constexpr bool HAS_SECOND = true;
+  static constexpr bool HAS_SECOND = true, IS_MAIN = true;
   template <class P, class V> static KS_INLINE void add(P& sums, V x, V shift) {
     const V difference = x - shift;
     sums.first += difference, sums.second = multiply_add(difference, difference, sums.second);
@@ -50,6 +52,7 @@ struct DifferencesAndSquares : Differences {
 };
 
 struct RawSquares : Differences {
+  static constexpr bool IS_MAIN = true;
   template <class P, class V> static KS_INLINE void add(P& sums, V x, V) {
     sums.first = multiply_add(x, x, sums.first);
   }
@@ -57,6 +60,7 @@ struct RawSquares : Differences {
 
 // With KEEP, each exponential takes the place of its value, to be used again.
 template <bool KEEP> struct Exponentials : Differences {
+  static constexpr bool IS_MAIN = true;
   template <class P, class V> static KS_INLINE void add(P& sums, V& x, V shift) {
     const V exponential = exp_of_negative(x - shift);
     sums.first += exponential;

@@ -27,6 +27,8 @@ using V = Vec<Acc>;
 using Positions = Integers<V>;
 constexpr int LANES = lanes<V>;
 
+constexpr int PREFETCH_BYTES = 2048;
+
 // A vector of short runs, with positions that count from the run's start; and a whole slice.
 using Running = Partial<Op, V, Choose<INDEXED, Positions, NoIndex>>;
 using Summed = Partial<Op, Total, Choose<INDEXED, i64, NoIndex>>;
@@ -80,15 +82,14 @@ template <class State>
 KS_INLINE void write_lanes(const Output& output, i64 slice, const State& state, int count) {
   constexpr bool IS_PLAIN = is_real<Acc> && Post::length == 0 && !SCALED && !HAS_PRIOR;
   if constexpr (IS_PLAIN && sizeof(state.value) == sizeof(V)) {
-    const V results = each_lane(state.value, [&](Acc all) { return Op::finish(all, output.count); });
-    store_first(output.y + slice, results, count);
+    store_first(output.y + slice, Op::finish(state.value, output.count), count);
     if constexpr (INDEXED) store_first(output.indices + slice, state.index, count);
   } else {
     for (int lane = 0; lane < count; ++lane) output.write(slice + lane, lane_of_state(state, lane));
   }
 }
 
-KS_OUTLINE void write_part(const Args& args, i64 slice, i64 part, Summed total) {
+static KS_OUTLINE void write_part(const Args& args, i64 slice, i64 part, Summed total) {
   if (args.parts == 1) args.output.write(slice, total);
   else static_cast<Summed*>(args.partials)[part * args.slices + slice] = total;
 }

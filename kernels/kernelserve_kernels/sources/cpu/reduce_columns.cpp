@@ -7,7 +7,6 @@
 #include "cpu/reduce.h"
 
 constexpr int TILE = 2048;  // the planner's longest line
-constexpr int PREFETCH_BYTES = 1024;
 constexpr int LINES = 4;    // added in registers, between a load and a store of the accumulators
 
 struct Tile {
@@ -28,16 +27,17 @@ struct Tile {
   template <int COUNT> KS_INLINE void add(const X* from, i64 spacing, i64 line, i64 used) {
     const Positions position = splat<Positions>(line - start);
     const i64 step = step_of<STEP>(stride);
-    // Lines that follow each other in memory are fetched as the one stream that they are.
-    const bool is_dense = spacing == width;
+    // Short lines that follow each other in memory are fetched as the one stream that they are.
+    const bool is_dense = spacing == width && width * sizeof(X) < PAGE_BYTES;
     const X* ahead = from + COUNT * spacing;
+    const i64 distance = is_dense ? PREFETCH_BYTES : 0;
     const i64 down = is_dense ? LANES : spacing, along = is_dense ? COUNT * LANES : LANES * step;
     Running* state = running;
     for (; used >= LANES; used -= LANES, from += LANES * step, ahead += along, ++state) {
       Running sum = *state;
 #pragma GCC unroll 4
       for (int next = 0; next < COUNT; ++next) {
-        prefetch(ahead + next * down, is_dense ? PREFETCH_BYTES : 0);
+        prefetch(ahead + next * down, distance);
         sum.add(read(args, from + next * spacing, step), position + next);
       }
       *state = sum;
@@ -46,7 +46,7 @@ struct Tile {
       add_first(*state, read(args, from + next * spacing, step, int(used)), position + next, used);
   }
 
-  __attribute__((noinline)) void flush() {
+  KS_OUTLINE void flush() {
     for (i64 at = 0; at * LANES < width; ++at) {
       Summed* total = totals + at * LANES;
       for (int lane = 0; lane < LANES; ++lane) {

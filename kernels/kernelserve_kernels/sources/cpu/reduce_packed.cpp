@@ -2,7 +2,6 @@
 // lanes and the output. There is one reduced axis, and it fits in a run.
 #include "cpu/reduce.h"
 
-constexpr int PREFETCH_BYTES = 2048;
 constexpr int LONGEST_TRANSPOSED = (INDEXED ? 6 : 2) * LANES;
 
 struct Rows {

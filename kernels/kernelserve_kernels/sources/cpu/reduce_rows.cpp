@@ -1,8 +1,8 @@
 // Reduces with vectors along the last reduced axis. A task takes one part of some slices.
 #include "cpu/reduce.h"
 
-constexpr int CHAINS = 4;  // independent accumulators, to hide the latency of combining
-constexpr int STRIDE = CHAINS * LANES, PREFETCH_BYTES = 2048;
+constexpr int CHAINS = 4;         // independent accumulators, to hide the latency of combining
+constexpr i64 STRETCH = 1 << 20;  // the most that is added at once, to keep positions in 32 bits
 
 // Takes runs in ascending position, and empties its lanes into a total before they lose accuracy.
 struct Accumulator {
@@ -22,23 +22,33 @@ struct Accumulator {
     total.merge(placed(lane_of_state(merge_lanes<V>(chains[0]), 0), start));
   }
 
-  // Adds as many of the elements as there is room for, and returns their number.
-  KS_INLINE i64 add(const Args& args, const X* from, i64 stride, i64 position, i64 count) {
-    count = smaller<i64>(count, i64(room) * STRIDE);
-    Positions positions = lane_numbers<V>() + Integer<V>(position - start);
-    i64 left = count;
-    for (; left >= STRIDE; left -= STRIDE, --room) {
+  KS_INLINE void add(const Args& args, const X* first, i64 stride, i64 position, i64 count) {
+    // In a long run each chain takes its own quarter: memory serves four streams faster than one.
+    const bool is_long = count * sizeof(X) >= CHAINS * 4 * PAGE_BYTES;
+    const i64 ahead = is_long ? PREFETCH_BYTES / CHAINS : PREFETCH_BYTES;
+    const i64 steps = u64(count) / (CHAINS * LANES);
+    const i64 gap = is_long ? steps * LANES : LANES, advance = is_long ? LANES : CHAINS * LANES;
+    for (i64 at = 0, left = steps;;) {
+      if (room <= 0) flush(), restart(position + at);
+      const i64 now = smaller<i64>(left, room);
+      Positions positions = lane_numbers<V>() + Integer<V>(position + at - start);
+      for (const i64 stop = at + now * advance; at < stop; at += advance) {
 #pragma GCC unroll 4
-      for (int chain = 0; chain < CHAINS; ++chain, from += LANES * stride, positions += LANES) {
-        if (chain * LANES * sizeof(X) % LINE_BYTES == 0) prefetch(from, PREFETCH_BYTES);
-        chains[chain].add(read(args, from, stride), positions);
+        for (int chain = 0; chain < CHAINS; ++chain) {
+          const X* from = first + (at + chain * gap) * stride;
+          prefetch(from, ahead);
+          chains[chain].add(read(args, from, stride), positions + Integer<V>(chain * gap));
+        }
+        positions += Integer<V>(advance);
       }
+      room -= now, left -= now;
+      if (left == 0) break;
     }
-    for (; left > 0; left -= LANES, --room, from += LANES * stride, positions += LANES) {
-      const int used = smaller<i64>(left, LANES);
-      add_first(chains[0], read(args, from, stride, used), positions, used);
+    for (i64 at = steps * CHAINS * LANES; at < count; at += LANES, --room) {
+      const int used = smaller<i64>(count - at, LANES);
+      const Positions positions = lane_numbers<V>() + Integer<V>(position + at - start);
+      add_first(chains[0], read(args, first + at * stride, stride, used), positions, used);
     }
-    return count;
   }
 };
 
@@ -47,11 +57,12 @@ KS_INLINE Summed reduce_part(const Args& args, Offsets<1> origin, i64 begin, i64
   Accumulator sum;
   sum.restart(begin);
   args.reduced().each_run(origin, begin, end, [&](auto run, i64 position, i64 count) KS_LAMBDA {
-    for (i64 done = 0; done < count;) {
-      done += sum.add(args, args.x + run.of[0] + done * stride, stride, position + done, count - done);
-      if (sum.room <= 0 || position + done == end) sum.flush(), sum.restart(position + done);
+    for (i64 done = 0; done < count; done += STRETCH) {
+      const X* first = args.x + run.of[0] + done * stride;
+      sum.add(args, first, stride, position + done, smaller(count - done, STRETCH));
     }
   });
+  sum.flush();
   return sum.total;
 }
 

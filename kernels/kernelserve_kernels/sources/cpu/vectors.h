@@ -5,7 +5,7 @@
 
 #define KS_INLINE inline __attribute__((always_inline))
 #define KS_LAMBDA __attribute__((always_inline))
-#define KS_OUTLINE static __attribute__((noinline))
+#define KS_OUTLINE __attribute__((noinline))
 
 #if defined(__AVX512F__) && defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(__AVX512VL__)
 constexpr int VECTOR_BYTES = 64;
@@ -51,6 +51,9 @@ template <class V, class Function> KS_INLINE V each_lane(V x, Function function)
 }
 
 template <class Mask> KS_INLINE bool all_lanes(Mask mask) {
+#if defined(__AVX2__)
+  if constexpr (sizeof mask == 32) return __builtin_ia32_movmskps256(Vec<f32, 8>(mask)) == 0xff;
+#endif
   const auto words = Vec<i64, sizeof(Mask) / 8>(mask);
   i64 all = -1;
   for (int word = 0; word < int(sizeof(Mask) / 8); ++word) all &= words[word];
