@@ -1,0 +1,98 @@
+"""What the GPU planner promises of every shape. Nothing here is compiled."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kernelserve import InvalidRequest, LayernormRequest, LimitExceeded, ReduceRequest
+from kernelserve._dtypes import DType
+from kernelserve_kernels.descriptor import Descriptor
+from kernelserve_kernels.devices.base import Facts
+from kernelserve_kernels.operations import plan_request
+from kernelserve_kernels.planners.gpu import GpuPlanner
+from kernelserve_kernels.planners.gpu.geometry import divisor
+
+PLANNER = GpuPlanner(Facts("hip:0", "MI300X", "gfx942", 64, 304, 256 << 20, 192 << 30))
+ANY = np.zeros(1)  # plans are made from descriptors, so a request's own tensor is never read
+FLOATS = [DType.FLOAT16, DType.FLOAT32, DType.FLOAT64]
+
+
+def plan(kind, shape, dtype=DType.FLOAT32, **fields):
+    tensors = {"x": Descriptor.contiguous("x", dtype, shape)}
+    return plan_request(PLANNER, kind(x=ANY, **fields), tensors)
+
+
+def random_problems(count, elements):
+    """Tensors of about `elements`, of random ranks and proportions, with axes to reduce."""
+    random = np.random.default_rng(7)
+    for _ in range(count):
+        shares = random.dirichlet(np.ones(random.integers(1, 5)))
+        shape = [int(length) for length in np.round(float(elements) ** shares)]
+        axes = np.flatnonzero(random.random(len(shape)) < 0.5).tolist() or [len(shape) - 1]
+        yield shape, axes, FLOATS[random.integers(len(FLOATS))]
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.integers(1, 2**62), st.integers(0, 2**63 - 1), st.booleans())
+def test_a_divisor_divides_exactly(value, dividend, just_below_a_multiple):
+    if just_below_a_multiple:
+        dividend = max(dividend // value * value - 1, 0)
+    _, multiplier, shift = divisor(value)
+    assert 2 * dividend * (multiplier % 2**64) >> 64 + shift == dividend // value
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [(LayernormRequest, {}), (ReduceRequest, {"op": "max", "axes": 1, "indices": 1})],
+)
+def test_a_thousand_shapes_need_at_most_sixty_kernels(kind, fields, dtype):
+    shapes = (65536 ** np.random.default_rng(0).random((1000, 2))).round().astype(int).tolist()
+    plans = [plan(kind, shape, dtype, **fields).plan for shape in shapes]
+    assert len({launch.kernel for each in plans for launch in each.launches}) <= 60
+
+
+def test_a_reduction_s_scratch_is_under_a_twentieth_of_its_input():
+    for shape, axes, dtype in random_problems(400, 2**27):
+        planned = plan(ReduceRequest, shape, dtype, op="max", axes=axes, indices=1)
+        outputs = sum(output.nbytes for output in planned.outputs.values())
+        scratch = sum(planned.plan.buffers.values()) - outputs
+        assert scratch < 0.05 * planned.problem.x.nbytes, (shape, axes, planned.instance)
+
+
+@pytest.mark.parametrize(("kind", "fields"), [(LayernormRequest, {}), (ReduceRequest, {"op": 0})])
+def test_every_candidate_is_accepted_back_and_the_first_is_the_default(kind, fields):
+    for shape, axes, dtype in random_problems(40, 2**22):
+        default = plan(kind, shape, dtype, axes=axes, **fields)
+        names = PLANNER.candidates(default.problem)
+        pinned = [plan(kind, shape, dtype, axes=axes, instance=name, **fields) for name in names]
+        assert [planned.instance for planned in pinned] == names
+        assert pinned[0].plan == default.plan
+
+
+@pytest.mark.parametrize("length", [3, 768, 1023, 40960, 2**23])
+def test_the_number_of_rows_does_not_pick_a_layernorm_kernel(length):
+    plans = [plan(LayernormRequest, (rows, length)).plan for rows in (1, 2, 1000)]
+    assert len({tuple(launch.kernel for launch in each.launches) for each in plans}) == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "cause"),
+    [
+        (LayernormRequest, {"instance": "tile_256"}, "not a normalization instance"),
+        (LayernormRequest, {"instance": "tile_256_8x32_1x6_xk4_gk4_bk4_y4"}, "must divide"),
+        (ReduceRequest, {"op": 0, "instance": "blockwise_t3_u1_r1"}, "not a reduction instance"),
+        (ReduceRequest, {"op": 0, "instance": "threadwise_u16_r16"}, "not a reduction instance"),
+        (ReduceRequest, {"op": 0, "instance": "threadwise_staged_u4"}, "only short slices"),
+    ],
+)
+def test_an_instance_that_cannot_run_is_refused_with_its_cause(kind, fields, cause):
+    with pytest.raises(InvalidRequest, match=cause) as refusal:
+        plan(kind, (64, 4096), **fields)
+    assert refusal.value.field == "instance"
+
+
+def test_a_grid_past_hip_s_limit_is_refused():
+    with pytest.raises(LimitExceeded, match="threads"):
+        plan(ReduceRequest, (2**23, 2), op=0, axes=1, instance="blockwise_t1024_u1_r1")
