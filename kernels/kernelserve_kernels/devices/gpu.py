@@ -27,6 +27,8 @@ GATE = Kernel.of("timing/gate.hip")
 _GATE_ARGUMENTS = struct.Struct("Pqq")
 # A poll crosses the bus, which takes about a microsecond; a launch from Python takes a few.
 _GATE_POLLS, _GATE_POLLS_PER_CALL = 200, 20
+# A stream's queue is finite, so a long batch cannot all wait behind the gate.
+_MOST_GATED_CALLS = 100
 _MAX_ARGUMENT_BYTES = 4096
 _STAGE_BYTES = 4 << 20
 
@@ -119,7 +121,7 @@ class GpuDevice:
             if self._is_closed:
                 raise DeviceError(f"{self.facts.name} is closed")
             ticket = self._opened.value ^ 1
-            polls = _GATE_POLLS + _GATE_POLLS_PER_CALL * len(calls)
+            polls = _GATE_POLLS + _GATE_POLLS_PER_CALL * min(len(calls), _MOST_GATED_CALLS)
             gate = _GATE_ARGUMENTS.pack(self._latch.address, ticket, polls)
             try:
                 self._launch(Call(self._gate, 1, 1, gate))
