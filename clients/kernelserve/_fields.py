@@ -176,14 +176,14 @@ def list_schema(items: Mapping[str, Any], limit: int = MAX_RANK) -> dict[str, An
     return {"type": "array", "items": items, "maxItems": limit}
 
 
-_AXIS = {"type": "integer", "minimum": -MAX_RANK, "maximum": MAX_RANK - 1}
+_INTEGER = {"type": "integer"}
 
 Integer = Annotated[int, BeforeValidator(integer)]
 Finite = Annotated[float, BeforeValidator(finite)]
 Flag = Annotated[bool, BeforeValidator(flag)]
 DTypeField = Annotated[DType, BeforeValidator(DType.parse)]
 Integers = Annotated[
-    tuple[int, ...], BeforeValidator(integers), WithJsonSchema(list_schema({"type": "integer"}))
+    tuple[int, ...], BeforeValidator(integers), WithJsonSchema(list_schema(_INTEGER))
 ]
 Shape = Annotated[
     tuple[int, ...],
@@ -191,5 +191,7 @@ Shape = Annotated[
     WithJsonSchema(list_schema({"type": "integer", "minimum": 0})),
 ]
 Axes = Annotated[
-    tuple[int, ...], one_or_many(integers), WithJsonSchema({"anyOf": [_AXIS, list_schema(_AXIS)]})
+    tuple[int, ...],
+    one_or_many(integers),
+    WithJsonSchema({"anyOf": [_INTEGER, list_schema(_INTEGER)]}),
 ]

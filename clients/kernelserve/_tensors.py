@@ -133,12 +133,13 @@ _FORMS: dict[str, type[_Form]] = {
     "id": ResidentTensor,
     "ref": RefTensor,
 }
+_NUMPY = (np.ndarray, np.generic)
 _FORM_FIELDS = frozenset().union(*(form.field_names for form in _FORMS.values()))
 
 
 def to_operand(value: Any) -> Operand:
     """Read an array, a torch tensor, an SDK handle, or any JSON form of a tensor."""
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, _NUMPY):
         return Operand(dense(value))
     if isinstance(value, Handle):
         return value._operand
@@ -189,7 +190,7 @@ def dense(array: Array | np.generic) -> Array:
 
 def bytes_of(array: Array) -> memoryview:
     """The memory of a row-major array. The buffer protocol itself refuses bfloat16."""
-    return array.reshape(-1).view(np.uint8).data
+    return array.ravel().view(np.uint8).data
 
 
 def tensor_to_json(tensor: Array | Resident, encoding: Encoding = "data") -> dict[str, Any]:

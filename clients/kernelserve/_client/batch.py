@@ -1,7 +1,7 @@
 """Batches: operations gathered here and run in one round trip."""
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from kernelserve._client.viewable import Viewable
 from kernelserve._errors import InvalidRequest, KernelServeError, brief
 from kernelserve._replies import BatchResult, Run
 from kernelserve._requests import BatchRequest, OperationRequest, Step
-from kernelserve._tensors import Operand, Ref
+from kernelserve._tensors import Array, Operand, Ref
 from kernelserve._views import view_shape
 
 Wanted: TypeAlias = "Placeholder | Sequence[Placeholder]"
@@ -60,12 +60,15 @@ class _Steps(Operations[Any]):
         self._steps: list[Step] = []
         self._placeholders: dict[str, Placeholder] = {}
         self._kept: set[str] = set()
+        self._from_torch: dict[object, Operand] = {}
 
     def _submit(self, model: type[OperationRequest], /, **fields: Any) -> Any:
         name = str(len(self._steps))
         try:
             request = model(**fields)
             for field, operand in request.operands().items():
+                if operand.from_torch:
+                    request = self._sharing(request, field, operand)
                 if isinstance(operand.source, Ref) and not self._owns(operand.source):
                     raise InvalidRequest(f"{field} is not an output of this batch", field=field)
         except KernelServeError as error:
@@ -78,6 +81,12 @@ class _Steps(Operations[Any]):
         for placeholder in outputs:
             self._placeholders[placeholder._ref.name] = placeholder
         return one_or_all(outputs)
+
+    def _sharing(self, request: OperationRequest, field: str, operand: Operand) -> OperationRequest:
+        """Each reading of a torch tensor is a new array. Use the first, so that it is sent once."""
+        array = cast(Array, operand.source)
+        first = self._from_torch.setdefault((array.ctypes.data, array.shape, array.dtype), operand)
+        return request if first is operand else request.model_copy(update={field: first})
 
     def _owns(self, ref: Ref) -> bool:
         return ref.name in self._placeholders and self._placeholders[ref.name]._ref is ref

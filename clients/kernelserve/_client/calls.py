@@ -28,13 +28,23 @@ from kernelserve._views import Transform, view_to_json
 
 T = TypeVar("T")
 
+Headers = dict[bytes, bytes]
+"""By lower-case name."""
+
+REPLICA_HEADER = b"kernelserve-replica"
+
 _RUNS = TypeAdapter(dict[str, Run])
 _DETACHED_BYTES = 1 << 20
 
 
 class Answer(NamedTuple):
+    status: int
+    headers: Headers
     body: memoryview
-    replica: str | None
+
+    @property
+    def replica(self) -> str | None:
+        return self.headers.get(REPLICA_HEADER, b"").decode() or None
 
     def json(self) -> Any:
         return from_json(bytes(self.body))

@@ -3,22 +3,21 @@
 import os
 import urllib.request
 from collections.abc import AsyncIterator, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from numbers import Real
 from typing import Any
 
 import httpx
 
-from kernelserve._client.calls import Call
+from kernelserve._client.calls import REPLICA_HEADER, Call
 from kernelserve._client.transfers import Upload
 from kernelserve._errors import InvalidRequest, brief
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 DEFAULT_TIMEOUT_S = 300.0
 CONNECT_TIMEOUT_S = 5.0
-REPLICA_HEADER = "Kernelserve-Replica"
 
-_parse_url = lru_cache(maxsize=256)(httpx.URL)
+_Headers = tuple[tuple[bytes, bytes], ...]
 
 
 class Endpoint:
@@ -32,6 +31,7 @@ class Endpoint:
         self.timeout = _timeout(timeout)
         self._extensions = {"timeout": self.timeout.as_dict()}
         self._authorization = _authorization(token)
+        self._head = lru_cache(maxsize=64)(partial(_parse_head, self._prefix))
 
     @property
     def is_direct(self) -> bool:
@@ -44,12 +44,9 @@ class Endpoint:
         return os.name == "posix" and base.scheme == "http" and not (base.userinfo or is_proxied)
 
     def direct_request(self, call: Call[Any], upload: Upload) -> httpx.Request:
+        url, headers = self._head(call.path, self._headers(call, upload))
         return httpx.Request(
-            call.method,
-            _parse_url(self._prefix + call.path),
-            headers=[(b"Host", self._base.netloc), *self._headers(call, upload)],
-            stream=upload,
-            extensions=self._extensions,
+            call.method, url, headers=headers, stream=upload, extensions=self._extensions
         )
 
     def stock_request(
@@ -67,14 +64,20 @@ class Endpoint:
             content=None if call.body is None else content,
         )
 
-    def _headers(self, call: Call[Any], upload: Upload) -> list[tuple[bytes, bytes]]:
+    def _headers(self, call: Call[Any], upload: Upload) -> _Headers:
         headers = [(b"Accept", call.accept.encode()), *self._authorization]
         if call.body is not None:
             headers.append((b"Content-Type", call.body.format.encode()))
             headers.append((b"Content-Length", b"%d" % upload.size))
         if call.replica is not None:
-            headers.append((REPLICA_HEADER.encode(), call.replica.encode()))
-        return headers
+            headers.append((REPLICA_HEADER, call.replica.encode()))
+        return tuple(headers)
+
+
+def _parse_head(prefix: str, path: str, headers: _Headers) -> tuple[httpx.URL, httpx.Headers]:
+    """Slow beside a small call's round trip, and so cached."""
+    url = httpx.URL(prefix + path)
+    return url, httpx.Headers([(b"Host", url.netloc), *headers])
 
 
 def _base_url(text: str) -> httpx.URL:

@@ -7,7 +7,6 @@ import httpx
 from pydantic_core import from_json
 
 from kernelserve._client.calls import Answer, Call
-from kernelserve._client.endpoint import REPLICA_HEADER
 from kernelserve._errors import KernelServeError, Unavailable, brief, error_from_json
 
 T = TypeVar("T")
@@ -42,13 +41,15 @@ class Attempts:
         failure.__cause__ = error
         return self._pause(failure, may_retry)
 
-    def after_refusal(self, response: httpx.Response, body: memoryview) -> float:
-        status = response.status_code
+    def after_refusal(self, answer: Answer) -> float:
+        status = answer.status
         # A balancer's 502 says that its replica went away, perhaps after doing the work.
         may_retry = status == 503 or (status == 502 and not self._call.creates_tensor)
-        asked = response.headers.get("retry-after", "")
+        asked = answer.headers.get(b"retry-after", b"")
         return self._pause(
-            self._refusal(status, bytes(body)), may_retry, float(asked) if asked.isdecimal() else 0
+            self._refusal(status, bytes(answer.body)),
+            may_retry,
+            float(asked) if asked.isdigit() else 0,
         )
 
     def _pause(self, failure: KernelServeError, may_retry: bool, at_least: float = 0) -> float:
@@ -73,12 +74,12 @@ class Attempts:
         return error_from_json(fields, status)
 
 
-def parse(call: Call[T], response: httpx.Response, body: memoryview, url: str) -> T:
+def parse(call: Call[T], answer: Answer, url: str) -> T:
     try:
-        return call.parse(Answer(body, response.headers.get(REPLICA_HEADER)))
+        return call.parse(answer)
     except (ValueError, KeyError, TypeError, AttributeError, KernelServeError) as error:
         raise KernelServeError(
-            f"{url} did not answer as kernelserve does: the reply starts with {bytes(body[:48])!r}",
+            f"{url} did not answer as kernelserve does: it sent {bytes(answer.body[:48])!r}",
             code="unexpected_reply",
-            status=response.status_code,
+            status=answer.status,
         ) from error

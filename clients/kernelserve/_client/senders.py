@@ -1,12 +1,12 @@
 """The sending: all that differs between the two clients."""
 
 import asyncio
-import time
+from time import sleep
 from typing import Any, TypeVar
 
 import httpx
 
-from kernelserve._client.calls import Call
+from kernelserve._client.calls import Answer, Call, Headers
 from kernelserve._client.endpoint import Endpoint
 from kernelserve._client.failures import Attempts, parse
 from kernelserve._client.memory import ReplyMemory
@@ -20,6 +20,10 @@ from kernelserve._transport import (
 )
 
 T = TypeVar("T")
+
+
+def _headers(response: httpx.Response) -> Headers:
+    return {name.lower(): value for name, value in response.headers.raw}
 
 
 class _Sender:
@@ -38,18 +42,22 @@ class _Sender:
             raise InvalidRequest("the client is closed")
         return Upload(call.body.parts if call.body else (), self._progress)
 
-    def _download(self, call: Call[Any], response: httpx.Response) -> Download | Chunks | Lines:
-        if not response.is_success:
+    def _download(
+        self, call: Call[Any], status: int, headers: Headers
+    ) -> Download | Chunks | Lines:
+        if status >= 300:
             return Chunks()
         if call.on_line is not None:
             return Lines(call.on_line)
-        length = response.headers.get("content-length", "")
-        if not length.isdecimal() or "content-encoding" in response.headers:
+        length = headers.get(b"content-length", b"")
+        if not length.isdigit() or b"content-encoding" in headers:
             return Chunks()
         try:
             return Download(self._memory.take(int(length)), self._progress)
         except (MemoryError, ValueError):
-            raise OutOfMemory(f"this process has no memory for a reply of {length} bytes") from None
+            raise OutOfMemory(
+                f"this process has no memory for a reply of {int(length)} bytes"
+            ) from None
 
     def _mark_closed(self) -> None:
         self._closed = True
@@ -70,16 +78,16 @@ class Sender(_Sender):
         attempts = Attempts(call, self.endpoint.url, self._retries)
         while True:
             try:
-                response, body = self._attempt(call)
+                answer = self._attempt(call)
             except httpx.HTTPError as error:
                 pause = attempts.after_error(error)
             else:
-                if response.is_success:
-                    return parse(call, response, body, self.endpoint.url)
-                pause = attempts.after_refusal(response, body)
-            time.sleep(pause)
+                if answer.status < 300:
+                    return parse(call, answer, self.endpoint.url)
+                pause = attempts.after_refusal(answer)
+            sleep(pause)
 
-    def _attempt(self, call: Call[Any]) -> tuple[httpx.Response, memoryview]:
+    def _attempt(self, call: Call[Any]) -> Answer:
         http, upload = self._http, self._upload(call)
         if isinstance(http, DirectTransport):
             response = http.handle_request(self.endpoint.direct_request(call, upload))
@@ -87,14 +95,15 @@ class Sender(_Sender):
             request = self.endpoint.stock_request(http, call, upload, upload.copies())
             response = http.send(request, stream=True)
         try:
-            download, stream = self._download(call, response), response.stream
+            status, headers, stream = response.status_code, _headers(response), response.stream
+            download = self._download(call, status, headers)
             if isinstance(stream, DirectStream) and isinstance(download, Download):
                 while space := download.space:
                     download.advance(stream.read_into(space))
             else:
                 for chunk in response.iter_bytes():
                     download.add(chunk)
-            return response, download.body()
+            return Answer(status, headers, download.body())
         finally:
             response.close()
 
@@ -124,16 +133,16 @@ class AsyncSender(_Sender):
         attempts = Attempts(call, self.endpoint.url, self._retries)
         while True:
             try:
-                response, body = await self._attempt(call)
+                answer = await self._attempt(call)
             except httpx.HTTPError as error:
                 pause = attempts.after_error(error)
             else:
-                if response.is_success:
-                    return parse(call, response, body, self.endpoint.url)
-                pause = attempts.after_refusal(response, body)
+                if answer.status < 300:
+                    return parse(call, answer, self.endpoint.url)
+                pause = attempts.after_refusal(answer)
             await asyncio.sleep(pause)
 
-    async def _attempt(self, call: Call[Any]) -> tuple[httpx.Response, memoryview]:
+    async def _attempt(self, call: Call[Any]) -> Answer:
         http, upload = self._http, self._upload(call)
         if isinstance(http, AsyncDirectTransport):
             response = await http.handle_async_request(self.endpoint.direct_request(call, upload))
@@ -141,14 +150,15 @@ class AsyncSender(_Sender):
             request = self.endpoint.stock_request(http, call, upload, upload.async_copies())
             response = await http.send(request, stream=True)
         try:
-            download, stream = self._download(call, response), response.stream
+            status, headers, stream = response.status_code, _headers(response), response.stream
+            download = self._download(call, status, headers)
             if isinstance(stream, AsyncDirectStream) and isinstance(download, Download):
                 while space := download.space:
                     download.advance(await stream.read_into(space))
             else:
                 async for chunk in response.aiter_bytes():
                     download.add(chunk)
-            return response, download.body()
+            return Answer(status, headers, download.body())
         finally:
             await response.aclose()
 

@@ -1,7 +1,7 @@
 """Bodies on their way up and down, with their progress."""
 
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import httpx
 
@@ -30,7 +30,8 @@ class Upload(httpx.SyncByteStream, httpx.AsyncByteStream):
         self.size = sum(map(len, parts))
 
     def __iter__(self) -> Iterator[bytes]:
-        return self._slices(_DIRECT_SLICE)  # type: ignore[return-value]
+        parts = iter(self._parts) if self._progress is None else self._slices(_DIRECT_SLICE)
+        return cast(Iterator[bytes], parts)
 
     def copies(self) -> Iterator[bytes]:
         return map(bytes, self._slices(_COPIED_SLICE))

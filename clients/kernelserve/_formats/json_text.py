@@ -27,19 +27,26 @@ def dumps(value: Any) -> bytes:
     return pydantic_core.to_json(value, inf_nan_mode="strings")
 
 
-def loads(source: Buffer | str, max_depth: int = DEFAULT_DEPTH) -> Any:
-    """Accepts NaN and Infinity, and refuses what would be misread: repeated keys, and 1e999."""
+def loads(source: Buffer | str, max_depth: int = DEFAULT_DEPTH, *, holds_data: bool = True) -> Any:
+    """Accepts NaN and Infinity, and refuses what would be misread: repeated keys, and 1e999.
+
+    Numbers are checked one by one, unless the text is short and holds no tensor's data.
+    """
     text = source if isinstance(source, str) else decode(source)
     if text.count("[") + text.count("{") > max_depth:
         _check_structure(text, max_depth)
     try:
-        return _DECODER.decode(text)
+        return (_DECODER if holds_data or len(text) > _SLICE else _QUICK_DECODER).decode(text)
     except json.JSONDecodeError as error:
         found = brief(text[error.pos : error.pos + 24]) if error.pos < len(text) else "the end"
         raise unreadable(
             f"invalid JSON at line {error.lineno}, column {error.colno}: "
             f"{error.msg.removesuffix(' at')}, found {found}"
         ) from None
+    except InvalidRequest:
+        raise
+    except ValueError:
+        raise InvalidRequest("an integer has too many digits for every type") from None
     except RecursionError:
         raise LimitExceeded("the JSON's nesting is over the limit of the parser") from None
 
@@ -98,5 +105,6 @@ def _integer(text: str) -> int | float:
     return -0.0 if text == "-0" else int(text)
 
 
+_QUICK_DECODER = json.JSONDecoder(object_pairs_hook=_object)
 # Calling back into Python also lets other threads run during a long parse.
 _DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_float, parse_int=_integer)

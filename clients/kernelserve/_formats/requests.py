@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -12,12 +12,15 @@ from kernelserve._formats import json_text, npy, safetensors
 from kernelserve._formats.buffers import Buffer
 from kernelserve._formats.media import Body, Format
 from kernelserve._formats.query import fields_from_text
+from kernelserve._formats.templates import MAX_HEADER_BYTES, Template, Templates
 from kernelserve._functions import MAX_CHAIN_LENGTH
 from kernelserve._requests import BatchRequest, OperationRequest, ProfileRequest, Request
 from kernelserve._tensors import Array, Operand, Ref, operand_to_json
 from kernelserve._views import parse_view, view_to_json
 
 RequestT = TypeVar("RequestT", bound=Request)
+
+_TEMPLATES = Templates()
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +40,26 @@ def read_request(
     limits: Limits = Limits(),
 ) -> RequestT:
     """The validated request. The arrays of a binary body are views of it."""
-    fields, tensors = _unpack(body, format, limits)
+    header = 8 + safetensors.header_length(body)
+    if format is not Format.SAFETENSORS or header > MAX_HEADER_BYTES:
+        return _validate(model, *_unpack(body, format, limits), query, limits)
+    query = tuple(query)
+    key = (model, bytes(body[:header]), len(body), query, limits)
+    if (template := _TEMPLATES.get(key)) is not None:
+        return cast(RequestT, template.filled(body))
+    entries, metadata = safetensors.read_header(body, limits.json_bytes)
+    request = _validate(model, *_from_header(body, entries, metadata, limits), query, limits)
+    _TEMPLATES.add(key, Template.of(request, entries))
+    return request
+
+
+def _validate(
+    model: type[RequestT],
+    fields: dict[str, Any],
+    tensors: dict[str, Array],
+    query: Iterable[tuple[str, str]],
+    limits: Limits,
+) -> RequestT:
     for name, value in fields_from_text(query).items():
         if fields.get(name) is not None:
             message = f"{brief(name)} is given in both the query and the body"
@@ -67,15 +89,20 @@ def _unpack(
     if format is Format.NPY:
         return {}, {"x": npy.read(body)}
     if format is Format.SAFETENSORS:
-        entries, metadata = safetensors.read_header(body, limits.json_bytes)
-        tensors = {name: entry.array(body) for name, entry in entries.items()}
-        return _read_fields(metadata.get("request", "{}"), limits), tensors
+        return _from_header(body, *safetensors.read_header(body, limits.json_bytes), limits)
     if len(body) > limits.json_bytes:
         raise LimitExceeded(
             f"the body has {len(body)} bytes, over the limit of {limits.json_bytes} for JSON: "
             "send safetensors or .npy"
         )
     return _read_fields(body, limits), {}
+
+
+def _from_header(
+    body: Buffer, entries: dict[str, safetensors.Entry], metadata: dict[str, str], limits: Limits
+) -> tuple[dict[str, Any], dict[str, Array]]:
+    tensors = {name: entry.array(body) for name, entry in entries.items()}
+    return _read_fields(metadata.get("request", "{}"), limits), tensors
 
 
 def _read_fields(text: Buffer | str, limits: Limits) -> dict[str, Any]:
@@ -172,26 +199,23 @@ def _split(operands: dict[str, Operand], tensors: dict[str, Array]) -> dict[str,
 def _batch_fields(batch: BatchRequest, tensors: dict[str, Array]) -> dict[str, Any]:
     """An array that steps hold directly becomes an input, sent once however many use it."""
     inputs = _split(batch.inputs, tensors)
-    refs: dict[object, Ref] = {}
+    names: dict[int, str] = {}
 
-    def by_name(operand: Operand) -> Operand:
+    def by_name(operand: Operand) -> dict[str, Any]:
         array = operand.source
         if not isinstance(array, np.ndarray):
-            return operand
-        if id(array) not in refs:
-            memory = (array.__array_interface__["data"][0], array.shape, array.dtype)
-            if memory not in refs:
-                name = f"#{len(tensors)}"
-                while name in tensors or name in inputs:
-                    name += "#"
-                tensors[name], refs[memory] = array, Ref(name)
-            refs[id(array)] = refs[memory]
-        return Operand(refs[id(array)], operand.view)
+            return operand_to_json(operand)
+        if (name := names.get(id(array))) is None:
+            name = f"#{len(tensors)}"
+            while name in tensors or name in inputs:
+                name += "#"
+            tensors[name], names[id(array)] = array, name
+        return {"ref": name, "view": view_to_json(operand.view)} if operand.view else {"ref": name}
 
     steps = []
     for name, request in batch.steps:
         step = {"name": name, "operation": request.operation, **_options(request)}
         for field, operand in request.operands().items():
-            step[field] = operand_to_json(by_name(operand))
+            step[field] = by_name(operand)
         steps.append(step)
     return {"inputs": inputs, "steps": steps, **_options(batch, "inputs", "steps")}

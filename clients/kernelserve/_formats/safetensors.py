@@ -1,13 +1,16 @@
 """safetensors: an 8-byte length, a JSON header, and the tensors' bytes with no gaps."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from math import prod
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kernelserve._dtypes import DType
 from kernelserve._errors import InvalidRequest, LimitExceeded, brief, unreadable
+from kernelserve._fields import printable
 from kernelserve._fields import shape as checked_shape
 from kernelserve._formats import json_text
 from kernelserve._formats.buffers import Buffer, Part
@@ -44,28 +47,35 @@ class Entry(NamedTuple):
 
     def array(self, buffer: Buffer) -> Array:
         """A view of the buffer, or a copy if the writer left the tensor misaligned."""
-        if (dtype := _DTYPES.get(self.dtype)) is None:
-            raise InvalidRequest(
-                f"the tensor {brief(self.name)} has the dtype {brief(self.dtype)}, "
-                f"which is not one of {', '.join(_DTYPES)}"
-            )
         try:
-            size = prod(checked_shape(self.shape))
+            dtype, size = _layout(self.dtype, self.shape)
         except InvalidRequest as error:
-            raise InvalidRequest(f"the tensor {brief(self.name)}: {error}") from None
+            name = printable(self.name)
+            raise InvalidRequest(f"the tensor {name!r}: {error}", field=name) from None
         if size * dtype.itemsize != self.stop - self.start:
             raise _damaged(
                 f"{brief(self.name)} has {self.stop - self.start} bytes, "
-                f"but {dtype} {list(self.shape)} takes {size * dtype.itemsize}"
+                f"but {dtype.name} {list(self.shape)} takes {size * dtype.itemsize}"
             )
-        array = np.frombuffer(buffer, dtype.numpy, size, self.start).reshape(self.shape)
+        array = np.frombuffer(buffer, dtype, size, self.start).reshape(self.shape)
         return array if array.flags.aligned else array.copy()
+
+
+@lru_cache(maxsize=256)
+def _layout(dtype: str, shape: tuple[int, ...]) -> tuple[np.dtype[Any], int]:
+    if dtype not in _DTYPES:
+        raise InvalidRequest(f"the dtype {brief(dtype)} is not one of {', '.join(_DTYPES)}")
+    return _DTYPES[dtype].numpy, prod(checked_shape(shape))
 
 
 def read(buffer: Buffer) -> tuple[dict[str, Array], dict[str, str]]:
     """The tensors and the metadata."""
     entries, metadata = read_header(buffer)
     return {name: entry.array(buffer) for name, entry in entries.items()}, metadata
+
+
+def header_length(buffer: Buffer) -> int:
+    return int.from_bytes(buffer[:8], "little")
 
 
 def read_header(
@@ -75,7 +85,7 @@ def read_header(
     view = memoryview(buffer)
     if len(view) < 8:
         raise _damaged(f"{len(view)} bytes are too few for a header")
-    length = int.from_bytes(view[:8], "little")
+    length = header_length(view)
     if length > len(view) - 8:
         raise _damaged(f"the header is said to take {length} bytes, but {len(view) - 8} follow")
     if length > max_bytes:
@@ -83,7 +93,7 @@ def read_header(
             f"the safetensors header takes {length} bytes, over the limit of {max_bytes} for JSON"
         )
     try:
-        header = json_text.loads(str(view[8 : 8 + length], "utf-8"))
+        header = json_text.loads(str(view[8 : 8 + length], "utf-8"), holds_data=False)
     except (UnicodeDecodeError, InvalidRequest) as error:
         raise _damaged(f"the header cannot be read: {error}") from None
     if not isinstance(header, dict):
@@ -99,18 +109,19 @@ def read_header(
 
 
 def _entry(name: str, fields: Any, data_start: int) -> Entry:
-    match fields:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [start, stop]} if (
-            all(type(value) is int and value >= 0 for value in (start, stop, *shape))
-            and start <= stop
-        ):
+    try:
+        dtype, shape, (start, stop) = fields["dtype"], fields["shape"], fields["data_offsets"]
+        numbers = [start, stop] + shape  # noqa: RUF005 (only a list may be added)
+        if type(dtype) is str and {*map(type, numbers)} == {int} and 0 <= start <= stop:
             return Entry(name, dtype, tuple(shape), data_start + start, data_start + stop)
+    except (KeyError, TypeError, ValueError):
+        pass
     raise _damaged(f"{brief(name)} needs a dtype, a shape and data_offsets, got {brief(fields)}")
 
 
 def _check_layout(entries: dict[str, Entry], data_start: int, size: int) -> None:
     position = data_start
-    for entry in sorted(entries.values(), key=lambda entry: (entry.start, entry.stop)):
+    for entry in sorted(entries.values(), key=attrgetter("start", "stop")):
         if entry.start != position:
             fault = "overlaps another tensor" if entry.start < position else "follows a gap"
             raise _damaged(f"{brief(entry.name)} {fault}")
@@ -132,7 +143,7 @@ def write(tensors: Mapping[str, Array], metadata: Mapping[str, str] | None = Non
     position = 0
     # Gaps are not allowed, so the tensors whose sizes best keep the alignment go first.
     for name, tensor in sorted(tensors.items(), key=_alignment_lost):
-        array = dense(tensor)
+        array = tensor if tensor.dtype in _NAMES and tensor.flags.c_contiguous else dense(tensor)
         header[name] = {
             "dtype": _NAMES[array.dtype],
             "shape": array.shape,

@@ -85,7 +85,9 @@ class Exchange:
         self._unread: int | None = None
         self._sent_all = self._closed = False
 
-    def start(self, body: Iterable[bytes | memoryview]) -> Steps[tuple[int, httpx.Headers]]:
+    def start(
+        self, body: Iterable[bytes | memoryview]
+    ) -> Steps[tuple[int, list[tuple[bytes, bytes]]]]:
         """Send the request, and read as far as the response's status and headers."""
         response = self._response
         try:
@@ -100,7 +102,7 @@ class Exchange:
             response.is_complete = True
         elif response.length is not None and not response.is_complete:
             self._unread = response.length - sum(map(len, response.body))
-        return response.status, httpx.Headers(response.headers)
+        return response.status, response.headers
 
     def read_into(self, target: memoryview) -> Steps[int]:
         """Put the body's next bytes at the start of `target`, and count them: 0 at its end."""
