@@ -77,6 +77,7 @@ def run(engine: Engine, options: argparse.Namespace) -> Results:
     # The defaults are under test, whatever a profile has saved on this machine.
     engine.plans = PlanCache(engine.device.planner, Tuning(None, facts))
     torch.set_num_threads(threads)
+    peers.reuse_freed_memory()
     results = Results(
         command=shlex.join(["python", "-m", "benchmarks.kernels", *sys.argv[1:]]),
         device=facts.name,

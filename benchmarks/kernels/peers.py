@@ -1,5 +1,6 @@
 """The other libraries, each given its best spelling of a case and outputs to reuse."""
 
+import ctypes
 import importlib
 import multiprocessing
 import os
@@ -134,6 +135,14 @@ CPU_PEERS = ("numpy", "torch", "onnx")
 GPU_PEERS = ("torch", "compile", "cupy")
 MOST_PROCESSES = 14
 """Each holds a case in device memory, and a context besides."""
+
+
+def reuse_freed_memory() -> None:
+    """Have glibc pool large blocks, as the engine does, so that no peer pays for page faults."""
+    trim_threshold, mmap_max = -1, -4
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, -1)
 
 
 def fill_compile_caches(

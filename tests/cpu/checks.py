@@ -55,10 +55,8 @@ def normalize(machine, x, axes, instance=None, norm=Norm.LAYER, **fields):
     return judge(machine.run(plan, inputs, outputs), expected, problem, used)
 
 
-def reduce(machine, x, axes, instance=None, op="ADD", indices=False, propagate_nan=True):
-    expected = expect(
-        "reduce", x=x, op=op, axes=axes, indices=int(indices), nan_propagation=int(propagate_nan)
-    )
+def reduce(machine, x, axes, instance=None, op="ADD", indices=False, out_dtype=None):
+    expected = expect("reduce", x=x, op=op, axes=axes, indices=int(indices), out_dtype=out_dtype)
     plan, inputs = Plan(), Inputs()
     outputs = {name: plan.allocate(name, e.dtype, e.value.shape) for name, e in expected.items()}
     problem = Reduction(
@@ -66,7 +64,6 @@ def reduce(machine, x, axes, instance=None, op="ADD", indices=False, propagate_n
         inputs.describe(x),
         axes=axes,
         acc=accumulator(x),
-        propagate_nan=propagate_nan,
         **outputs,
     )
     used = PLANNER.reduce(plan, problem, instance)

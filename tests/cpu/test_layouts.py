@@ -11,7 +11,18 @@ NORMALIZATIONS = list(PLANNER.instances(Normalization))
 REDUCTIONS = list(PLANNER.instances(Reduction))
 
 # Lengths on both sides of a vector, a packed row, a block and a part.
-ROWS = [(37, 1), (37, 3), (19, 8), (19, 33), (9, 256), (9, 257), (3, 4096), (2, 4099), (2, 70001)]
+ROWS = [
+    (37, 1),
+    (37, 3),
+    (19, 8),
+    (19, 33),
+    (19, 48),
+    (9, 256),
+    (9, 257),
+    (3, 4096),
+    (2, 4099),
+    (2, 70001),
+]
 DENSE = [
     *((shape, (1,)) for shape in ROWS),
     ((3, 2500), (0,)),
@@ -80,7 +91,7 @@ def test_first_of_many_equal_maxima(native, instance):
         reduce(native, x, axes, instance, "MAX", indices=True)
 
 
-@pytest.mark.parametrize("instance", ["cpu_rows", "cpu_columns"])
+@pytest.mark.parametrize("instance", ["cpu_rows", "cpu_interleaved", "cpu_columns"])
 def test_index_beyond_the_first_run(native, instance):
     x = np.zeros((2_200_000, 1), "float16")
     x[[2_150_001, 2_150_002]] = 1

@@ -76,7 +76,10 @@ def candidates(problem: Reduction) -> list[str]:
         plans.insert(0 if is_nearer or _inner(kept, reduced) > 1 else len(plans), "columns")
     names = []
     for plan in plans:
-        if f"cpu_{plan}_split" in INSTANCES and _parts(problem, _layout(problem, plan), least=1) > 1:
+        if (
+            f"cpu_{plan}_split" in INSTANCES
+            and _parts(problem, _layout(problem, plan), least=1) > 1
+        ):
             names.append(f"cpu_{plan}_split")
         names.append(f"cpu_{plan}")
     return names
@@ -134,7 +137,9 @@ def _inner(kept: tuple[Axis, ...], reduced: tuple[Axis, ...]) -> int:
 def _layout(problem: Reduction, plan: str) -> _Layout:
     kept, reduced = _axes(problem)
     if plan != "columns":
-        return _Layout("rows" if plan == "packed" and not _can_pack(reduced) else plan, kept, reduced)
+        return _Layout(
+            "rows" if plan == "packed" and not _can_pack(reduced) else plan, kept, reduced
+        )
     inner = _inner(kept, reduced)
     if inner > 1:
         reduced = reduced[:-1]

@@ -18,7 +18,8 @@ template <class To, class V> KS_INLINE Vec<To, lanes<V>> cast(V x) {
 #if defined(__AVX2__) && !defined(__clang__)
   // g++ widens a vector half by half, or lane by lane, where one instruction would do.
   using From = Element<V>;
-  if constexpr (sizeof(To) > sizeof(From) && sizeof(Result) >= 16 && sizeof(Result) <= VECTOR_BYTES) {
+  constexpr bool IS_REGISTER = sizeof(Result) >= 16 && sizeof(Result) <= VECTOR_BYTES;
+  if constexpr (sizeof(To) > sizeof(From) && IS_REGISTER) {
     Result wide;
 #define KS_WIDEN(instruction) asm(instruction " %1, %0" : "=v"(wide) : "v"(in_register(x)))
     if constexpr (is_same<From, f32>) KS_WIDEN("vcvtps2pd");
@@ -57,7 +58,8 @@ template <int N> KS_INLINE Vec<f32, N> widen_f16(Vec<u16, N> x) {
   const auto rest = Vec<i32, N>(bits & 0x7fff);
   const Bits normal = Bits(rest << 13) + (112u << 23);
   const Bits subnormal = Bits(cast<f32>(rest) * 0x1p-24f);
-  return Floats(sign | (rest >= 0x7c00 ? normal | 0x7f800000 : rest >= 0x0400 ? normal : subnormal));
+  const Bits beyond = normal | 0x7f800000;
+  return Floats(sign | (rest >= 0x7c00 ? beyond : rest >= 0x0400 ? normal : subnormal));
 }
 
 template <int N> KS_INLINE Vec<u16, N> narrow_to_f16(Vec<f32, N> x) {

@@ -8,7 +8,8 @@ template <class A, class B, class Visit> KS_INLINE void each_field(A& a, const B
 }
 
 // Takes the first `count` lanes of `state` from `changed`.
-template <class V, class State> KS_INLINE void update_first(State& state, State changed, int count) {
+template <class V, class State>
+KS_INLINE void update_first(State& state, State changed, int count) {
   const auto is_used = lane_numbers<V>() < count;
   each_field(state, changed, [&](auto& old, auto now) KS_LAMBDA { old = is_used ? now : old; });
 }
@@ -28,9 +29,11 @@ template <class V, int ROWS, bool ODD> struct Alternate {
 
 // Each state holds ROWS rows, and the result holds them all, in half as many lanes each.
 template <class V, int ROWS, class State> KS_INLINE State interleave(State a, State b) {
+  using Even = Alternate<V, ROWS, false>;
+  using Odd = Alternate<V, ROWS, true>;
   State even = a, odd = a;
-  each_field(even, b, [](auto& x, auto y) KS_LAMBDA { x = shuffle<Alternate<V, ROWS, false>>(x, y); });
-  each_field(odd, b, [](auto& x, auto y) KS_LAMBDA { x = shuffle<Alternate<V, ROWS, true>>(x, y); });
+  each_field(even, b, [](auto& x, auto y) KS_LAMBDA { x = shuffle<Even>(x, y); });
+  each_field(odd, b, [](auto& x, auto y) KS_LAMBDA { x = shuffle<Odd>(x, y); });
   even.merge(odd);
   return even;
 }

@@ -23,7 +23,8 @@ template <class T, int N> KS_OUTLINE Stored<T, N> gather(const T* from, i64 stri
   return stored;
 }
 
-template <class V, int STEP = 1, class T> KS_INLINE V load(const T* from, Whole = {}, i64 stride = 1) {
+template <class V, int STEP = 1, class T>
+KS_INLINE V load(const T* from, Whole = {}, i64 stride = 1) {
   using Raw = Stored<T, lanes<V>>;
   Raw stored;
 #if defined(__AVX2__)
@@ -45,7 +46,8 @@ template <class V, int STEP = 1, class T> KS_INLINE V load(const T* from, Whole 
 }
 
 // Lanes from `count` on hold anything. Reading past a run is safe within its last page.
-template <class V, int STEP = 1, class T> KS_INLINE V load(const T* from, int count, i64 stride = 1) {
+template <class V, int STEP = 1, class T>
+KS_INLINE V load(const T* from, int count, i64 stride = 1) {
   constexpr int N = lanes<V>;
   const bool fits_page = u64(from) % PAGE_BYTES <= PAGE_BYTES - N * sizeof(T);
   if (STEP == 0 || (STEP == 1 && __builtin_expect(fits_page, true))) return load<V, STEP>(from);
@@ -82,16 +84,20 @@ KS_INLINE void store_first(T* to, V x, int count, i64 stride = 1) {
 
 // A store to an aligned address that bypasses the caches, and so does not read the line first.
 template <class T, class V> KS_INLINE void stream(T* to, V x) {
-  auto stored = stored_as<T>(x);
-  [[maybe_unused]] auto& target = *reinterpret_cast<decltype(stored)*>(to);
+  const auto stored = stored_as<T>(x);
+  [[maybe_unused]] auto& target = *reinterpret_cast<Stored<T, lanes<V>>*>(to);
 #if defined(__AVX__)
-  if constexpr (sizeof stored >= 16) asm("vmovntps %1, %0" : "=m"(target) : "v"(stored));
-  else
+  if constexpr (sizeof stored >= 16 && sizeof stored <= VECTOR_BYTES) {
+    asm("vmovntps %1, %0" : "=m"(target) : "v"(stored));
+    return;
+  }
 #elif defined(__SSE2__)
-  if constexpr (sizeof stored >= 16) asm("movntps %1, %0" : "=m"(target) : "x"(stored));
-  else
+  if constexpr (sizeof stored == 16) {
+    asm("movntps %1, %0" : "=m"(target) : "x"(stored));
+    return;
+  }
 #endif
-    __builtin_memcpy(to, &stored, sizeof stored);
+  __builtin_memcpy(to, &stored, sizeof stored);
 }
 
 // Makes streamed stores visible to other cores.

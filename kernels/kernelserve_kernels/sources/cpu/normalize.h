@@ -1,5 +1,5 @@
-// What the normalization kernels share. Each stages values in a buffer that stays in cache,
-// measures them there, and emits the results, so only staging and emitting know types and strides.
+// What the normalization kernels share. Each stages values where they stay in the cache, measures
+// them there, and emits the results, so only staging and emitting know of strides and operands.
 //
 // Parameters: Norm, X, Y, Acc, Gamma, Beta, Post, HAS_RESIDUAL, HAS_GAMMA, HAS_BETA, STREAMING,
 // FLAT (there is one reduced axis), LENGTH (of rows that are a few whole vectors, or else 0),
@@ -44,12 +44,19 @@ KS_INLINE void each_run(const Args& args, Place origin, i64 begin, i64 end, Visi
 }
 
 // One operand's elements along the vectors.
-template <class T, int STEP> struct Run {
+template <class T, int STEP, bool IS_PRESENT = true> struct Run {
   const T* first;
   i64 stride;
+  V constant = {};
+
+  KS_INLINE Run(const T* tensor, Operand operand, const Place& place, const Place& strides)
+      : first(IS_PRESENT ? tensor + place.of[operand] : nullptr), stride(strides.of[operand]) {
+    if constexpr (IS_PRESENT && STEP == 0) constant = load<V, STEP>(first);
+  }
 
   template <class Count> KS_INLINE V operator()(i64 at, Count used) const {
-    return load<V, STEP>(first + at * step_of<STEP>(stride), used, stride);
+    if constexpr (STEP == 0) return constant;
+    else return load<V, STEP>(first + at * step_of<STEP>(stride), used, stride);
   }
 };
 
@@ -65,24 +72,24 @@ struct Upcoming {
 
   KS_INLINE void fetch(int vectors) {
     if constexpr (X_STEP == 1) prefetch(x), x += vectors * pace;
-    if constexpr (HAS_RESIDUAL && RESIDUAL_STEP == 1) prefetch(residual), residual += vectors * pace;
+    if constexpr (HAS_RESIDUAL && RESIDUAL_STEP == 1)
+      prefetch(residual), residual += vectors * pace;
   }
 };
 
 template <class T, class Source>
-KS_INLINE void write(T* output, const Place& place, const Place& strides, i64 count, Source source) {
+KS_INLINE void write(T* output, const Place& place, const Place& strides, i64 count, Source from) {
   T* to = output + place.of[AT_Y];
-  if constexpr (LENGTH > 0) write_vectors<V, LENGTH, STREAMING>(to, source);
-  else write_run<V, Y_STEP, STREAMING>(to, strides.of[AT_Y], count, source);
+  if constexpr (LENGTH > 0) write_vectors<V, LENGTH, STREAMING>(to, from);
+  else write_run<V, Y_STEP, STREAMING>(to, strides.of[AT_Y], count, from);
 }
 
 // Copies a run of `x + residual` to `staged`, and may overwrite a vector's length after it.
 // The first time, it writes `sum` too.
 KS_INLINE void stage(const Args& args, Place place, const Place& strides, i64 count, Acc* staged,
                      bool is_first_time) {
-  const Run<X, X_STEP> x{args.x + place.of[AT_X], strides.of[AT_X]};
-  const Run<X, RESIDUAL_STEP> residual{args.residual + (HAS_RESIDUAL ? place.of[AT_RESIDUAL] : 0),
-                                       strides.of[AT_RESIDUAL]};
+  const Run<X, X_STEP> x(args.x, AT_X, place, strides);
+  const Run<X, RESIDUAL_STEP, HAS_RESIDUAL> residual(args.residual, AT_RESIDUAL, place, strides);
   const auto stage_vector = [&](i64 at, auto used) KS_LAMBDA {
     V value = x(at, used);
     if constexpr (HAS_RESIDUAL)
@@ -98,17 +105,15 @@ KS_INLINE void stage(const Args& args, Place place, const Place& strides, i64 co
   if (at < count) stage_vector(at, int(count - at));
 }
 
-// Writes a run of `y`, from the vectors that `normalized(at)` gives.
+// Writes a run of `y`, from the vectors that `normalized(at, lanes_used)` gives.
 template <class Normalized>
 KS_INLINE void emit(const Args& args, Place place, const Place& strides, i64 count,
                     Upcoming& upcoming, Normalized normalized) {
-  const Run<Gamma, GAMMA_STEP> gamma{args.gamma + (HAS_GAMMA ? place.of[AT_GAMMA] : 0),
-                                     strides.of[AT_GAMMA]};
-  const Run<Beta, BETA_STEP> beta{args.beta + (HAS_BETA ? place.of[AT_BETA] : 0),
-                                  strides.of[AT_BETA]};
+  const Run<Gamma, GAMMA_STEP, HAS_GAMMA> gamma(args.gamma, AT_GAMMA, place, strides);
+  const Run<Beta, BETA_STEP, HAS_BETA> beta(args.beta, AT_BETA, place, strides);
   const auto result = [&](i64 at, auto used) KS_LAMBDA {
     upcoming.fetch(1);
-    V y = normalized(at);
+    V y = normalized(at, used);
     if constexpr (HAS_GAMMA && HAS_BETA) y = multiply_add(y, gamma(at, used), beta(at, used));
     else if constexpr (HAS_GAMMA) y *= gamma(at, used);
     else if constexpr (HAS_BETA) y += beta(at, used);
@@ -118,9 +123,15 @@ KS_INLINE void emit(const Args& args, Place place, const Place& strides, i64 cou
   write(args.y, place, strides, count, result);
 }
 
+// A buffer has room for a whole last vector. Values that are read in place, from x, may not.
+template <class... Count> KS_INLINE V load_staged(Acc* buffer, Count...) { return load<V>(buffer); }
+template <class... Count> KS_INLINE V load_staged(const X* x, Count... used) {
+  return load<V>(x, used...);
+}
+
 // What the kernels' blocks have in common: `count` staged values of each slice.
-template <class Block> struct Staged {
-  V* staged;
+template <class Block, class T = Acc> struct Staged {
+  T* values;
   i64 count;
 
   KS_INLINE V share() const { return splat<V>(1 / Acc(count)); }
@@ -132,30 +143,33 @@ template <class Block> struct Staged {
   }
 };
 
-// Passes over `count` staged vectors that lie `spacing` apart, and `tail` lanes of one more.
-template <class Term, int CHAINS>
-KS_INLINE Pass<V, Term> pass_over(V* staged, i64 spacing, i64 count, int tail, V shift,
+// Passes over `count` staged vectors that start `spacing` apart, and `tail` lanes of one more.
+template <class Term, bool IS_LONG, class T>
+KS_INLINE Pass<V, Term> pass_over(T* values, i64 spacing, i64 count, int tail, V shift,
                                   Upcoming upcoming = {}) {
-  const auto empty = Pass<V, Term>::empty();
-  Pass<V, Term> chains[] = {empty, empty, empty, empty};
-  if constexpr (CHAINS == 4) {
-    for (; count >= CHAINS; count -= CHAINS) {
-#pragma GCC unroll 4
-      for (int chain = 0; chain < CHAINS; ++chain, staged += spacing) {
-        if (Term::IS_MAIN && chain % 2 == 0) upcoming.fetch(2);
-        chains[chain].add(*staged, shift);
-      }
+  const auto add_next = [&](Pass<V, Term>& pass, auto... used) KS_LAMBDA {
+    V x = load_staged(values, used...);
+    pass.add(x, shift);
+    if constexpr (Term::REPLACES) store(values, x);
+    values += spacing;
+  };
+  Pass<V, Term> total = Pass<V, Term>::empty();
+  if constexpr (IS_LONG) {
+    Pass<V, Term> second = total, third = total, fourth = total;
+    for (; count >= 4; count -= 4) {
+      if constexpr (Term::IS_MAIN) upcoming.fetch(2), upcoming.fetch(2);
+      add_next(total), add_next(second), add_next(third), add_next(fourth);
     }
-    chains[0].merge(chains[1]), chains[2].merge(chains[3]), chains[0].merge(chains[2]);
+    total.merge(second), third.merge(fourth), total.merge(third);
   }
 #pragma GCC unroll UNROLL
-  for (; count > 0; --count, staged += spacing) chains[0].add(*staged, shift);
+  for (; count > 0; --count) add_next(total);
   if (tail > 0) {
-    Pass<V, Term> changed = chains[0];
-    changed.add(*staged, shift);
-    update_first<V>(chains[0], changed, tail);
+    Pass<V, Term> changed = total;
+    add_next(changed, tail);
+    update_first<V>(total, changed, tail);
   }
-  return chains[0];
+  return total;
 }
 
 KS_INLINE Summary<f64> lane_of_summary(const Summary<V>& summary, int lane) {

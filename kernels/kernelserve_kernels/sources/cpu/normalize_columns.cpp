@@ -3,15 +3,15 @@
 #include "cpu/normalize_rescaled.h"
 
 constexpr int WIDTH = 512 / sizeof(Acc), VECTORS = WIDTH / LANES;
-constexpr int SPACING = VECTORS + 1;  // the spare vector also spreads a column over the cache's sets
+constexpr int SPACING = WIDTH + LANES;  // the gap spreads a column over the cache's sets
 constexpr i64 BLOCK = 128, PART = 256 * BLOCK;
 constexpr int PREFETCH_ROWS = 8;
 
 struct Columns : Staged<Columns> {
-  KS_INLINE V first() const { return *staged; }
+  KS_INLINE V first() const { return load<V>(values); }
 
   template <class Term> KS_INLINE Pass<V, Term> pass(V shift) const {
-    return pass_over<Term, 4>(staged, SPACING, count, 0, shift);
+    return pass_over<Term, true>(values, SPACING, count, 0, shift);
   }
 };
 
@@ -19,13 +19,11 @@ struct Tile {
   const Args& args;
   Place origin;
   i64 width;
-  V staged[BLOCK * SPACING];
+  alignas(LINE_BYTES) Acc staged[BLOCK][SPACING];
   Summary<V> summaries[VECTORS];
   Acc shifts[WIDTH + LANES], offsets[WIDTH + LANES], scales[WIDTH + LANES];
 
   explicit Tile(const Args& args) : args(args) {}
-
-  KS_INLINE Acc* values(i64 row) { return reinterpret_cast<Acc*>(staged + row * SPACING); }
 
   KS_OUTLINE void stage_block(i64 begin, i64 end, bool is_first_time) {
     const i64 ahead = PREFETCH_ROWS * args.reduced().last().strides.of[AT_X] * i64(sizeof(X));
@@ -33,7 +31,7 @@ struct Tile {
       const Place place = args.reduced().locate(row, origin);
       for (i64 byte = 0; X_STEP == 1 && byte < width * i64(sizeof(X)); byte += LINE_BYTES)
         prefetch(args.x + place.of[AT_X], ahead + byte);
-      stage(args, place, args.kept().last().strides, width, values(row - begin), is_first_time);
+      stage(args, place, args.kept().last().strides, width, staged[row - begin], is_first_time);
     }
   }
 
@@ -41,7 +39,7 @@ struct Tile {
   KS_OUTLINE void measure_block(i64 begin, i64 end) {
     stage_block(begin, end, true);
     for (i64 at = 0; at * LANES < width; ++at)
-      summaries[at] = Norm::measure<V>(Columns{{staged + at, end - begin}});
+      summaries[at] = Norm::measure<V>(Columns{{staged[0] + at * LANES, end - begin}});
   }
 
   // Blocks are merged into parts and parts into totals, so that neither sequence is long.
@@ -72,9 +70,9 @@ struct Tile {
                                          : Place{}.moved(args.reduced().last().strides, BLOCK);
     for (i64 row = begin; row < end; ++row) {
       const Place place = args.reduced().locate(row, origin);
-      const Acc* from = values(row - begin);
+      const Acc* from = staged[row - begin];
       Upcoming upcoming = Upcoming::at(args, place.moved(next_block, 1), LANES);
-      emit(args, place, args.kept().last().strides, width, upcoming, [&](i64 at) KS_LAMBDA {
+      emit(args, place, args.kept().last().strides, width, upcoming, [&](i64 at, auto) KS_LAMBDA {
         const V shift = load<V>(shifts + at), x = load<V>(from + at);
         return Norm::apply(is_measured ? x : Norm::as_measured(x, shift), shift,
                            load<V>(offsets + at), load<V>(scales + at));

@@ -9,18 +9,18 @@ struct Rows : Staged<Rows> {
   i64 spacing;
 
   KS_INLINE V first() const {
-    V firsts = *staged;
+    V firsts = load<V>(values);
 #pragma GCC unroll 16
     for (int row = 1; row < LANES; ++row)
-      firsts = lane_numbers<V>() == row ? splat<V>(staged[row * spacing][0]) : firsts;
+      firsts = lane_numbers<V>() == row ? splat<V>(values[row * spacing]) : firsts;
     return firsts;
   }
 
   template <class Term> KS_INLINE Pass<V, Term> pass(V shifts) const {
     Pass<V, Term> rows[LANES];
     for (int row = 0; row < LANES; ++row)
-      rows[row] = pass_over<Term, 1>(staged + row * spacing, 1, u64(count) / LANES,
-                                     u64(count) % LANES, splat<V>(shifts[row]));
+      rows[row] = pass_over<Term, false>(values + row * spacing, LANES, u64(count) / LANES,
+                                         u64(count) % LANES, splat<V>(shifts[row]));
     return merge_rows<V>(rows);
   }
 };
@@ -28,20 +28,19 @@ struct Rows : Staged<Rows> {
 extern "C" void kernel(const Args* arguments, i64 task) {
   const Args& args = *arguments;
   const Place along = args.reduced().last().strides, across = args.kept().last().strides;
-  const i64 length = LENGTH > 0 ? LENGTH : args.length, spacing = divide_up(length, LANES);
+  const i64 length = LENGTH > 0 ? LENGTH : args.length, spacing = divide_up(length, LANES) * LANES;
   const i64 rows_ahead = larger<i64>(LANES, PREFETCH_BYTES / sizeof(X) / length);
   const i64 begin = task * args.slices_per_task;
   const i64 end = smaller(begin + args.slices_per_task, args.slices);
 
-  V staged[LONGEST + 1];
-  for (i64 at = 0; at <= LANES * spacing; ++at) staged[at] = V{};  // for lanes that have no row
-  const auto values = [&](int row) { return reinterpret_cast<Acc*>(staged + row * spacing); };
+  alignas(LINE_BYTES) Acc staged[LANES * LONGEST + LANES];
+  __builtin_memset(staged, 0, LANES * spacing * sizeof(Acc));  // for lanes that have no row
 
   const auto normalize = [&](const Place& first, i64 slice, int rows) KS_LAMBDA {
     Place origin = first;
     for (int row = 0; row < rows; ++row, origin = origin.moved(across, 1)) {
       each_run(args, origin, 0, length, [&](Place run, i64 at, i64 count) KS_LAMBDA {
-        stage(args, run, along, count, values(row) + at, true);
+        stage(args, run, along, count, staged + row * spacing + at, true);
       });
     }
     const auto by = Norm::finish(Norm::measure<V>(Rows{{staged, length}, spacing}), args.epsilon);
@@ -51,8 +50,8 @@ extern "C" void kernel(const Args* arguments, i64 task) {
       const V scale = splat<V>(by.scale[row]);
       Upcoming upcoming = Upcoming::at(args, origin.moved(across, rows_ahead), LANES);
       each_run(args, origin, 0, length, [&](Place run, i64 at, i64 count) KS_LAMBDA {
-        emit(args, run, along, count, upcoming, [&](i64 next) KS_LAMBDA {
-          return Norm::apply(load<V>(values(row) + at + next), shift, offset, scale);
+        emit(args, run, along, count, upcoming, [&](i64 next, auto) KS_LAMBDA {
+          return Norm::apply(load<V>(staged + row * spacing + at + next), shift, offset, scale);
         });
       });
     }

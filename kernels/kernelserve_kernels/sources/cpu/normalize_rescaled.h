@@ -14,8 +14,8 @@ KS_SELDOM f64 value_at(const Args& args, const Place& origin, i64 position, Plac
 }
 
 // The sum of `x * scale - shift`, or of its square, taken in halves to keep the error small.
-KS_SELDOM f64 sum_of(const Args& args, const Place& origin, i64 begin, i64 end, f64 scale, f64 shift,
-                     bool squared) {
+KS_SELDOM f64 sum_of(const Args& args, const Place& origin, i64 begin, i64 end, f64 scale,
+                     f64 shift, bool squared) {
   if (const i64 middle = (begin + end) / 2; end - begin > 64)
     return sum_of(args, origin, begin, middle, scale, shift, squared) +
            sum_of(args, origin, middle, end, scale, shift, squared);
@@ -33,8 +33,8 @@ KS_SELDOM void normalize_rescaled(const Args& args, i64 slice) {
   f64 top = 0;
   for (i64 at = 0; at < args.length; ++at)
     top = larger(top, magnitude(value_at(args, origin, at, place)));
-  const i64 exponent = i64(bit_cast<u64>(top) >> 52) - 1023;
-  const f64 scale = bit_cast<f64>(u64(1023 - larger<i64>(-1000, smaller<i64>(exponent, 1000))) << 52);
+  const int exponent = larger(-1000, smaller(int(bit_cast<u64>(top) >> 52) - 1023, 1000));
+  const f64 scale = bit_cast<f64>(u64(1023 - exponent) << 52);
   const auto mean_of = [&](f64 shift, bool squared) {
     return sum_of(args, origin, 0, args.length, scale, shift, squared) / f64(args.length);
   };
@@ -48,11 +48,13 @@ KS_SELDOM void normalize_rescaled(const Args& args, i64 slice) {
   }
   const f64 deviation = square_root(larger(mean_of(shift, true) - offset * offset, 0.0));
   const f64 root_epsilon = square_root(args.epsilon);
+  f64 divisor = __builtin_hypot(deviation, root_epsilon * scale), inv_std = scale / divisor;
+  // Where epsilon is all that counts, it need not have survived the scaling.
+  if (deviation == 0 || root_epsilon * scale > LARGEST<f64>) inv_std = 1 / root_epsilon;
+  if (deviation == 0 && args.epsilon > 0) divisor = 1;
   if (args.mean) args.mean[slice] = Acc(mean);
-  if (args.inv_std) args.inv_std[slice] = Acc(1 / __builtin_hypot(deviation / scale, root_epsilon));
+  if (args.inv_std) args.inv_std[slice] = Acc(inv_std);
 
-  // A constant slice gives zeros even where epsilon is 0.
-  const f64 divisor = deviation == 0 ? 1 : __builtin_hypot(deviation, root_epsilon * scale);
   for (i64 at = 0; at < args.length; ++at) {
     f64 y = (value_at(args, origin, at, place) * scale - shift - offset) / divisor;
     if constexpr (HAS_GAMMA) y *= convert<f64>(args.gamma[place.of[AT_GAMMA]]);

@@ -1,35 +1,40 @@
 // Normalizes one slice at a time, with vectors along the last reduced axis.
 //
-// A slice that fits in a block is read once. A longer one is measured block by block and read
-// again. Blocks are merged into parts, and parts into the slice, in one order, so the bits are the
-// same whether one task does all of that or each part has a task.
+// A slice that fits in a block comes from memory once. A longer one is measured block by block and
+// read again. Blocks are merged into parts, and parts into the slice, in one order, so the bits are
+// the same whether one task does all of that or each part has a task.
 #include "cpu/normalize_rescaled.h"
 
 enum Phase { WHOLE_SLICES, MEASURE_PARTS, EMIT_PARTS };
 
-constexpr i64 BLOCK = 512 * LANES;  // so that each lane of four chains takes 128 terms
+constexpr i64 BLOCK = 512 * LANES;  // so that each lane of a pass's four chains takes 128 terms
 constexpr i64 PART = 32768;         // as in the planner
-// Of each vector of the next slice, this many lanes are fetched while measuring, and the rest
-// while emitting. Exponentials make measuring the longer of the two.
-constexpr int EARLY = is_same<Norm, Softmax> || is_same<Norm, LogSoftmax> ? LANES : LANES / 2;
 
-struct Block : Staged<Block> {
+// Of each vector of the next slice, this many lanes are fetched while measuring, and the rest
+// while emitting. Exponentials make measuring by far the longer of the two.
+constexpr int EARLY = Norm::HAS_VARIANCE ? LANES / 2 : LANES;
+
+// A plain row needs no buffer: it stays in the cache itself.
+constexpr bool IN_PLACE = FLAT && X_STEP == 1 && !HAS_RESIDUAL && !Norm::REPLACES;
+using Value = Choose<IN_PLACE, const X, Acc>;
+
+struct Block : Staged<Block, Value> {
   Upcoming upcoming;
 
-  KS_INLINE V first() const { return splat<V>(staged[0][0]); }
+  KS_INLINE V first() const { return load<V, 0>(values); }
 
   template <class Term> KS_INLINE Pass<V, Term> pass(V shift) const {
-    return merge_lanes<V>(pass_over<Term, 4>(staged, 1, u64(count) / LANES, u64(count) % LANES, shift, upcoming));
+    const u64 vectors = u64(count) / LANES, tail = u64(count) % LANES;
+    return merge_lanes<V>(pass_over<Term, true>(values, LANES, vectors, tail, shift, upcoming));
   }
 };
 
 struct Slice {
   const Args& args;
-  V* staged;
+  Acc* buffer;
   i64 index;
   Place origin;
-
-  KS_INLINE Acc* values() const { return reinterpret_cast<Acc*>(staged); }
+  Value* values = nullptr;  // of the block that was staged last
 
   // These guess that memory goes on evenly. A wrong guess only wastes the prefetch.
   KS_INLINE Upcoming from(i64 position, i64 pace) const {
@@ -41,33 +46,39 @@ struct Slice {
     return Upcoming::at(args, next.moved(args.reduced().last().strides, position), pace);
   }
 
-  KS_OUTLINE void stage_block(i64 begin, i64 end, bool is_first_time) const {
+  KS_INLINE void stage_block(i64 begin, i64 end, bool is_first_time) {
+    if (IN_PLACE) values = (Value*)(args.x + origin.of[AT_X] + begin);
+    else values = (Value*)buffer, copy_block(begin, end, is_first_time);
+  }
+
+  KS_OUTLINE void copy_block(i64 begin, i64 end, bool is_first_time) const {
     each_run(args, origin, begin, end, [&](Place run, i64 at, i64 count) KS_LAMBDA {
-      stage(args, run, args.reduced().last().strides, count, values() + (at - begin), is_first_time);
+      stage(args, run, args.reduced().last().strides, count, buffer + (at - begin), is_first_time);
     });
   }
 
-  KS_OUTLINE Summary<V> measure_block(i64 begin, i64 end) const {
+  KS_OUTLINE Summary<V> measure_block(i64 begin, i64 end) {
     stage_block(begin, end, true);
     const Upcoming upcoming = args.length <= BLOCK ? next_slice(0, EARLY) : from(end, LANES);
-    return Norm::measure<V>(Block{{staged, end - begin}, upcoming});
+    return Norm::measure<V>(Block{{values, end - begin}, upcoming});
   }
 
   KS_OUTLINE void emit_block(i64 begin, i64 end, const Transform<V>& by) const {
     const V shift = by.shift, offset = by.offset, scale = by.scale;
-    // A slice that is read again comes from a near cache, unless it is very long.
-    Upcoming upcoming = args.length <= BLOCK  ? next_slice(args.length * EARLY / LANES, LANES - EARLY)
-                        : args.length <= PART ? next_slice(begin, LANES)
-                                              : from(end, LANES);
+    // A slice that is read again is still in a near cache, unless it is very long.
+    Upcoming upcoming = from(end, LANES);
+    if (args.length <= BLOCK) upcoming = next_slice(args.length * EARLY / LANES, LANES - EARLY);
+    else if (args.length <= PART) upcoming = next_slice(begin, LANES);
     each_run(args, origin, begin, end, [&](Place run, i64 at, i64 count) KS_LAMBDA {
-      const Acc* from = values() + (at - begin);
-      emit(args, run, args.reduced().last().strides, count, upcoming, [&](i64 next) KS_LAMBDA {
-        return Norm::apply(load<V>(from + next), shift, offset, scale);
-      });
+      Value* first = values + (at - begin);
+      const auto normalized = [&](i64 next, auto used) KS_LAMBDA {
+        return Norm::apply(load_staged(first + next, used), shift, offset, scale);
+      };
+      emit(args, run, args.reduced().last().strides, count, upcoming, normalized);
     });
   }
 
-  KS_OUTLINE Summary<f64> measure_part(i64 part) const {
+  KS_OUTLINE Summary<f64> measure_part(i64 part) {
     const i64 begin = part * PART, end = smaller(begin + PART, args.length);
     Summary<f64> total{};
     for (i64 at = begin; at < end; at += BLOCK) {
@@ -78,7 +89,7 @@ struct Slice {
     return total;
   }
 
-  KS_INLINE Summary<V> merge_parts(i64 parts) const {
+  KS_INLINE Summary<V> merge_parts(i64 parts) {
     Summary<f64> total{};
     for (i64 part = 0; part < parts; ++part) {
       const i64 begin = part * PART, end = smaller(begin + PART, args.length);
@@ -91,7 +102,7 @@ struct Slice {
   }
 
   // Writes the positions [begin, end), and the statistics if they start the slice.
-  KS_INLINE void normalize(i64 begin, i64 end, i64 parts) const {
+  KS_INLINE void normalize(i64 begin, i64 end, i64 parts) {
     const bool is_staged = args.length <= BLOCK;
     const auto transform =
         Norm::finish(is_staged ? measure_block(0, args.length) : merge_parts(parts), args.epsilon);
@@ -102,11 +113,9 @@ struct Slice {
     if (begin == 0) write_statistics(args, index, transform, 1);
     for (i64 at = begin; at < end; at += BLOCK) {
       const i64 stop = smaller(at + BLOCK, end);
-      if (!is_staged) {
-        stage_block(at, stop, false);
-        for (i64 next = 0; next * LANES < stop - at; ++next)
-          staged[next] = Norm::as_measured(staged[next], transform.shift);
-      }
+      if (!is_staged) stage_block(at, stop, false);
+      for (i64 next = 0; Norm::REPLACES && !is_staged && next < stop - at; next += LANES)
+        store(buffer + next, Norm::as_measured(load<V>(buffer + next), transform.shift));
       emit_block(at, stop, transform);
     }
   }
@@ -115,7 +124,7 @@ struct Slice {
 // In the split phases, `slices_per_task` counts the parts of one slice that a task takes.
 extern "C" void kernel(const Args* arguments, i64 task) {
   const Args& args = *arguments;
-  V staged[BLOCK / LANES + 1];
+  alignas(LINE_BYTES) Acc buffer[BLOCK + LANES];
   const i64 parts = divide_up(args.length, PART), each = args.slices_per_task;
   i64 first = task * each, last = smaller(first + each, args.slices), begin = 0, end = parts;
   if (args.phase != WHOLE_SLICES) {
@@ -124,7 +133,7 @@ extern "C" void kernel(const Args* arguments, i64 task) {
     begin = task % tasks * each, end = smaller(begin + each, parts);
   }
   for (i64 index = first; index < last; ++index) {
-    const Slice slice{args, staged, index, args.kept().locate(index)};
+    Slice slice{args, buffer, index, args.kept().locate(index)};
     if (args.phase != MEASURE_PARTS)
       slice.normalize(begin * PART, smaller(end * PART, args.length), parts);
     else

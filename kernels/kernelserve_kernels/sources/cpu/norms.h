@@ -34,8 +34,9 @@ KS_INLINE void each_field(Pass<V, Term>& a, const Pass<V, Term>& b, Visit visit)
   if constexpr (Term::HAS_SECOND) visit(a.second, b.second);
 }
 
+// A norm has one main pass, which is long enough to fetch upcoming input meanwhile.
 struct Differences {
-  static constexpr bool HAS_SECOND = false, IS_MAIN = false;
+  static constexpr bool HAS_SECOND = false, IS_MAIN = false, REPLACES = false;
   template <class V> static KS_INLINE V start() { return V{}; }
   template <class V> static KS_INLINE V combine(V a, V b) { return a + b; }
   template <class P, class V> static KS_INLINE void add(P& sums, V x, V shift) {
@@ -60,17 +61,16 @@ struct RawSquares : Differences {
 
 // With KEEP, each exponential takes the place of its value, to be used again.
 template <bool KEEP> struct Exponentials : Differences {
-  static constexpr bool IS_MAIN = true;
+  static constexpr bool IS_MAIN = true, REPLACES = KEEP;
   template <class P, class V> static KS_INLINE void add(P& sums, V& x, V shift) {
-    const V exponential = exp_of_negative(x - shift);
-    sums.first += exponential;
-    if constexpr (KEEP) x = exponential;
+    x = exp_of_negative(x - shift);
+    sums.first += x;
   }
 };
 
 template <class T> constexpr T LARGEST = is_same<T, f32> ? __FLT_MAX__ : __DBL_MAX__;
 
-// It starts finite, so that a block of -inf has a sum of 0. NaN is skipped here, and spoils the sum.
+// It starts finite, so that a block of -inf has a sum of 0. NaN is left to spoil the sum.
 struct Maximum : Differences {
   template <class V> static KS_INLINE V start() { return splat<V>(-LARGEST<Element<V>>); }
   template <class V> static KS_INLINE V combine(V a, V b) { return b > a ? b : a; }
@@ -80,7 +80,7 @@ struct Maximum : Differences {
 };
 
 struct LayerNorm {
-  static constexpr bool HAS_VARIANCE = true, IS_CENTRED = true;
+  static constexpr bool HAS_VARIANCE = true, IS_CENTRED = true, REPLACES = false;
 
   // Squares are taken about a shift near the mean, so that subtracting what it missed cancels
   // nothing, however large the mean is. The mean of the first few values nearly always serves.
@@ -138,11 +138,11 @@ struct RmsNorm : LayerNorm {
 inline f64 logarithm(f64 x) { return __builtin_log(x); }
 
 template <bool LOG> struct Exponential {
-  static constexpr bool HAS_VARIANCE = false, IS_CENTRED = false;
+  static constexpr bool HAS_VARIANCE = false, IS_CENTRED = false, REPLACES = !LOG;
 
   template <class V, class Block> static KS_INLINE Summary<V> measure(const Block& block) {
     const V top = block.template pass<Maximum>(V{}).first;
-    return {top, V{}, block.template pass<Exponentials<!LOG>>(top).first};
+    return {top, V{}, block.template pass<Exponentials<REPLACES>>(top).first};
   }
 
   static KS_INLINE Summary<f64> merge(Summary<f64> a, Summary<f64> b, f64) {
@@ -157,7 +157,7 @@ template <bool LOG> struct Exponential {
   }
 
   template <class V> static KS_INLINE V as_measured(V x, V shift) {
-    return LOG ? x : exp_of_negative(x - shift);
+    return REPLACES ? exp_of_negative(x - shift) : x;
   }
 
   template <class V> static KS_INLINE V apply(V x, V shift, V offset, V scale) {

@@ -61,13 +61,14 @@ struct Tile {
   // Adds the lines [begin, end). Only the very last line of a folded slice can be short.
   KS_INLINE void add_lines(Offsets<1> origin, i64 begin, i64 end, i64 last_line, i64 last_width) {
     const i64 spacing = args.reduced().last().strides.of[0];
+    const i64 whole_lines = last_line + (last_width == width);
     has_totals = false;
     restart(begin);
     args.reduced().each_run(origin, begin, end, [&](auto run, i64 line, i64 count) KS_LAMBDA {
       const X* from = args.x + run.of[0];
       for (const i64 stop = line + count; line < stop;) {
         if (line - start + LINES > RUN) flush(), restart(line);
-        const bool is_group = line + LINES <= stop && (line + LINES <= last_line || last_width == width);
+        const bool is_group = line + LINES <= smaller(stop, whole_lines);
         if (is_group) add<LINES>(from, spacing, line, width);
         else add<1>(from, spacing, line, line == last_line ? last_width : width);
         line += is_group ? LINES : 1, from += (is_group ? LINES : 1) * spacing;
@@ -85,9 +86,11 @@ struct Tile {
     const i64 fold = args.fold, inner = args.inner;
     for (i64 slice = 0; slice < slices; ++slice) {
       Summed total = Summed::identity();
-      for (i64 row = 0; row < fold; ++row)
+      for (i64 row = 0; row < fold; ++row) {
+        const Summed* own = totals + (row * slices + slice) * inner;
         for (i64 at = 0; at < inner; ++at)
-          total.merge(placed(totals[(row * slices + slice) * inner + at], row * inner + at, fold * inner));
+          total.merge(placed(own[at], row * inner + at, fold * inner));
+      }
       write_part(args, first + slice, part, total);
     }
   }

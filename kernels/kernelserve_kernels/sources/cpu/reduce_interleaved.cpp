@@ -38,8 +38,10 @@ struct Streams {
     }
     if (left > 0) {
 #pragma GCC unroll 4
-      for (int stream = 0; stream < STREAMS; ++stream)
-        add_first(running[stream], read(args, origins[stream] + offset, stride, left), positions, left);
+      for (int stream = 0; stream < STREAMS; ++stream) {
+        const V x = read(args, origins[stream] + offset, stride, left);
+        add_first(running[stream], x, positions, left);
+      }
     }
     return count;
   }

@@ -82,7 +82,7 @@ template <class V, class = decltype(V{}[0])> KS_INLINE V multiply_add(V a, V b, 
   else asm("vfmadd231pd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
   return c;
 #elif defined(__aarch64__)
-  if constexpr (is_same<Element<V>, f32>) asm("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
+  if constexpr (lanes<V> == 4) asm("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
   else asm("fmla %0.2d, %1.2d, %2.2d" : "+w"(c) : "w"(a), "w"(b));
   return c;
 #else
@@ -90,7 +90,7 @@ template <class V, class = decltype(V{}[0])> KS_INLINE V multiply_add(V a, V b, 
 #endif
 }
 
-// exp(x) for x <= 0 or NaN, within 3 ulp. Results below the normal range are flushed to zero.
+// exp(x) for x <= 0 or NaN, within a few ulp. Results below the normal range are flushed to zero.
 template <class V> KS_INLINE V exp_of_negative(V x) {
   using T = Element<V>;
   using Bits = Vec<Choose<is_same<T, f32>, u32, u64>, lanes<V>>;
@@ -101,12 +101,13 @@ template <class V> KS_INLINE V exp_of_negative(V x) {
   constexpr T LN2_LOW = SINGLE ? -2.1219444005469057e-4 : 1.9082149292705877e-10;
   // Adding this rounds to an integer, and leaves it in the last bits with the exponent's bias.
   constexpr T ROUNDER = SINGLE ? 0x1.8p23 + 127 : 0x1.8p52 + 1023;
-  constexpr T TAYLOR[] = {1.0,          1.0,           1.0 / 2,        1.0 / 6,     1.0 / 24,
-                          1.0 / 120,    1.0 / 720,     1.0 / 5040,     1.0 / 40320, 1.0 / 362880,
-                          1.0 / 3628800, 1.0 / 39916800, 1.0 / 479001600};
+  constexpr T TAYLOR[] = {
+      1.,        1.,         1. / 2,      1. / 6,       1. / 24,       1. / 120,      1. / 720,
+      1. / 5040, 1. / 40320, 1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600};
 
   const V biased = multiply_add(x, splat<V>(LOG2_E), splat<V>(ROUNDER)), power = biased - ROUNDER;
-  const V rest = multiply_add(power, splat<V>(-LN2_LOW), multiply_add(power, splat<V>(-LN2_HIGH), x));
+  const V roughly = multiply_add(power, splat<V>(-LN2_HIGH), x);
+  const V rest = multiply_add(power, splat<V>(-LN2_LOW), roughly);
   V series = splat<V>(TAYLOR[DEGREE]);
 #pragma GCC unroll 12
   for (int term = DEGREE - 1; term >= 0; --term)
