@@ -5,7 +5,7 @@ from functools import cache
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kernelserve._errors import InvalidRequest, NotFound, brief
 from kernelserve_service.http.exchange import EXCHANGE
@@ -17,7 +17,22 @@ from kernelserve_service.node import Node
 from kernelserve_service.routes import ROUTES
 
 
-def create_app(node: Node) -> FastAPI:
+def create_app(node: Node) -> ASGIApp:
+    """FastAPI, with a shortcut for fixed paths: its layers are a tenth of a small request."""
+    framework = _create_framework(node)
+    shortcuts = {
+        (route.method, route.path): Gate(_Endpoint({route.method: route}), node)
+        for route in ROUTES
+        if "{" not in route.path
+    }
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        await shortcuts.get((scope["method"], scope["path"]), framework)(scope, receive, send)
+
+    return app
+
+
+def _create_framework(node: Node) -> FastAPI:
     app = FastAPI(title="kernelserve", redoc_url=None, swagger_ui_oauth2_redirect_url=None)
     app.openapi = cache(  # type: ignore[method-assign]
         lambda: document(ROUTES, needs_token=node.token is not None)

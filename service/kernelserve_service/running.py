@@ -59,10 +59,12 @@ async def run_job(
 
     with node.store.reserve(kept_sizes):
         # The body and the kept outputs are counted already.
-        working_bytes = job.peak_bytes - exchange.body_bytes - sum(kept_sizes)
+        peak_bytes = job.peak_bytes
+        working_bytes = peak_bytes - exchange.body_bytes - sum(kept_sizes)
         check_work(exchange, work_bytes)
         await admit_job(exchange, job, max(working_bytes, returned_bytes) + text_bytes)
-        produced, runs = await on_device(exchange, execute, work_bytes, "transfer")
+        moved_bytes = max(work_bytes, peak_bytes, returned_bytes)  # a plain copy has no kernel
+        produced, runs = await on_device(exchange, execute, moved_bytes, "transfer")
         outputs = {name: _keep(exchange, output) for name, output in produced.items()}
 
     kernel_seconds = sum(run.kernel_ms for run in runs.values()) / 1e3
@@ -95,7 +97,14 @@ async def compile_off_device(exchange: Exchange, work: Callable[[], object]) -> 
     exchange.spend("compile", perf_counter() - started)
 
 
-async def on_device(exchange: Exchange, work: Callable[[], T], work_bytes: int, phase: Phase) -> T:
+async def on_device(
+    exchange: Exchange,
+    work: Callable[[], T],
+    work_bytes: int,
+    phase: Phase,
+    *,
+    is_slow: bool = False,
+) -> T:
     node = exchange.node
     submitted = perf_counter()
 
@@ -108,6 +117,8 @@ async def on_device(exchange: Exchange, work: Callable[[], T], work_bytes: int, 
         finally:
             exchange.spend(phase, perf_counter() - started)
 
+    if not is_slow and node.worker.should_run_in_place(work_bytes):
+        return node.worker.run(timed, work_bytes)
     return await exchange.result(node.worker.submit(timed, work_bytes))
 
 

@@ -68,11 +68,11 @@ class Server:
         gc.freeze()  # so that a full collection does not stop the loop to walk every module
         with self._runner:
             self._runner.run(self._serve())
-        if not self._node.worker.is_idle:
-            _log.warning("stopped with requests unfinished (--drain-timeout-s)")
-            _exit_now(FAULT_EXIT_CODE if self._node.fault else 0)
         if self._node.fault:
             _exit_now(FAULT_EXIT_CODE)
+        if not self._node.worker.is_idle:
+            _log.warning("stopped with requests unfinished (--drain-timeout-s)")
+            _exit_now(0)
         self._node.close()
         _log.info("stopped")
 

@@ -1,6 +1,7 @@
 """List the kernel instances, and time them on a problem."""
 
 from collections.abc import AsyncIterator
+from functools import partial
 
 from kernelserve import _replies as replies
 from kernelserve._requests import OPERATIONS, ProfileRequest
@@ -45,7 +46,8 @@ async def _measure(
 ) -> AsyncIterator[replies.Reply]:
     """Each candidate's result, then the report. Each takes its own turn on the device."""
     done = 0
-    while result := await on_device(exchange, lambda: next(profile, None), work_bytes, "kernel"):
+    measure = partial(next, profile, None)
+    while result := await on_device(exchange, measure, work_bytes, "kernel", is_slow=True):
         done += 1
         yield replies.ProfileProgress(**dict(result), done=done, total=profile.total)
         await compile_off_device(exchange, profile.compile_next)
