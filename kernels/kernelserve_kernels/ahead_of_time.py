@@ -1,6 +1,6 @@
 """The kernels that a node is likely to need, found by planning typical requests with no device."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from kernelserve._dtypes import DType
@@ -35,6 +35,7 @@ class Typical(NamedTuple):
     operation: str
     tensors: Mapping[str, Shape]
     fields: Mapping[str, Any] = {}
+    view: Sequence[Mapping[str, Any]] = ()
 
     def describe(self, dtype: DType) -> str:
         fields = (f"{name}={value}" for name, value in self.fields.items())
@@ -61,7 +62,8 @@ def typical_requests() -> Iterator[Typical]:
 
 
 def kernels_of(request: Typical, dtype: DType, planners: list[GpuPlanner]) -> list[Kernel]:
-    placeholders = {name: {"id": name} for name in request.tensors}
+    placeholders: dict[str, Any] = {name: {"id": name} for name in request.tensors}
+    placeholders["x"]["view"] = list(request.view)
     model = OPERATIONS[request.operation].request.model_validate({**placeholders, **request.fields})
     tensors = {
         name: Descriptor.contiguous(name, dtype, shape) for name, shape in request.tensors.items()

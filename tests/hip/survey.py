@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
 from kernelserve._dtypes import DType
+from kernelserve._functions import FUNCTION_NAMES
 from kernelserve_kernels import ahead_of_time
 from kernelserve_kernels.ahead_of_time import Typical
 from kernelserve_kernels.cache import KernelCache
@@ -23,6 +24,9 @@ from tests.hip.disassembler import mnemonics
 
 F16, BF16, F32, F64 = DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64
 ARGMAX = {"op": "MAX", "indices": "FLATTENED_INDICES"}
+TRANSPOSED = [{"permute": [1, 0]}, {"reshape": [-1]}]
+EVERY_FUNCTION = [{"fn": "pow", "base": 2}, {"fn": "pow", "exponent": 3}]
+EVERY_FUNCTION += [name for name in FUNCTION_NAMES if name != "pow"]
 
 
 def affine(operation, rows, length, *others, **fields):
@@ -50,6 +54,12 @@ SAMPLES = {
     "aligned split column reduction": (reduction((65536, 2048), 0, op="NORM2"), F32),
     "short slices": (reduction((1 << 20, 3), 1, op="ADD"), F64),
     "aligned map": (Typical("map", {"x": (1 << 20,)}, {"steps": ["sqrt_rd", "exp"]}), F32),
+    "gather": (Typical("map", {"x": (512, 300)}, {"steps": []}, TRANSPOSED), F16),
+    "every function": (Typical("map", {"x": (99,)}, {"steps": EVERY_FUNCTION}), F32),
+    "every function, fast": (
+        Typical("map", {"x": (99,)}, {"steps": EVERY_FUNCTION, "fast": True}),
+        F32,
+    ),
 }
 
 
