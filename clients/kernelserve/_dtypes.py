@@ -1,5 +1,6 @@
 """The element types that tensors may have."""
 
+from contextlib import suppress
 from enum import StrEnum
 from functools import cached_property
 from typing import Any
@@ -30,7 +31,8 @@ class DType(StrEnum):
     def parse(value: Any) -> "DType":
         """The type that a name, or a NumPy or torch dtype, stands for."""
         if isinstance(value, np.dtype | type):
-            value = np.dtype(value).name
+            with suppress(TypeError):
+                value = np.dtype(value).name
         elif type(value).__module__ == "torch":
             value = str(value).removeprefix("torch.")
         if isinstance(value, str) and value in _BY_NAME:

@@ -211,6 +211,9 @@ def operand_to_json(operand: Operand) -> dict[str, Any]:
         form = {"ref": source.name}
     elif isinstance(source, Resident):
         form = {"id": source.id}
+        # A caller's description is sent to be checked. One that came from a replica is right.
+        if source.replica is None and (source.dtype or source.shape is not None):
+            form = tensor_to_json(source)
     else:
         form = tensor_to_json(source)
     if operand.view:

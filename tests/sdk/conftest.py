@@ -42,12 +42,12 @@ def connect(sending):
     """Makes clients that send in each of the four ways."""
     with asyncio.Runner() as runner, ExitStack() as stack:
 
-        def make(url, verify=False, **options):
+        def make(url, **options):
             is_async = "async" in sending
             if "stock" in sending:
                 kind = httpx.AsyncClient if is_async else httpx.Client
                 http = options["http_client"] = kind(
-                    verify=verify, timeout=options.get("timeout", 20)
+                    verify=False, timeout=options.get("timeout", 20)
                 )
                 stack.callback((lambda: runner.run(http.aclose())) if is_async else http.close)
             if not is_async:

@@ -110,7 +110,7 @@ def test_a_foreign_dtype_harms_only_its_own_tensor():
     body = theirs_numpy.save({"mask": np.ones(3, bool), "weight": np.ones(2, "f4")})
     entries, _ = safetensors.read_header(body)
     same(entries["weight"].array(body), np.ones(2, "f4"))
-    with pytest.raises(InvalidRequest, match="'mask'.*'BOOL'"):
+    with pytest.raises(InvalidRequest, match=r"'mask'.*'BOOL'"):
         entries["mask"].array(body)
 
 
@@ -327,6 +327,7 @@ def test_what_npy_cannot_hold_comes_in_another_format():
         ({"y": kept}, Format.JSON),
         ({"y": y, "indices": kept}, Format.SAFETENSORS),
     ]:
-        assert (body := write_reply(outputs, run, Format.NPY)).format is expected
+        body = write_reply(outputs, run, Format.NPY)
+        assert body.format is expected
     outputs, metadata = read_reply(b"".join(body.parts))
     assert (outputs["indices"], json.loads(metadata["run"])) == (kept, run.model_dump())

@@ -91,6 +91,8 @@ def test_the_life_of_a_remote_tensor(cpu_ks):
         y, mean, _ = cpu_ks.layernorm(t, stats=True, keep=["y"])
         assert (type(y), type(mean)) == (RemoteTensor, np.ndarray)
         close(np.asarray(y), NORMED)
+        with pytest.raises(InvalidRequest, match="float64"):
+            cpu_ks.layernorm({"id": t.id, "dtype": "float64"})
         assert t[1].summary().max == X[1].max()
         y.free()
         y.free()

@@ -170,7 +170,7 @@ def test_nesting_counts_only_brackets_outside_strings():
 def test_limits_are_named():
     with pytest.raises(LimitExceeded, match="limit of 10 for JSON"):
         read('{"x": [1], "op": 0}', json_bytes=10)
-    with pytest.raises(LimitExceeded, match="pre has 3 functions .* limit of 2"):
+    with pytest.raises(LimitExceeded, match=r"pre has 3 functions .* limit of 2"):
         read('{"x": [1], "op": 0, "pre": ["abs", "abs", "abs"]}', chain_steps=2)
     with pytest.raises(LimitExceeded, match="lists and objects"):
         json_text.loads("[" + "[]," * json_text.MAX_CONTAINERS + "[]]")

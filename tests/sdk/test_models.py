@@ -196,7 +196,7 @@ def containers(value):
 def test_odd_values_are_refused_briefly_or_fit_the_schema(model, fields):
     rng = random.Random(0)
     schema = jsonschema_rs.validator_for(model.model_json_schema())
-    outcomes = set()
+    outcomes, longest = set(), 0
     for _ in range(400):
         changed = copy.deepcopy(fields)
         parent = rng.choice([changed, *containers(changed)])
@@ -207,11 +207,12 @@ def test_odd_values_are_refused_briefly_or_fit_the_schema(model, fields):
             read_request(model, json.dumps(changed).encode(), Format.JSON)
         except KernelServeError as error:
             outcomes.add("refused")
-            assert len(json.dumps(error.to_json(), ensure_ascii=False).encode()) < 800
+            longest = max(longest, len(json.dumps(error.to_json(), ensure_ascii=False).encode()))
         else:
             outcomes.add("accepted")
             assert schema.is_valid(changed), changed
     assert outcomes == {"refused", "accepted"}
+    assert longest < 800
 
 
 def test_arrays_of_any_layout_and_lists_of_them():

@@ -148,7 +148,7 @@ def test_another_kind_of_server(serve, status):
 
 @pytest.mark.parametrize("x", [X, LARGE], ids=["reading", "writing"])
 def test_a_silent_server_times_out_once(serve, connect, x):
-    server = serve(lambda peer: server.released.wait())
+    server = serve(lambda peer: server.released.wait() and peer.hang_up())
     with pytest.raises(Unavailable) as failure:
         connect(server.url, timeout=0.2).softmax(x)
     assert (failure.value.code, failure.value.status, len(server.connections)) == (

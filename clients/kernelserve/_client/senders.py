@@ -1,6 +1,7 @@
 """The sending: all that differs between the two clients."""
 
 import asyncio
+from collections.abc import Callable
 from time import sleep
 from typing import Any, TypeVar
 
@@ -20,6 +21,14 @@ from kernelserve._transport import (
 )
 
 T = TypeVar("T")
+
+
+def _stock(kind: Callable[..., T], endpoint: Endpoint) -> T:
+    try:
+        return kind(timeout=endpoint.timeout)
+    except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
+        message = f"the environment's proxy or certificate settings cannot be used: {error}"
+        raise InvalidRequest(message) from error
 
 
 def _headers(response: httpx.Response) -> Headers:
@@ -71,7 +80,7 @@ class Sender(_Sender):
         super().__init__(endpoint, retries, progress)
         self._is_borrowed = http is not None
         self._http: httpx.Client | DirectTransport = http or (
-            DirectTransport() if endpoint.is_direct else httpx.Client(timeout=endpoint.timeout)
+            DirectTransport() if endpoint.is_direct else _stock(httpx.Client, endpoint)
         )
 
     def send(self, call: Call[T]) -> T:
@@ -124,9 +133,7 @@ class AsyncSender(_Sender):
         super().__init__(endpoint, retries, progress)
         self._is_borrowed = http is not None
         self._http: httpx.AsyncClient | AsyncDirectTransport = http or (
-            AsyncDirectTransport()
-            if endpoint.is_direct
-            else httpx.AsyncClient(timeout=endpoint.timeout)
+            AsyncDirectTransport() if endpoint.is_direct else _stock(httpx.AsyncClient, endpoint)
         )
 
     async def send(self, call: Call[T]) -> T:

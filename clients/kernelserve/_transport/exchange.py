@@ -13,7 +13,9 @@ _READ_BYTES = 16 << 10
 """Read at a time through the parser. Most small replies fit, and little of a large one."""
 
 _JOINED_BYTES = 64 << 10
-"""Parts are joined up to this size: a copy that small costs less than a system call."""
+"""Parts up to this size are joined: a copy that small costs less than a system call."""
+
+_BURST_BYTES = 512 << 10
 
 _MAX_HEAD_BYTES = 256 << 10
 
@@ -143,10 +145,14 @@ class Exchange:
             joined += b"%s: %s\r\n" % header
         joined += b"\r\n"
         for part in body:
-            if len(joined) + len(part) <= _JOINED_BYTES:
+            is_small = len(part) <= _JOINED_BYTES
+            if is_small:
                 joined += part
-                continue
-            if not ((yield from self._send(joined)) and (yield from self._send(part, wait=True))):
+                if len(joined) < _BURST_BYTES:
+                    continue
+            if not (yield from self._send(joined)):
+                return False
+            if not is_small and not (yield from self._send(part, wait=True)):
                 return False
             joined = bytearray()
         return (yield from self._send(joined))
