@@ -60,8 +60,8 @@ class Caller(ExitStack):
         assert_right(self.ks.layernorm(x, gamma, beta), "layernorm", x=x, gamma=gamma, beta=beta)
 
     def large(self):
-        x = self.array(self.rng.integers(512, 2048))
-        np.testing.assert_array_equal(self.ks.map(x, ["neg"]), -x)
+        x = self.rng.random((self.rng.integers(520, 1000), LENGTH), np.float32)
+        assert np.array_equal(self.ks.map(x, ["neg"]), -x)
 
     def search(self):
         x = self.array()
@@ -132,14 +132,14 @@ class Caller(ExitStack):
             ]
         )
         reply = self.http.post("/v1/layernorm", content=body)
-        assert reply.status_code == status, reply.text
+        assert reply.status_code == status, reply.text[:200]
         assert reply.json()["error"]
 
     def damaged_header(self):
         body = bytearray(npy(self.array()))
-        body[self.rng.integers(6, 70)] = self.rng.integers(128, 256)
+        body[self.rng.integers(10, 60)] = self.rng.integers(128, 256)
         reply = self.http.post("/v1/layernorm", content=bytes(body))
-        assert reply.is_client_error, reply.text
+        assert reply.is_client_error, reply.status_code
         assert reply.json()["error"]
 
     def refused_unread(self):

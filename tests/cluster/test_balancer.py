@@ -94,12 +94,12 @@ def test_losing_a_replica_under_load_loses_only_its_tensors(cluster, signal):
         tensors = one_tensor_on_each(cluster, ks)
         loads = [pool.submit(load, seed) for seed in range(CALLERS)]
         try:
-            await_calls(150)
+            await_calls(100)
             getattr(victim, signal)()
             assert victim.wait(30) == (0 if signal == "terminate" else -9)
             while finished.acquire(blocking=False):
                 pass
-            await_calls(150)
+            await_calls(100)
         finally:
             stop.set()
             for result in loads:

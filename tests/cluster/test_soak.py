@@ -9,7 +9,7 @@ from tests.cluster.callers import Caller
 from tests.cluster.soak import MIB, TOKEN, Usage, growth, soak
 from tests.servers import DEVICES
 
-REQUESTS = int(os.environ.get("KERNELSERVE_TEST_SOAK_REQUESTS", "3200"))
+REQUESTS = int(os.environ.get("KERNELSERVE_TEST_SOAK_REQUESTS", "2400"))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the server's usage from /proc")

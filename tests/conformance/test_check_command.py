@@ -1,5 +1,6 @@
 """`kernelserve check` as its user sees it, on sound kernels and on kernels with a planted bug."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -28,15 +29,15 @@ def check(*arguments, **env):
 
 @pytest.fixture
 def check_with_bug(tmp_path, cache_dir):
-    """Gives a `check` that runs a copy of the kernels, with one piece of one file replaced."""
+    """Gives a `check` that runs a copy of the kernels, with a pattern in one file replaced."""
 
     def plant(file, right, wrong):
         package = tmp_path / "kernelserve_kernels"
         shutil.copytree(Path(kernelserve_kernels.__file__).parent, package)
         source = package / "sources" / file
-        text = source.read_text()
-        assert right in text, f"{file} has changed: plant this bug in its new form"
-        source.write_text(text.replace(right, wrong))
+        text, planted = re.subn(right, wrong, source.read_text())
+        assert planted, f"{file} has changed: plant this bug in its new form"
+        source.write_text(text)
         return lambda *arguments: check(*arguments, "--cache-dir", cache_dir, PYTHONPATH=tmp_path)
 
     return plant
@@ -52,8 +53,7 @@ def test_a_wave_taken_for_32_lanes_fails_at_64_alone(check_with_bug):
 
 
 def test_a_tail_that_counts_its_padding_fails(check_with_bug, tmp_path):
-    right = "if (window.has_column(left)) totals[i] = total;"
-    bugged = check_with_bug("gpu/norm/tile.h", right, "totals[i] = total;")
+    bugged = check_with_bug("gpu/norm/tile.h", r"if \(\S*has_column\(\w+\)\) totals", "totals")
     report = tmp_path / "report.xml"
     done = bugged("--quick", "layernorm/odd-rows-float32", "--device", "sim:64", "--junit", report)
 
@@ -71,7 +71,7 @@ def test_a_sound_service_passes_with_a_report(cpu_url, tmp_path):
     done = check("map/sqrt_rd", "big-endian", "block-192", "--url", cpu_url, "--junit", report)
 
     assert done.returncode == 0, done.stdout + done.stderr
-    for shown in ("3/3 cases", "worst error", " ulp", "2 passed, 0 failed, 1 skipped on cpu"):
+    for shown in ("3/3 cases", "worst/bound", " ulp", "2 passed, 0 failed, 1 skipped on cpu"):
         assert shown in done.stdout
     suite = ElementTree.parse(report).find("testsuite")
     assert [suite.get(count) for count in ("tests", "failures", "skipped")] == ["3", "0", "1"]

@@ -1,5 +1,6 @@
 """Verdicts as a table for people, and as JUnit XML for CI systems."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 from xml.etree import ElementTree
@@ -32,8 +33,8 @@ def print_failure(console: Console, verdict: Verdict) -> None:
 
 
 def print_summary(console: Console, target: Target, verdicts: Sequence[Verdict]) -> None:
-    table = Table("group", box=box.SIMPLE_HEAD)
-    for heading in ("passed", "failed", "skipped", "worst error / bound"):
+    table = Table("group", box=box.SIMPLE_HEAD, collapse_padding=True)
+    for heading in ("passed", "failed", "skipped", "worst/bound"):
         table.add_column(heading, justify="right")
     table.add_column("in case", overflow="fold")
     for group, members in groupby(verdicts, key=lambda verdict: verdict.name.split("/")[0]):
@@ -49,14 +50,17 @@ def print_summary(console: Console, target: Target, verdicts: Sequence[Verdict])
         )
     console.print(table)
 
-    remarks = Table.grid(padding=(0, 2))
+    notes = Table.grid(padding=(0, 2))
+    skips = defaultdict(list)
     for verdict in verdicts:
+        if verdict.findings.notes:
+            notes.add_row(verdict.name, *verdict.findings.notes)
         if verdict.skipped:
-            remarks.add_row(verdict.name, Text(f"skipped: {verdict.skipped}"))
-        elif verdict.findings.notes:
-            remarks.add_row(verdict.name, Text(", ".join(verdict.findings.notes)))
-    if remarks.row_count:
-        console.print(remarks, "")
+            skips[verdict.skipped].append(verdict.name)
+    if notes.row_count:
+        console.print(notes, "")
+    for reason, names in skips.items():
+        console.print(Text(f"Skipped ({reason}): {', '.join(names)}\n"))
 
     passed, failed, skipped = _counts(verdicts)
     checks = sum(verdict.findings.checks for verdict in verdicts)
