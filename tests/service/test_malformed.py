@@ -104,3 +104,9 @@ def test_headers(server, name):
         for text in ("é²", "-1", "9" * 5000, ";q=nan,,*/*;q=inf"):
             with Wire(server, head(path, len(content), **{name: text}) + content) as wire:
                 assert_answered(wire.reply(), text)
+
+
+def test_a_length_with_thousands_of_leading_zeros(server):
+    content = json.dumps(SUM).encode()
+    with Wire(server, head("/v1/reduce", f"{len(content):05000}") + content) as wire:
+        assert wire.reply().status_code == 200

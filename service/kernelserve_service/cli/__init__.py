@@ -1,16 +1,13 @@
 """The `kernelserve` program. Each command module imports what is slow only when it runs."""
 
 import sys
-from importlib import import_module
 from importlib.metadata import version
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 from kernelserve._errors import KernelServeError
-
-_COMMAND_MODULES = ("serve", "files", "profile", "check", "cache")
+from kernelserve_service.cli import cache, check, files, profile, serve
 
 
 def build_app() -> typer.Typer:
@@ -21,9 +18,8 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     app.callback()(_common_options)
-    for name in _COMMAND_MODULES:
-        if find_spec(f"{__name__}.{name}"):
-            import_module(f"{__name__}.{name}").register(app)
+    for commands in (serve, files, profile, check, cache):
+        commands.register(app)
     return app
 
 

@@ -40,7 +40,8 @@ class Exchange:
         self.seconds: dict[Phase, float] = {}
         self.log_fields: dict[str, Any] = {}
         is_chunked = b"transfer-encoding" in self._headers
-        self.declared_bytes = None if is_chunked else int(self.header(b"content-length") or 0)
+        digits = self.header(b"content-length").lstrip("0")  # the parser allows any number of zeros
+        self.declared_bytes = None if is_chunked else int(digits or 0)
         self.has_unread_body = self.declared_bytes != 0
         self.body_bytes = 0
         self.route = "other"
