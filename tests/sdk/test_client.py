@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import weakref
 
 import httpx
 import numpy as np
@@ -182,6 +183,19 @@ def test_a_batch_is_one_round_trip_that_sends_each_array_once(cpu_url):
     assert (where.tolist(), least) == (NORMED[:, ::2].argmax(1).tolist(), X.min())
     assert x.nbytes < upload < 1.1 * x.nbytes
     assert list(batch.runs) == ["0", "1", "2"]
+
+
+def test_placeholders_know_their_shapes_and_hold_nothing_after_use(cpu_ks):
+    x = X.copy()
+    alive = weakref.ref(x)
+    batch = cpu_ks.batch()
+    last = batch.layernorm(x, stats=True)[1]
+    for _ in range(2000):
+        last = batch.softmax(last)
+    assert batch.reduce(last[None, ::2], "max", 1, keepdims=True).shape == (1, 1)
+    assert last.shape == (6,)
+    del x, batch, last
+    assert alive() is None
 
 
 def test_batch_mistakes(cpu_ks):

@@ -15,37 +15,35 @@ from kernelserve._views import view_shape
 
 Wanted: TypeAlias = "Placeholder | Sequence[Placeholder]"
 
+_GROUPS = (list, tuple)
+
 
 class Placeholder(Viewable):
     """An output of a batch's step. Later steps accept it, and views of it."""
 
-    def __init__(self, steps: "_Steps", request: OperationRequest, step: str, output: str) -> None:
-        self._steps, self._request, self._output = steps, request, output
-        self._ref = Ref(f"{step}.{output}")
-        self._operand = Operand(self._ref)
+    def __init__(self, ref: Ref, request: OperationRequest, parent: "Placeholder | None") -> None:
+        """`parent` is the step's x, if that is a placeholder too."""
+        self._ref, self._request, self._parent = ref, request, parent
+        self._operand = Operand(ref)
         self._shape: tuple[int, ...] | None = None
 
     def _source_shape(self) -> tuple[int, ...]:
-        # Worked out only when a view needs it, and in order, so that long chains do not recurse.
-        if self._shape is None:
-            for placeholder in self._steps._placeholders.values():
-                placeholder._infer_shape()
-        if self._shape is None:
+        # Worked out only when a view needs it, and in a loop, since chains may be long.
+        unknown, known = [], self
+        while known._shape is None:
+            unknown.append(known)
+            if known._parent is None:
+                break
+            known = known._parent
+        shape = known._shape
+        if shape is None and (shape := getattr(known._request.x.source, "shape", None)) is None:
             raise InvalidRequest(f"{self!r} comes from a tensor whose shape was not given")
-        return self._shape
-
-    def _infer_shape(self) -> None:
-        if self._shape is not None:
-            return
-        x = self._request.x
-        source = x.source
-        shape = (
-            self._steps._placeholders[source.name]._shape
-            if isinstance(source, Ref)
-            else source.shape
-        )
-        if shape is not None:
-            self._shape = self._request.output_shape(self._output, view_shape(shape, x.view, "x"))
+        for step in reversed(unknown):
+            request, output = step._request, step._ref.name.partition(".")[2]
+            shape = step._shape = request.output_shape(
+                output, view_shape(shape, request.x.view, "x")
+            )
+        return shape
 
     def __repr__(self) -> str:
         return f"Placeholder({self._ref.name!r}, from {self._request.operation})"
@@ -77,9 +75,13 @@ class _Steps(Operations[Any]):
             self._kept.update(f"{name}.{output}" for output in request.kept)
             request = request.model_copy(update={"keep": False})
         self._steps.append(Step(name, request))
-        outputs = [Placeholder(self, request, name, output) for output in request.output_names]
-        for placeholder in outputs:
-            self._placeholders[placeholder._ref.name] = placeholder
+        x = request.x.source
+        parent = self._placeholders[x.name] if isinstance(x, Ref) else None
+        outputs = []
+        for output in request.output_names:
+            ref = Ref(f"{name}.{output}")
+            self._placeholders[ref.name] = placeholder = Placeholder(ref, request, parent)
+            outputs.append(placeholder)
         return one_or_all(outputs)
 
     def _sharing(self, request: OperationRequest, field: str, operand: Operand) -> OperationRequest:
@@ -93,7 +95,7 @@ class _Steps(Operations[Any]):
 
     def _names(self, wanted: Iterable[Wanted], field: str) -> Iterator[str]:
         for item in wanted:
-            if isinstance(item, list | tuple):
+            if isinstance(item, _GROUPS):
                 yield from self._names(item, field)
             elif not isinstance(item, Placeholder) or not self._owns(item._ref):
                 message = f"{field}: {brief(item)} is not an output of this batch"
@@ -114,7 +116,12 @@ class _Steps(Operations[Any]):
                 message = f"keep: {unreturned} must be among the outputs, or nothing could use them"
                 raise InvalidRequest(message, field="keep")
         kept = kept + [name for name in names if name in self._kept]
-        return BatchRequest(steps=self._steps, outputs=names, keep=kept)
+        if not self._steps:
+            raise InvalidRequest("a batch needs at least one step", field="steps")
+        # Each step was checked as it was added.
+        return BatchRequest.model_construct(
+            steps=tuple(self._steps), outputs=tuple(names), keep=tuple(dict.fromkeys(kept))
+        )
 
     def _or_last(self, wanted: Sequence[Wanted]) -> Sequence[Wanted]:
         if wanted or not self._steps:

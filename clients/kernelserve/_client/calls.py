@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from pydantic_core import from_json
 
 from kernelserve._errors import InvalidRequest, NotFound, brief, error_from_json
+from kernelserve._fields import mapping
 from kernelserve._formats import Body, Format, json_text, read_reply, safetensors, write_request
 from kernelserve._formats.replies import resident_from_json
 from kernelserve._replies import (
@@ -178,7 +179,7 @@ def profile(
     """`arguments` mixes the profile's own fields with those of its operation."""
     own = {k: v for k, v in arguments.items() if k in ProfileRequest.field_names}
     fields = {k: v for k, v in arguments.items() if k not in own}
-    request = ProfileRequest(**own | {"fields": fields | dict(own.get("fields") or {})})
+    request = ProfileRequest(**own | {"fields": fields | dict(mapping(own.get("fields") or {}))})
     # The operation's model turns arrays, enums and dtypes into plain JSON.
     operation = request.request()
     tensors = {name: name in request.generated for name in operation.tensor_fields if name != "x"}

@@ -22,7 +22,7 @@ class Transfer(NamedTuple):
 Progress = Callable[[Transfer], object]
 
 
-class Upload(httpx.SyncByteStream, httpx.AsyncByteStream):
+class Upload(httpx.SyncByteStream):
     """A request's body. The direct transports take views of it; stock httpx needs bytes."""
 
     def __init__(self, parts: Sequence[Part], progress: Progress | None) -> None:

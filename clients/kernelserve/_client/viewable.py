@@ -1,7 +1,6 @@
 """NumPy's spelling of views, for tensors that are held elsewhere."""
 
 import copy
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any, Self
@@ -24,13 +23,13 @@ from kernelserve._views import (
 )
 
 
-class Viewable(Handle, ABC):
+class Viewable(Handle):
     """Each method checks its arguments and returns a view at once, with no request."""
 
     _viewed_shape: tuple[int, ...] | None = None
 
-    @abstractmethod
-    def _source_shape(self) -> tuple[int, ...]: ...
+    def _source_shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
 
     @property
     def shape(self) -> tuple[int, ...]:

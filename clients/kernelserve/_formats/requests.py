@@ -174,7 +174,7 @@ def write_request(request: Request) -> Body:
 
 def _options(request: Request, *more_excluded: str) -> dict[str, Any]:
     """The fields that were given, other than tensors."""
-    wanted = request.model_fields_set.difference(request.tensor_fields, more_excluded)
+    wanted = request.__pydantic_fields_set__.difference(request.tensor_fields, more_excluded)
     if not wanted:
         return {}
     options: dict[str, Any] = request.__pydantic_serializer__.to_python(
