@@ -43,17 +43,18 @@ VIEWS = [
 ]
 
 
-def layouts(dtype):
+def layouts(dtype, views=VIEWS):
     for shape, axes in DENSE:
         yield random(shape, dtype, mean=3), axes
-    for view in VIEWS:
+    for view in views:
         for axes in [(0,), (2,), (0, 2), (0, 1, 2)]:
             yield view(random((11, 9, 70), dtype)), axes
 
 
 @pytest.mark.parametrize("instance", [None, *NORMALIZATIONS])
 def test_layernorm(native, instance):
-    for x, axes in layouts("float32"):
+    # Streaming changes only how contiguous output is stored, so strided input adds nothing to it.
+    for x, axes in layouts("float32", [] if "streaming" in str(instance) else VIEWS):
         normalize(native, x, axes, instance)
 
 

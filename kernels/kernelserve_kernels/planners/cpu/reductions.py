@@ -30,6 +30,7 @@ INSTANCES = {
 
 _TILE = 2048  # elements in a line, as in reduce_columns.cpp
 _STREAMS = 4  # as in reduce_interleaved.cpp
+_BEST_PACKED = 128
 _FOLDED_WIDTH = 512
 _PARTIAL_WORDS = 3
 _BYTES_PER_PARTIAL = 1024  # of input, which holds scratch memory under 2.5% of it
@@ -69,7 +70,7 @@ def candidates(problem: Reduction) -> list[str]:
     has_many = problem.y.size >= _STREAMS * tasks.TASKS // 2
     plans = ["interleaved", "rows"] if has_many else ["rows", "interleaved"]
     if _can_pack(reduced):
-        plans.insert(0, "packed")
+        plans.insert(0 if problem.length <= _BEST_PACKED else 1, "packed")
     across, along = abs(kept[-1].strides[0]), abs(reduced[-1].strides[0])
     if kept[-1].length > 1:
         is_nearer = problem.length == 1 or 0 < across < along or (along, across) == (0, 1)
