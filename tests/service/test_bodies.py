@@ -178,6 +178,7 @@ def test_a_mistake_names_its_field(reduce, query, body, field):
         (b"1,2", {"content-type": "text/csv"}, 415, "unsupported_format"),
         (npy(X), {"content-encoding": "br"}, 415, "unsupported_format"),
     ],
+    ids=lambda value: "body" if isinstance(value, bytes) else None,
 )
 def test_bodies_that_cannot_be_read(reduce, content, headers, status, code):
     assert_error(reduce("op=sum", content=content, headers=headers), status, code)
@@ -268,3 +269,12 @@ def test_a_reply_that_is_read_late_keeps_its_bytes(server):
                 from_npy(post(server.url + ECHO, content=npy(others)).content), others
             )
         assert np.array_equal(from_npy(slow.reply().content), first)
+
+
+def test_a_connection_serves_again_after_a_small_body_that_was_refused_halfway(server):
+    with Wire(server, head("/v1/nowhere", 3) + b"1") as wire:
+        assert wire.reply().status_code == 404
+        wire.send(b"2")
+        get(f"{server.url}/healthz")  # by now that byte has been read, alone
+        wire.send(b"3" + whole("/v1/reduce", SUM))
+        assert data(wire.reply()) == [6]

@@ -103,7 +103,9 @@ def test_a_body_of_exactly_the_limit_passes(strict):
 
 
 @pytest.mark.parametrize(
-    ("first", "flag"), [(npy(np.ones(1)), "--max-body-bytes"), (b'{"x": ', "--max-json-bytes")]
+    ("first", "flag"),
+    [(npy(np.ones(1)), "--max-body-bytes"), (b'{"x": ', "--max-json-bytes")],
+    ids=["npy", "json"],
 )
 def test_a_chunked_body_is_cut_off_at_the_limit(strict, first, flag):
     chunks = iter([first, *[b" " * MIB] * 6])
@@ -113,6 +115,7 @@ def test_a_chunked_body_is_cut_off_at_the_limit(strict, first, flag):
 @pytest.mark.parametrize(
     ("first", "flag"),
     [(npy(np.ones(1)), "--max-decompressed-bytes"), (b'{"x": ', "--max-json-bytes")],
+    ids=["npy", "json"],
 )
 def test_a_small_body_that_decompresses_to_2_gib(strict, first, flag):
     body = gzip.compress(first) + gzip.compress(b" " * (4 * MIB)) * 512

@@ -23,7 +23,7 @@ def test_direct_receive_fits_the_installed_uvicorn():
 
 
 def test_the_stock_protocol_serves_if_direct_receive_does_not_fit(start_server):
-    server = start_server(prefix=after("del protocol.Connection._switch_to"))
+    server = start_server(prefix=after("del protocol._Reader.divert"))
     x = np.random.default_rng(0).random(MIB, np.float32)
     reply = post(f"{server.url}/v1/map?steps=neg", content=npy(x))
     assert np.array_equal(from_npy(reply.content), -x)

@@ -26,6 +26,9 @@ MAX_HEAD_BYTES = 64 << 10
 HEAD_TIMEOUT_S = 75
 """For an idle connection too. It is longer than a balancer's, so the balancer closes first."""
 
+_SHORT_READ = 32 << 10
+_LONG_READ = 256 << 10
+
 _log = logging.getLogger(__name__)
 
 
@@ -35,6 +38,13 @@ class Connection(HttpToolsProtocol):
         self._cycles: deque[Any] = deque()  # the requests that have no whole reply yet
         self._head_bytes: int | None = 0  # None while a body is being parsed
         self._head_timer: asyncio.TimerHandle | None = None
+        self._parsed_body_bytes = 0
+        self._reader = _Reader(self)
+
+    @property
+    def read_size(self) -> int:
+        """Short reads, until a body shows that it goes through the parser anyway."""
+        return _LONG_READ if self._parsed_body_bytes > _SHORT_READ else _SHORT_READ
 
     def can_receive_directly(self, scope: Scope) -> bool:
         """Whether the next bytes on the socket are, as they stand, this request's body."""
@@ -51,19 +61,17 @@ class Connection(HttpToolsProtocol):
         filled: asyncio.Future[bool] = self.loop.create_future()
 
         def finish(complete: bool) -> None:
-            self._switch_to(self)
             if complete:
                 self._restart_parser()
             if not filled.done():
                 filled.set_result(complete)
 
-        sink = _Sink(self, rest, finish)
-        self._switch_to(sink)
+        self._reader.divert(rest, finish)
+        self.flow.resume_reading()
         try:
             return await filled
-        except asyncio.CancelledError:
-            sink.discard_the_rest()
-            raise
+        finally:
+            self._reader.drop_target()
 
     def abort(self) -> None:
         self.transport.abort()
@@ -71,6 +79,8 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._await_head()
+        if self.scheme == "http":
+            transport.set_protocol(self._reader)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -79,10 +89,15 @@ class Connection(HttpToolsProtocol):
             cycle.disconnected = True
             cycle.message_event.set()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         cycle, head_bytes = self.cycle, self._head_bytes
         self._unset_keepalive_if_required()
         self._parse(data)
+        is_unread = (
+            self._head_bytes is None and self.cycle.body and not self.cycle.response_complete
+        )
+        if is_unread and not self.transport.is_closing():
+            self.flow.pause_reading()  # until the route has said where the rest should go
         if head_bytes is not None and self.cycle is cycle:  # all of it was an unfinished head
             self._head_bytes = head_bytes + len(data)
             if self._head_bytes > MAX_HEAD_BYTES:
@@ -97,9 +112,13 @@ class Connection(HttpToolsProtocol):
         super().on_headers_complete()
         self._cycles.append(self.cycle)
 
+    def on_body(self, body: bytes) -> None:
+        self._parsed_body_bytes += len(body)
+        super().on_body(body)
+
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
-            self._head_bytes = 0
+            self._head_bytes = self._parsed_body_bytes = 0
             super().on_message_complete()
 
     def on_response_complete(self) -> None:
@@ -108,7 +127,7 @@ class Connection(HttpToolsProtocol):
             self._await_head()
         super().on_response_complete()
 
-    def _parse(self, data: bytes) -> None:
+    def _parse(self, data: bytes | memoryview) -> None:
         while data:
             try:
                 self.parser.feed_data(data)
@@ -151,44 +170,47 @@ class Connection(HttpToolsProtocol):
             self._head_timer.cancel()
             self._head_timer = None
 
-    def _switch_to(self, protocol: asyncio.BaseProtocol) -> None:
-        if not self.transport.is_closing():
-            # The loop chooses between plain and buffered reads only when reading starts.
-            self.flow.pause_reading()
-            self.transport.set_protocol(protocol)
-            self.flow.resume_reading()
-
     def _restart_parser(self) -> None:
         """The parser saw only the start of the body, and would wait for the rest."""
         self.on_message_complete()
         self.parser = httptools.HttpRequestParser(self)
 
 
-class _Sink(asyncio.BufferedProtocol):
-    """Stands in for a connection's protocol until a buffer is full."""
+class _Reader(asyncio.BufferedProtocol):
+    """Stands between a socket and its `Connection`, and says where each read lands."""
 
-    def __init__(
-        self, connection: Connection, rest: memoryview, finish: Callable[[bool], None]
-    ) -> None:
+    _scratch = memoryview(bytearray(_LONG_READ))  # shared: a read is parsed before the next starts
+
+    def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._rest = rest
-        self._left = len(rest)
-        self._finish = finish
+        self._target = self._scratch
+        self._left = 0
+        self._finish: Callable[[bool], None] | None = None
 
-    def discard_the_rest(self) -> None:
-        self._rest = memoryview(bytearray(1 << 16))
+    def divert(self, target: memoryview, finish: Callable[[bool], None]) -> None:
+        """Let the next bytes fill `target`, unseen by the parser."""
+        self._target, self._left, self._finish = target, len(target), finish
+
+    def drop_target(self) -> None:
+        """Whatever is left of the diverted bytes is discarded."""
+        self._target = self._scratch
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._rest[-self._left :]
+        if self._finish:
+            return self._target[-self._left :]
+        return self._scratch[: self._connection.read_size]
 
     def buffer_updated(self, nbytes: int) -> None:
+        if not self._finish:
+            self._connection.data_received(self._scratch[:nbytes])
+            return
         self._left -= nbytes
         if not self._left:
-            self._end(complete=True)
+            self._end_diversion(complete=True)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._connection.connection_lost(exc)
-        self._end(complete=False)
+        self._end_diversion(complete=False)
 
     def pause_writing(self) -> None:
         self._connection.pause_writing()
@@ -196,9 +218,10 @@ class _Sink(asyncio.BufferedProtocol):
     def resume_writing(self) -> None:
         self._connection.resume_writing()
 
-    def _end(self, *, complete: bool) -> None:
-        self._rest = memoryview(b"")
-        self._finish(complete)
+    def _end_diversion(self, *, complete: bool) -> None:
+        finish, self._finish = self._finish, None
+        if finish:
+            finish(complete)
 
 
 async def choose_protocol() -> type[asyncio.Protocol]:
