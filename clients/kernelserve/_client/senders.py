@@ -32,6 +32,8 @@ def _stock(kind: Callable[..., T], endpoint: Endpoint) -> T:
 
 
 def _headers(response: httpx.Response) -> Headers:
+    if isinstance(response.stream, (DirectStream, AsyncDirectStream)):
+        return response.stream.fields
     return {name.lower(): value for name, value in response.headers.raw}
 
 

@@ -26,9 +26,9 @@ class _Response:
     def __init__(self) -> None:
         self.status = 0
         self.headers: list[tuple[bytes, bytes]] = []
-        self.length: int | None = None
+        self.fields: dict[bytes, bytes] = {}
         self.body: deque[bytes] = deque()
-        self.is_chunked = self.keeps_alive = self.is_complete = False
+        self.keeps_alive = self.is_complete = False
         self._head_bytes = 0
         self._parser = httptools.HttpResponseParser(self)
 
@@ -59,11 +59,7 @@ class _Response:
             self.headers.clear()
             return
         self.status, self.keeps_alive = status, self._parser.should_keep_alive()
-        for name, value in self.headers:
-            if (name := name.lower()) == b"content-length":
-                self.length = int(value)
-            elif name == b"transfer-encoding":
-                self.is_chunked = True
+        self.fields = {name.lower(): value for name, value in self.headers}
 
     def on_body(self, data: bytes) -> None:
         self.body.append(data)
@@ -102,9 +98,26 @@ class Exchange:
             raise
         if self._request.method == "HEAD":
             response.is_complete = True
-        elif response.length is not None and not response.is_complete:
-            self._unread = response.length - sum(map(len, response.body))
+        elif not response.is_complete and b"content-length" in response.fields:
+            self._unread = int(response.fields[b"content-length"]) - sum(map(len, response.body))
         return response.status, response.headers
+
+    @property
+    def fields(self) -> dict[bytes, bytes]:
+        """The response's headers by lower-case name: quicker to consult than httpx's."""
+        return self._response.fields
+
+    def read_buffered(self, target: memoryview) -> int:
+        """As `read_into`, but only from what has been parsed already."""
+        body = self._response.body
+        if not body:
+            return 0
+        data = body.popleft()
+        if len(data) > len(target):
+            body.appendleft(data[len(target) :])
+            data = data[: len(target)]
+        target[: len(data)] = data
+        return len(data)
 
     def read_into(self, target: memoryview) -> Steps[int]:
         """Put the body's next bytes at the start of `target`, and count them: 0 at its end."""
@@ -117,14 +130,7 @@ class Exchange:
                 self._unread -= count
                 response.is_complete = not self._unread
                 return count
-        if not response.body:
-            return 0
-        data = response.body.popleft()
-        if len(data) > len(target):
-            response.body.appendleft(data[len(target) :])
-            data = data[: len(target)]
-        target[: len(data)] = data
-        return len(data)
+        return self.read_buffered(target)
 
     def close(self) -> None:
         if self._closed:
@@ -142,6 +148,8 @@ class Exchange:
         request = self._request
         joined = bytearray(b"%s %s HTTP/1.1\r\n" % (request.method.encode(), request.url.raw_path))
         for header in request.headers.raw:
+            if header[0].lower() == b"transfer-encoding":
+                raise httpx.LocalProtocolError("this transport sends only bodies of known length")
             joined += b"%s: %s\r\n" % header
         joined += b"\r\n"
         for part in body:
@@ -193,7 +201,7 @@ class Exchange:
             raise httpx.ReadError(error.strerror or str(error)) from error
         if data:
             response.feed(data)
-        elif response.status and not response.is_chunked:
+        elif response.status and b"transfer-encoding" not in response.fields:
             response.is_complete, response.keeps_alive = True, False  # a body that ends by closing
         else:
             raise _closed_early()

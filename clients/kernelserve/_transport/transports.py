@@ -20,9 +20,10 @@ class DirectStream(httpx.SyncByteStream):
 
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
+        self.fields = exchange.fields
 
     def read_into(self, target: memoryview) -> int:
-        return run(self._exchange.read_into(target))
+        return self._exchange.read_buffered(target) or run(self._exchange.read_into(target))
 
     def __iter__(self) -> Iterator[bytes]:
         chunk = memoryview(bytearray(_CHUNK_BYTES))
@@ -36,9 +37,11 @@ class DirectStream(httpx.SyncByteStream):
 class AsyncDirectStream(httpx.AsyncByteStream):
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
+        self.fields = exchange.fields
 
     async def read_into(self, target: memoryview) -> int:
-        return await run_async(self._exchange.read_into(target))
+        exchange = self._exchange
+        return exchange.read_buffered(target) or await run_async(exchange.read_into(target))
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         chunk = memoryview(bytearray(_CHUNK_BYTES))
@@ -91,8 +94,8 @@ def _origin(request: httpx.Request) -> Origin:
 
 
 def _body(request: httpx.Request) -> Iterable[bytes]:
-    if not isinstance(request.stream, Iterable) or "transfer-encoding" in request.headers:
-        raise httpx.LocalProtocolError("this transport sends only iterable bodies of known length")
+    if not isinstance(request.stream, httpx.SyncByteStream):
+        raise httpx.LocalProtocolError("this transport sends only bodies that are in memory")
     return request.stream
 
 
