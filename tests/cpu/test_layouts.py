@@ -97,3 +97,15 @@ def test_index_beyond_the_first_run(native, instance):
     x = np.zeros((2_200_000, 1), "float16")
     x[[2_150_001, 2_150_002]] = 1
     reduce(native, x, (0,), instance, "MAX", indices=True)
+
+
+def test_random_problems_on_random_instances(native):
+    choose = np.random.default_rng(0)
+    for rank in choose.integers(1, 5, 120):
+        shape = tuple((2 ** (choose.dirichlet([1] * rank) * 17)).astype(int).tolist())
+        axes = tuple(sorted(choose.permutation(rank)[: choose.integers(1, rank + 1)].tolist()))
+        x = random(shape, mean=1)
+        normalize(native, x, axes, str(choose.choice(NORMALIZATIONS)))
+        for instance in (None, str(choose.choice(REDUCTIONS))):
+            reduce(native, x, axes, instance)
+            reduce(native, np.rint(x).astype("float16"), axes, instance, "MAX", indices=True)

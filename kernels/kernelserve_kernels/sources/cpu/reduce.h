@@ -53,8 +53,16 @@ KS_INLINE void each_field(Partial<Op, A, I>& a, const Partial<Op, B, J>& b, Visi
   if constexpr (INDEXED) visit(a.index, b.index);
 }
 
-template <class State = Summed> KS_INLINE State lane_of_state(const Running& running, int lane) {
-  State state;
+// The identity in every lane.
+KS_INLINE Running no_terms() {
+  Running state;
+  each_field(state, Partial<Op, Acc, Choose<INDEXED, Integer<V>, NoIndex>>::identity(),
+             [](auto& all, auto one) KS_LAMBDA { all = splat<decltype(+all)>(one); });
+  return state;
+}
+
+KS_INLINE Summed lane_of_state(const Running& running, int lane) {
+  Summed state;
   each_field(state, running, [&](auto& one, const auto& all) KS_LAMBDA { one = all[lane]; });
   return state;
 }

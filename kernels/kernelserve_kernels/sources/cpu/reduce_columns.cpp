@@ -1,6 +1,6 @@
 // Reduces with vectors along the last kept axis. A task takes one part of some tiles of columns.
 //
-// It adds line after line to a tile of accumulators, so it reads memory in order. A line is
+// It adds whole lines to a tile of accumulators, so it reads memory in long runs. A line is
 // [fold][slices][inner] elements, and the accumulators of each slice are merged at the end:
 //   fold  > 1 lays that many rows end to end, where one is too narrow to fill the vectors;
 //   inner > 1 takes in a short reduced axis that follows the kept one, and is not among the axes.
@@ -20,30 +20,30 @@ struct Tile {
   explicit Tile(const Args& args) : args(args), stride(args.kept().last().strides.of[0]) {}
 
   KS_INLINE void restart(i64 line) {
-    for (i64 at = 0; at * LANES < width; ++at) running[at] = Running::identity();
+    for (i64 at = 0; at * LANES < width; ++at) running[at] = no_terms();
     start = line;
   }
 
-  template <int COUNT> KS_INLINE void add(const X* from, i64 spacing, i64 line, i64 used) {
+  // Adds COUNT lines that lie `gap` apart. Each prefetches `ahead` bytes past what it reads,
+  // except that short lines that adjoin are fetched as the one stream that they are.
+  template <int COUNT> KS_INLINE void add(const X* from, i64 gap, i64 ahead, i64 line, i64 used) {
     const Positions position = splat<Positions>(line - start);
     const i64 step = step_of<STEP>(stride);
-    // Short lines that follow each other in memory are fetched as the one stream that they are.
-    const bool is_dense = spacing == width && width * sizeof(X) < PAGE_BYTES;
-    const X* ahead = from + COUNT * spacing;
-    const i64 distance = is_dense ? PREFETCH_BYTES : 0;
-    const i64 down = is_dense ? LANES : spacing, along = is_dense ? COUNT * LANES : LANES * step;
+    const bool adjoin = INDEXED && gap == width && width * sizeof(X) < PAGE_BYTES;
+    const i64 down = adjoin ? LANES : gap, along = adjoin ? COUNT * LANES : LANES * step;
+    const X* fetching = from;
     Running* state = running;
-    for (; used >= LANES; used -= LANES, from += LANES * step, ahead += along, ++state) {
+    for (; used >= LANES; used -= LANES, from += LANES * step, fetching += along, ++state) {
       Running sum = *state;
 #pragma GCC unroll 4
       for (int next = 0; next < COUNT; ++next) {
-        prefetch(ahead + next * down, distance);
-        sum.add(read(args, from + next * spacing, step), position + next);
+        prefetch(fetching + next * down, ahead);
+        sum.add(read(args, from + next * gap, step), position + next);
       }
       *state = sum;
     }
     for (int next = 0; used > 0 && next < COUNT; ++next)
-      add_first(*state, read(args, from + next * spacing, step, int(used)), position + next, used);
+      add_first(*state, read(args, from + next * gap, step, int(used)), position + next, used);
   }
 
   KS_OUTLINE void flush() {
@@ -65,13 +65,24 @@ struct Tile {
     has_totals = false;
     restart(begin);
     args.reduced().each_run(origin, begin, end, [&](auto run, i64 line, i64 count) KS_LAMBDA {
-      const X* from = args.x + run.of[0];
-      for (const i64 stop = line + count; line < stop;) {
-        if (line - start + LINES > RUN) flush(), restart(line);
-        const bool is_group = line + LINES <= smaller(stop, whole_lines);
-        if (is_group) add<LINES>(from, spacing, line, width);
-        else add<1>(from, spacing, line, line == last_line ? last_width : width);
-        line += is_group ? LINES : 1, from += (is_group ? LINES : 1) * spacing;
+      // Memory serves four streams faster than one, so each line of a group comes from its own
+      // quarter of the run. But ties between indices need the lines in order.
+      const i64 groups = u64(smaller(count, whole_lines - line)) / LINES;
+      const i64 gap = (INDEXED ? 1 : groups) * spacing, advance = (INDEXED ? LINES : 1) * spacing;
+      // What is read next is the next group, unless the lines run on or there are few groups.
+      const bool runs_on = advance == width || (groups < 8 && width * sizeof(X) >= PAGE_BYTES);
+      const i64 ahead = runs_on ? PREFETCH_BYTES / LINES : advance * i64(sizeof(X));
+      const X* first = args.x + run.of[0];
+      for (i64 done = 0; done < count;) {
+        if (line + done - start + LINES > RUN) flush(), restart(line + done);
+        if (done < groups * LINES) {
+          add<LINES>(first + done / LINES * advance, gap, ahead, line + done, width);
+          done += LINES;
+        } else {
+          const i64 used = line + done == last_line ? last_width : width;
+          add<1>(first + done * spacing, 0, ahead, line + done, used);
+          done += 1;
+        }
       }
     });
   }

@@ -13,7 +13,7 @@ struct Streams {
 
   KS_INLINE void restart(i64 position) {
 #pragma GCC unroll 4
-    for (int stream = 0; stream < STREAMS; ++stream) running[stream] = Running::identity();
+    for (int stream = 0; stream < STREAMS; ++stream) running[stream] = no_terms();
     start = position, room = RUN;
   }
 

@@ -18,7 +18,7 @@ struct Rows {
     Running rows[LANES];
     for (int row = 0; row < LANES; ++row) {
       const X* from = first + starts[row];
-      Running state = Running::identity();
+      Running state = no_terms();
       Positions positions = lane_numbers<V>();
       int left = length;
       for (; left >= LANES; left -= LANES, from += LANES * stride, positions += LANES) {
@@ -33,7 +33,7 @@ struct Rows {
 
   // Gives each row a lane from the start, which is cheaper for the shortest.
   KS_INLINE Running reduce_transposed(const X* first) const {
-    Running state = Running::identity();
+    Running state = no_terms();
     for (int at = 0; at < length; at += LANES, first += LANES * stride) {
       const int used = smaller<int>(length - at, LANES);
       V square[LANES];

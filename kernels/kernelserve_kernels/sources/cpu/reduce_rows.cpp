@@ -13,7 +13,7 @@ struct Accumulator {
 
   KS_INLINE void restart(i64 position) {
 #pragma GCC unroll 4
-    for (int chain = 0; chain < CHAINS; ++chain) chains[chain] = Running::identity();
+    for (int chain = 0; chain < CHAINS; ++chain) chains[chain] = no_terms();
     start = position, room = RUN;
   }
 
