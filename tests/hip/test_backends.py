@@ -61,7 +61,6 @@ def test_both_operations_are_right_at_wave_32(kernelserve, rocm, stand_in_for, c
 
 def test_auto_prefers_amd_and_the_device_survives_what_is_not_fatal(serve, fault):
     server = serve(device="auto")
-    assert "using hip:0 (stand-in GPU, gfx942), chosen automatically" in server.log
     with server.client() as client:
         assert client.run(ReduceRequest(x=X, op="add", axes=1)).run.device == "hip:0"
 
@@ -80,6 +79,7 @@ def test_auto_prefers_amd_and_the_device_survives_what_is_not_fatal(serve, fault
         fault.unlink()
         assert sums_are_right(client)
     assert server.stop() == 0
+    assert "using hip:0 (stand-in GPU, gfx942), chosen automatically" in server.log
     assert "stand-in:" not in server.log
 
 
