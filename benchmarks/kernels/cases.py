@@ -17,7 +17,7 @@ CPU_SHRINK = 8
 Shape = tuple[int, ...]
 
 _FAMILY = ("rmsnorm", "softmax", "residual", "swish")
-# Nothing is tuned for these. They show whether the planner's rules hold away from the suite.
+# These show whether the planner's rules hold away from the suite.
 _OTHER_ROWS = [(1048576, 80), (262144, 384), (65536, 1600), (16384, 5120), (2048, 50257)]
 _OTHER_REDUCTIONS = [
     ((20000000, 5), (1,)),
