@@ -39,7 +39,7 @@ struct RangedNorm2 {
   static constexpr f64 UP = 0x1p600, DOWN = 0x1p-600;
 
   template <class T> using Value = Squares<T>;
-  template <class T> static KS_FN Squares<T> identity() { return {}; }
+  template <class T> static KS_FN Squares<T> identity() { return {T{}, T{}, T{}}; }
 
   template <class T> static KS_FN Squares<T> term(T x) {
     const auto is_small = magnitude(x) < 0x1p-480, is_large = magnitude(x) > 0x1p480;
