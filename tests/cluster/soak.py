@@ -104,7 +104,7 @@ def server_errors(server):
 
 def growth(usage):
     warm, last = usage[0], usage[-1]
-    slack = Usage(memory=POOL_SLACK, device_memory=POOL_SLACK, descriptors=0, threads=CALLERS)
+    slack = Usage(memory=POOL_SLACK, device_memory=MIB, descriptors=0, threads=CALLERS)
     for name, start, end, allowed in zip(Usage._fields, warm, last, slack, strict=True):
         if end > start + allowed:
             yield f"{name} grew from {start:,} to {end:,} after warm-up"
