@@ -14,6 +14,7 @@ from kernelserve_kernels.engine import Engine
 _FIRST_REQUESTS = (
     Case("cold", "layernorm", "float32", (256, 1024)),
     Case("cold", "layernorm", "bfloat16", (4096, 64)),
+    Case("cold", "layernorm", "bfloat16", (8, 131072)),
     Case("cold", "ADD", "float32", (256, 1024)),
     Case("cold", "MAX+indices", "float16", (4096, 256), (0,)),
 )
