@@ -4,13 +4,15 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from difflib import get_close_matches
 from numbers import Real
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, WithJsonSchema
 
 from kernelserve._dtypes import DType
 from kernelserve._errors import InvalidRequest, LimitExceeded, brief
+
+ModelT = TypeVar("ModelT", bound="Model")
 
 MAX_RANK = 12
 MAX_ELEMENTS = 2**60 - 1
@@ -57,6 +59,28 @@ class Model(BaseModel):
         self._check()
 
     @classmethod
+    def model_validate(cls, *args: Any, **kwargs: Any) -> Self:
+        try:
+            return super().model_validate(*args, **kwargs)
+        except ValidationError as error:
+            raise _first_problem(error) from None
+
+    @classmethod
+    def model_validate_json(cls, *args: Any, **kwargs: Any) -> Self:
+        try:
+            return super().model_validate_json(*args, **kwargs)
+        except ValidationError as error:
+            raise _first_problem(error) from None
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Unlike pydantic's, this reads and checks `update` as the constructor would."""
+        copied = super().model_copy(deep=deep)
+        if not update:
+            return copied
+        given = {name: getattr(copied, name) for name in copied.model_fields_set}
+        return type(self)(**{**given, **update})
+
+    @classmethod
     def parse(cls, value: object) -> Self:
         """The model that a decoded JSON value describes."""
         if isinstance(value, cls):
@@ -65,6 +89,11 @@ class Model(BaseModel):
 
     def _check(self) -> None:
         """Enforce the rules that involve several fields."""
+
+
+def replaced(model: ModelT, fields: Mapping[str, Any]) -> ModelT:
+    """A copy with other values for some fields. It is quick, because they are not checked."""
+    return BaseModel.model_copy(model, update=fields)
 
 
 def printable(name: str) -> str:
@@ -80,11 +109,13 @@ def unknown_field(name: str, known: Collection[str]) -> InvalidRequest:
 
 def _first_problem(error: ValidationError) -> InvalidRequest:
     problem = error.errors(include_url=False)[0]
+    cause = problem.get("ctx", {}).get("error")
+    if isinstance(cause, InvalidRequest) and (cause.step is not None or not problem["loc"]):
+        return cause
+    if not problem["loc"]:
+        return InvalidRequest(f"{problem['msg']}, got {brief(problem['input'])}")
     field, *inner = problem["loc"]
     path = str(field) + "".join(f"[{brief(part)}]" for part in inner)
-    cause = problem.get("ctx", {}).get("error")
-    if isinstance(cause, InvalidRequest) and cause.step is not None:
-        return cause
     if problem["type"] == "missing":
         message = f"{path} is required"
     elif cause is not None:

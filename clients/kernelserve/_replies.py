@@ -1,9 +1,10 @@
 """What the service answers. Fields that a later release adds are ignored."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, SupportsIndex, overload
 
-from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, WithJsonSchema
 
 from kernelserve._dtypes import DType
 from kernelserve._fields import NON_FINITE
@@ -13,12 +14,21 @@ _NUMBER = WithJsonSchema(
 )
 AnyFloat = Annotated[float, _NUMBER]
 AnyNumber = Annotated[int | float, _NUMBER]
+NumpyDType = Annotated[
+    np.dtype[Any],
+    PlainValidator(lambda value: DType.parse(value).numpy, json_schema_input_type=DType),
+    PlainSerializer(DType.of, return_type=DType),
+]
 
 
 class Reply(BaseModel):
     model_config = ConfigDict(
         frozen=True, use_attribute_docstrings=True, ser_json_inf_nan="strings"
     )
+
+    def __getitem__(self, field: str) -> Any:
+        """Code that was written for the JSON reply reads the model too."""
+        return self.__dict__[field]
 
 
 class Run(Reply):
@@ -52,7 +62,7 @@ class BatchResult:
 class Summary(Reply):
     """A resident tensor in brief. The statistics skip NaN, and are null for an empty tensor."""
 
-    dtype: DType
+    dtype: NumpyDType
     shape: tuple[int, ...]
     min: AnyNumber | None
     max: AnyNumber | None
@@ -75,6 +85,17 @@ class Instance(Reply):
 
 class InstanceList(Reply):
     instances: list[Instance]
+
+
+class Instances(list[Instance]):
+    """What the SDK makes of an `InstanceList`: the list, which also answers to the reply's key."""
+
+    @overload
+    def __getitem__(self, key: SupportsIndex) -> Instance: ...
+    @overload
+    def __getitem__(self, key: slice | Literal["instances"]) -> list[Instance]: ...
+    def __getitem__(self, key: Any) -> Any:
+        return self if isinstance(key, str) and key == "instances" else super().__getitem__(key)
 
 
 class ProfileResult(Reply):

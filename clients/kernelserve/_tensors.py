@@ -1,8 +1,11 @@
 """What a tensor field holds, and the forms in which it may be given."""
 
+import array as stdlib_array
 import binascii
 from dataclasses import dataclass
+from inspect import isawaitable
 from math import prod
+from numbers import Real
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -47,6 +50,31 @@ class Operand:
     source: Array | Resident | Ref
     view: tuple[Transform, ...] = ()
     from_torch: bool = False
+
+    def __eq__(self, other: object) -> bool:
+        """By value, so that a request equals itself after a round trip through JSON."""
+        if not isinstance(other, Operand):
+            return NotImplemented
+        mine, theirs = self.source, other.source
+        if self._outline() != other._outline():
+            return False
+        if isinstance(mine, np.ndarray) and isinstance(theirs, np.ndarray):
+            return np.array_equal(mine, theirs, equal_nan=True)
+        return True
+
+    def __hash__(self) -> int:
+        return hash(self._outline())
+
+    def _outline(self) -> tuple[object, ...]:
+        source = self.source
+        if isinstance(source, np.ndarray):
+            return source.dtype.name, source.shape, self.view
+        return source.id if isinstance(source, Resident) else source, self.view
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if not isinstance(self.source, np.ndarray) or self.view:
+            raise InvalidRequest("this tensor is a view or is on the device: it has no values here")
+        return np.array(self.source, dtype) if copy else np.asarray(self.source, dtype)
 
 
 class Handle:
@@ -134,6 +162,7 @@ _FORMS: dict[str, type[_Form]] = {
     "ref": RefTensor,
 }
 _NUMPY = (np.ndarray, np.generic)
+_BUFFERS = (stdlib_array.array, memoryview)
 _FORM_FIELDS = frozenset().union(*(form.field_names for form in _FORMS.values()))
 
 
@@ -151,12 +180,23 @@ def to_operand(value: Any) -> Operand:
         return Operand(value)
     if is_torch(value):
         return Operand(dense(from_torch(value)), from_torch=True)
-    if hasattr(value, "__array__"):
+    if hasattr(value, "__array__") or isinstance(value, _BUFFERS):
         try:
             return Operand(dense(np.asarray(value)))
         except (TypeError, RuntimeError) as error:
             raise InvalidRequest(f"NumPy cannot read a {type(value).__name__}: {error}") from None
-    return Operand(array_from_elements(value))
+    if isinstance(value, list | tuple | range | Real) or (
+        type(value) is str and value in NON_FINITE
+    ):
+        return Operand(array_from_elements(value))
+    raise InvalidRequest(f"expected an array, lists of numbers or a tensor object, {_got(value)}")
+
+
+def _got(value: object) -> str:
+    if isawaitable(value):
+        return "got a call that was not awaited"
+    hint = ': an id is written {"id": ...}, and a file must be loaded' * isinstance(value, str)
+    return f"got {brief(value)}{hint}"
 
 
 def _from_object(value: dict[Any, Any]) -> Operand:

@@ -1,6 +1,8 @@
 """The SDK's calls, through a real service."""
 
 import asyncio
+import copy
+import pickle
 import random
 import weakref
 
@@ -13,6 +15,7 @@ from kernelserve import (
     BatchRequest,
     Client,
     InvalidRequest,
+    LayernormRequest,
     LimitExceeded,
     NotFound,
     ReduceRequest,
@@ -48,6 +51,25 @@ def test_the_other_operations(cpu_ks):
     cos, sin = cpu_ks.map(X, "sincos")
     close(cos, np.cos(WIDE))
     close(sin, np.sin(WIDE))
+
+
+def test_axes_and_epsilon_may_be_positional(cpu_ks):
+    close(cpu_ks.layernorm(X, None, None, 0, 1), (WIDE - WIDE.mean(0)) / np.sqrt(WIDE.var(0) + 1))
+    close(cpu_ks.rmsnorm(X, None, 0, 1), WIDE / np.sqrt((WIDE**2).mean(0) + 1))
+
+
+def test_a_listed_instance_can_be_pinned_and_read_as_its_json(cpu_ks):
+    for model, fields in ((ReduceRequest, {"op": "max"}), (LayernormRequest, {})):
+        listed = cpu_ks.instances(model.operation)
+        run = cpu_ks.run(model(x=X, instance=listed[0], **fields)).run
+        assert run["instance"] == listed["instances"][0]["name"] == listed[0].name
+
+
+def test_a_remote_tensor_can_be_copied_but_not_pickled(cpu_ks):
+    with cpu_ks.put(X) as t:
+        close(copy.deepcopy({"t": t.T})["t"].numpy(), X.T)
+        with pytest.raises(InvalidRequest, match="cannot be pickled"):
+            pickle.dumps(t)
 
 
 def test_run_takes_a_model(cpu_ks):
@@ -94,7 +116,8 @@ def test_the_life_of_a_remote_tensor(cpu_ks):
         close(np.asarray(y), NORMED)
         with pytest.raises(InvalidRequest, match="float64"):
             cpu_ks.layernorm({"id": t.id, "dtype": "float64"})
-        assert t[1].summary().max == X[1].max()
+        summary = t[1].summary()
+        assert (summary.max, summary.dtype) == (X[1].max(), np.float32)
         y.free()
         y.free()
     assert "float32, shape=(8, 6)" in repr(t.T)
@@ -160,6 +183,7 @@ def test_views_are_spelled_as_in_numpy(cpu_ks):
         (lambda t: t.reshape(5, -1), "48 elements"),
         (lambda t: t.pad([1, 2, 3]), "widths"),
         (lambda t: t.pad(-1), "negative"),
+        (lambda t: t.pad(1, 1e60), "out of range for float32"),
         (lambda t: t.broadcast_to((6, 9)), r"\[6, 8\] to \[6, 9\]"),
     ],
 )
@@ -212,7 +236,7 @@ def test_batch_mistakes(cpu_ks):
     ]:
         with pytest.raises(InvalidRequest, match=message):
             mistake()
-    close(*batch.run(), NORMED)
+    close(*batch.run(keep=None), NORMED)
     batch.reduce(mine, "add", axes=5)
     with pytest.raises(InvalidRequest) as refusal:
         batch.run()

@@ -1,9 +1,12 @@
 """The request models: what they accept, what they refuse, and what their schemas say."""
 
+import array
+import asyncio
 import copy
 import json
 import pickle
 import random
+from contextlib import closing
 
 import jsonschema_rs
 import ml_dtypes
@@ -24,7 +27,7 @@ from kernelserve import (
     ReduceTensorOp,
     format_array,
 )
-from kernelserve._formats import Format, read_request, write_request
+from kernelserve._formats import Format, read_request, write_request, write_tensor
 from kernelserve._requests import OPERATIONS, ProfileRequest, PutRequest
 
 MODELS = [*OPERATIONS.values(), BatchRequest, ProfileRequest, PutRequest]
@@ -174,8 +177,61 @@ def test_a_request_survives_the_wire_and_pickling(model, fields):
         read_request(model, body, Format.SAFETENSORS),
         read_request(model, request.model_dump_json().encode(), Format.JSON),
         pickle.loads(pickle.dumps(request)),
+        model.model_validate(request.model_dump()),
+        model.model_validate_json(request.model_dump_json()),
     ):
+        assert again == request
         assert again.model_dump_json() == request.model_dump_json()
+
+
+def test_requests_compare_by_value():
+    x = np.float32([[1, np.nan]])
+    request, same = (ReduceRequest(x=given, op=0) for given in (x, x.astype(">f4")))
+    assert (request, hash(request)) == (same, hash(same))
+    for other in (-x, x.T, x.astype("f8"), {"id": "a"}):
+        assert request != ReduceRequest(x=other, op=0)
+    assert PutRequest(x={"id": "a"}) != PutRequest(x={"id": "a", "view": VIEW})
+    assert np.asarray(request.x) is x
+
+
+def test_a_copy_reads_its_update_as_the_constructor_does():
+    request = ReduceRequest(x=[1], op="max", axes=0, indices=1)
+    changed = request.model_copy(update={"x": np.ones(2), "indices": "no_indices", "axes": None})
+    assert changed == ReduceRequest(x=np.ones(2), op="max")
+    with pytest.raises(InvalidRequest, match="op is ADD"):
+        request.model_copy(update={"op": "sum"})
+    with pytest.raises(InvalidRequest, match="multiple of 64"):
+        LayernormInstance(**INSTANCE).model_copy(update={"block_size": 3})
+
+
+@pytest.mark.parametrize(
+    ("value", "field"),
+    [({"x": [1], "op": "no"}, "op"), ({"x": [1], "op": 0, "axis": 0}, "axis"), ([1], None)],
+)
+def test_every_way_of_making_a_request_refuses_alike(value, field):
+    with pytest.raises(InvalidRequest) as from_python:
+        ReduceRequest.model_validate(value)
+    with pytest.raises(InvalidRequest) as from_json:
+        ReduceRequest.model_validate_json(json.dumps(value))
+    assert from_python.value.field == from_json.value.field == field
+
+
+@pytest.mark.parametrize("sent", Format)
+def test_a_mislabelled_body_is_called_that(sent):
+    body = b"".join(write_tensor(np.ones(2), sent).parts)
+    for label in set(Format) - {sent}:
+        with pytest.raises(InvalidRequest, match=f"is {label}, but .* like {sent}") as refusal:
+            read_request(PutRequest, body, label)
+        assert refusal.value.code == "unreadable_body"
+
+
+def test_buffers_are_tensors_and_other_things_are_refused_with_a_hint():
+    for given in (array.array("f", [1, 2]), memoryview(np.float32([1, 2]))):
+        np.testing.assert_array_equal(PutRequest(x=given).x.source, np.float32([1, 2]), strict=True)
+    with pytest.raises(InvalidRequest, match="an id is written"):
+        PutRequest(x="7392faa4")
+    with closing(asyncio.sleep(0)) as call, pytest.raises(InvalidRequest, match="not awaited"):
+        PutRequest(x=call)
 
 
 ODD_VALUES = [

@@ -280,10 +280,48 @@ def test_a_cancelled_call_leaves_no_reply_for_the_next(serve):
     np.testing.assert_array_equal(asyncio.run(main()), [X + n for n in range(16)])
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_makes_its_own_connection(serve):
+def test_a_large_gather_waits_its_turn_in_any_event_loop(serve, monkeypatch):
+    async def gather():
+        return await asyncio.gather(*(ks.softmax(X + n) for n in range(40)))
+
+    monkeypatch.setattr(senders, "MAX_IN_FLIGHT", 3)
     server = serve(echo)
-    with Client(server.url, timeout=10) as ks:
+    ks = AsyncClient(server.url, retries=0)
+    for _ in range(2):
+        np.testing.assert_array_equal(asyncio.run(gather()), [X + n for n in range(40)])
+    asyncio.run(ks.aclose())
+    assert len(server.connections) <= 3
+
+
+@pytest.mark.parametrize("body", [b"3", b'["error"]', b'{"done": 1}', b"<html>"])
+def test_a_profile_stream_from_another_kind_of_server(serve, body):
+    def answer(peer):
+        peer.body()
+        peer.send(200, body)
+
+    with Client(serve(answer).url) as ks, pytest.raises(KernelServeError) as failure:
+        ks.profile("softmax", (4,), progress=print)
+    assert failure.value.code == "unexpected_reply"
+
+
+def test_an_error_in_a_profile_stream_is_raised_as_its_class(serve):
+    server = serve(refuse(200, "out_of_memory"))
+    with Client(server.url) as ks, pytest.raises(kernelserve.OutOfMemory, match="refused"):
+        ks.profile("softmax", (4,))
+
+
+def test_a_closed_http_client_is_named():
+    with httpx.Client(verify=False) as http:
+        ks = Client(http_client=http)
+    with pytest.raises(InvalidRequest, match="http_client is closed"):
+        ks.softmax(X)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("user", ["", "stock:httpx@"])
+def test_a_forked_child_makes_its_own_connection(serve, user):
+    server = serve(echo)
+    with Client(server.url.replace("//", f"//{user}"), timeout=10) as ks:
         ks.softmax(X)
         if (child := os.fork()) == 0:
             try:
@@ -354,6 +392,8 @@ def test_settings_come_from_the_environment(serve, monkeypatch):
         ("token", "a\r\nb"),
         ("timeout", -1),
         ("retries", -1),
+        ("progress", True),
+        ("http_client", httpx.AsyncClient(verify=False)),
     ],
 )
 def test_bad_settings(field, value):

@@ -8,12 +8,14 @@ import numpy as np
 from kernelserve._client.operations import Operations, one_or_all
 from kernelserve._client.viewable import Viewable
 from kernelserve._errors import InvalidRequest, KernelServeError, brief
+from kernelserve._fields import replaced
 from kernelserve._replies import BatchResult, Run
 from kernelserve._requests import BatchRequest, OperationRequest, Step
 from kernelserve._tensors import Array, Operand, Ref
 from kernelserve._views import view_shape
 
 Wanted: TypeAlias = "Placeholder | Sequence[Placeholder]"
+KeepWanted: TypeAlias = "bool | Wanted | None"
 
 _GROUPS = (list, tuple)
 
@@ -73,7 +75,7 @@ class _Steps(Operations[Any]):
             raise error.in_step(name) from None
         if request.keep:
             self._kept.update(f"{name}.{output}" for output in request.kept)
-            request = request.model_copy(update={"keep": False})
+            request = replaced(request, {"keep": False})
         self._steps.append(Step(name, request))
         x = request.x.source
         parent = self._placeholders[x.name] if isinstance(x, Ref) else None
@@ -88,7 +90,7 @@ class _Steps(Operations[Any]):
         """Each reading of a torch tensor is a new array. Use the first, so that it is sent once."""
         array = cast(Array, operand.source)
         first = self._from_torch.setdefault((array.ctypes.data, array.shape, array.dtype), operand)
-        return request if first is operand else request.model_copy(update={field: first})
+        return request if first is operand else replaced(request, {field: first})
 
     def _owns(self, ref: Ref) -> bool:
         return ref.name in self._placeholders and self._placeholders[ref.name]._ref is ref
@@ -106,9 +108,9 @@ class _Steps(Operations[Any]):
             else:
                 yield item._ref.name
 
-    def _request(self, wanted: Sequence[Wanted], keep: "bool | Wanted") -> BatchRequest:
+    def _request(self, wanted: Sequence[Wanted], keep: KeepWanted) -> BatchRequest:
         names = list(self._names(wanted, "outputs"))
-        if isinstance(keep, bool | np.bool_):
+        if isinstance(keep, bool | np.bool_ | None):
             kept = names if keep else []
         else:
             kept = list(self._names([keep], "keep"))
@@ -145,7 +147,7 @@ class Batch(_Steps):
         super().__init__()
         self._run = run
 
-    def run(self, *outputs: Wanted, keep: "bool | Wanted" = False) -> tuple[Any, ...]:
+    def run(self, *outputs: Wanted, keep: KeepWanted = False) -> tuple[Any, ...]:
         """Run every step, and return these outputs, or the last step's.
 
         `keep` leaves all of them, or some, on the device.
@@ -161,6 +163,6 @@ class AsyncBatch(_Steps):
         super().__init__()
         self._run = run
 
-    async def run(self, *outputs: Wanted, keep: "bool | Wanted" = False) -> tuple[Any, ...]:
+    async def run(self, *outputs: Wanted, keep: KeepWanted = False) -> tuple[Any, ...]:
         wanted = self._or_last(outputs)
         return self._results(wanted, await self._run(self._request(wanted, keep)))

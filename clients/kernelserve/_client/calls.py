@@ -8,14 +8,16 @@ from urllib.parse import quote, urlencode
 from pydantic import TypeAdapter
 from pydantic_core import from_json
 
+from kernelserve._client.transfers import check_progress
 from kernelserve._errors import InvalidRequest, NotFound, brief, error_from_json
 from kernelserve._fields import mapping
 from kernelserve._formats import Body, Format, json_text, read_reply, safetensors, write_request
 from kernelserve._formats.replies import resident_from_json
 from kernelserve._replies import (
     BatchResult,
-    Instance,
+    Error,
     InstanceList,
+    Instances,
     Profile,
     ProfileProgress,
     Result,
@@ -35,6 +37,7 @@ Headers = dict[bytes, bytes]
 REPLICA_HEADER = b"kernelserve-replica"
 
 _RUNS = TypeAdapter(dict[str, Run])
+_EVENT: TypeAdapter[Error | ProfileProgress] = TypeAdapter(Error | ProfileProgress)
 _DETACHED_BYTES = 1 << 20
 
 
@@ -162,11 +165,12 @@ def free(tensor: Resident) -> Call[None]:
     return Call("DELETE", _tensor_path(tensor), lambda _: None, replica=tensor.replica)
 
 
-def instances(operation: str | None) -> Call[list[Instance]]:
-    path = "/v1/instances" + (
-        "" if operation is None else "?" + urlencode({"operation": operation})
-    )
-    return Call("GET", path, lambda answer: InstanceList.model_validate(answer.json()).instances)
+def instances(operation: str | None) -> Call[Instances]:
+    def parse(answer: Answer) -> Instances:
+        return Instances(InstanceList.model_validate(answer.json()).instances)
+
+    query = "" if operation is None else "?" + urlencode({"operation": operation})
+    return Call("GET", f"/v1/instances{query}", parse)
 
 
 def facts(path: str) -> Call[dict[str, Any]]:
@@ -177,6 +181,7 @@ def profile(
     arguments: Mapping[str, Any], progress: Callable[[ProfileProgress], object] | None
 ) -> Call[Profile]:
     """`arguments` mixes the profile's own fields with those of its operation."""
+    check_progress(progress)
     own = {k: v for k, v in arguments.items() if k in ProfileRequest.field_names}
     fields = {k: v for k, v in arguments.items() if k not in own}
     request = ProfileRequest(**own | {"fields": fields | dict(mapping(own.get("fields") or {}))})
@@ -190,13 +195,13 @@ def profile(
 
     def on_line(line: bytes) -> None:
         try:
-            event = from_json(line)
+            event = _EVENT.validate_json(line)
         except ValueError:
-            return  # parsing the last line reports a reply that is not JSON
-        if "error" in event:
-            raise error_from_json(event, 200)
-        if progress is not None and "done" in event:
-            progress(ProfileProgress.model_validate(event))
+            return  # the last line, which `parse` reads, or refuses if it is not kernelserve's
+        if isinstance(event, Error):
+            raise error_from_json(event.model_dump(), 200)
+        if progress is not None:
+            progress(event)
 
     return Call(
         "POST",

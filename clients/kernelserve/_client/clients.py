@@ -15,7 +15,8 @@ from kernelserve._client.operations import Operations, TensorLike, one_or_all
 from kernelserve._client.remote import AsyncRemoteTensor, RemoteTensor
 from kernelserve._client.senders import AsyncSender, Sender
 from kernelserve._client.transfers import Progress
-from kernelserve._replies import BatchResult, Instance, Profile, ProfileProgress, Result
+from kernelserve._errors import InvalidRequest, brief
+from kernelserve._replies import BatchResult, Instances, Profile, ProfileProgress, Result
 from kernelserve._requests import BatchRequest, OperationRequest
 
 
@@ -37,7 +38,7 @@ class Client(Operations[Any]):
         progress: Progress | None = None,
         http_client: httpx.Client | None = None,
     ) -> None:
-        endpoint = Endpoint(url or _base_url(http_client), token, timeout)
+        endpoint = Endpoint(_url(url, http_client, httpx.Client), token, timeout)
         self._sender = Sender(endpoint, retries, progress, http_client)
         self._remote = partial(RemoteTensor, self._sender)
         self.url = endpoint.url
@@ -61,7 +62,7 @@ class Client(Operations[Any]):
         """Start gathering operations to run in one round trip."""
         return Batch(self.run)
 
-    def instances(self, operation: str | None = None) -> list[Instance]:
+    def instances(self, operation: str | None = None) -> Instances:
         """The named kernel instances of one operation, or of all."""
         return self._sender.send(calls.instances(operation))
 
@@ -115,7 +116,7 @@ class AsyncClient(Operations[Coroutine[Any, Any, Any]]):
         progress: Progress | None = None,
         http_client: httpx.AsyncClient | None = None,
     ) -> None:
-        endpoint = Endpoint(url or _base_url(http_client), token, timeout)
+        endpoint = Endpoint(_url(url, http_client, httpx.AsyncClient), token, timeout)
         self._sender = AsyncSender(endpoint, retries, progress, http_client)
         self._remote = partial(AsyncRemoteTensor, self._sender)
         self.url = endpoint.url
@@ -138,7 +139,7 @@ class AsyncClient(Operations[Coroutine[Any, Any, Any]]):
     def batch(self) -> AsyncBatch:
         return AsyncBatch(self.run)
 
-    async def instances(self, operation: str | None = None) -> list[Instance]:
+    async def instances(self, operation: str | None = None) -> Instances:
         return await self._sender.send(calls.instances(operation))
 
     async def profile(
@@ -172,5 +173,13 @@ class AsyncClient(Operations[Coroutine[Any, Any, Any]]):
         return f"AsyncClient({self.url!r})"
 
 
-def _base_url(http: httpx.Client | httpx.AsyncClient | None) -> str | None:
-    return None if http is None else str(http.base_url)
+def _url(
+    url: str | httpx.URL | None, http: object, kind: type[httpx.Client | httpx.AsyncClient]
+) -> str | httpx.URL | None:
+    """The URL that was given, or else that of the httpx client, which must be of this kind."""
+    if http is None:
+        return url
+    if not isinstance(http, kind):
+        message = f"http_client: expected an httpx.{kind.__name__}, got {brief(http)}"
+        raise InvalidRequest(message, field="http_client")
+    return url or str(http.base_url)

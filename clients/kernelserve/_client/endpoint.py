@@ -57,6 +57,8 @@ class Endpoint:
         content: Iterator[bytes] | AsyncIterator[bytes],
     ) -> httpx.Request:
         """Built by the httpx client, so that its own headers and timeouts apply."""
+        if http.is_closed:
+            raise InvalidRequest("http_client is closed", field="http_client")
         return http.build_request(
             call.method,
             self._prefix + call.path,

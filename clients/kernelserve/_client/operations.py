@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from kernelserve._enums import IndicesType, NanPropagation, ReduceTensorIndices, ReduceTensorOp
 from kernelserve._instances import LayernormInstance
+from kernelserve._replies import Instance
 from kernelserve._requests import (
     GroupnormRequest,
     LayernormRequest,
@@ -30,7 +31,7 @@ class Options(TypedDict, total=False):
     out_dtype: DTypeLike | None
     acc_dtype: DTypeLike | None
     fast: bool
-    instance: str | LayernormInstance | None
+    instance: str | Instance | LayernormInstance | None
     keep: bool | Sequence[str]
 
 
@@ -39,8 +40,6 @@ class FusedOptions(Options, total=False):
 
 
 class NormOptions(FusedOptions, total=False):
-    axes: AxesLike
-    epsilon: float | None
     stats: bool
     residual: TensorLike | None
 
@@ -67,22 +66,31 @@ class Operations(ABC, Generic[R]):
         x: TensorLike,
         gamma: TensorLike | None = None,
         beta: TensorLike | None = None,
+        axes: AxesLike = None,
+        epsilon: float | None = None,
         **options: Unpack[NormOptions],
     ) -> R:
         """Normalize over `axes` (the last), with `epsilon` (1e-5).
 
         Gives y, then mean and inv_std with `stats`, then sum with `residual`.
         """
-        return self._submit(LayernormRequest, x=x, gamma=gamma, beta=beta, **options)
+        return self._submit(
+            LayernormRequest, x=x, gamma=gamma, beta=beta, axes=axes, epsilon=epsilon, **options
+        )
 
     def rmsnorm(
-        self, x: TensorLike, gamma: TensorLike | None = None, **options: Unpack[NormOptions]
+        self,
+        x: TensorLike,
+        gamma: TensorLike | None = None,
+        axes: AxesLike = None,
+        epsilon: float | None = None,
+        **options: Unpack[NormOptions],
     ) -> R:
         """Divide by the root mean square over `axes` (the last), with `epsilon` (1e-5).
 
         Gives y, then inv_std with `stats`, then sum with `residual`.
         """
-        return self._submit(RmsnormRequest, x=x, gamma=gamma, **options)
+        return self._submit(RmsnormRequest, x=x, gamma=gamma, axes=axes, epsilon=epsilon, **options)
 
     def groupnorm(
         self,

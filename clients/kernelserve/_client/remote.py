@@ -9,9 +9,11 @@ import numpy as np
 from kernelserve._client import calls
 from kernelserve._client.senders import AsyncSender, Sender
 from kernelserve._client.viewable import Viewable
+from kernelserve._dtypes import DType
 from kernelserve._errors import KernelServeError, NotFound
 from kernelserve._replies import Summary
 from kernelserve._tensors import Array, Operand, Resident
+from kernelserve._views import Pad, Transform
 
 SenderT = TypeVar("SenderT", Sender, AsyncSender)
 
@@ -43,6 +45,11 @@ class _Remote(Viewable, Generic[SenderT]):
     def _source_shape(self) -> tuple[int, ...]:
         assert self._resident.shape is not None
         return self._resident.shape
+
+    def _with(self, transform: Transform) -> Self:
+        if isinstance(transform, Pad):
+            transform.fill(DType.of(self.dtype))
+        return super()._with(transform)
 
     def __repr__(self) -> str:
         origin = f"view of {self.id!r}" if self._operand.view else f"id={self.id!r}"

@@ -1,9 +1,10 @@
 """The sending: all that differs between the two clients."""
 
 import asyncio
+import os
 from collections.abc import Callable
 from time import sleep
-from typing import Any, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import httpx
 
@@ -11,7 +12,7 @@ from kernelserve._client.calls import Answer, Call, Headers
 from kernelserve._client.endpoint import Endpoint
 from kernelserve._client.failures import Attempts, parse
 from kernelserve._client.memory import ReplyMemory
-from kernelserve._client.transfers import Chunks, Download, Lines, Progress, Upload
+from kernelserve._client.transfers import Chunks, Download, Lines, Progress, Upload, check_progress
 from kernelserve._errors import InvalidRequest, OutOfMemory, brief
 from kernelserve._transport import (
     AsyncDirectStream,
@@ -21,6 +22,9 @@ from kernelserve._transport import (
 )
 
 T = TypeVar("T")
+
+MAX_IN_FLIGHT = 100
+"""As in httpx. A larger `gather` would run out of descriptors, and overflow the service's queue."""
 
 
 def _stock(kind: Callable[..., T], endpoint: Endpoint) -> T:
@@ -43,10 +47,21 @@ class _Sender:
             raise InvalidRequest(
                 f"retries: expected 0 or more, got {brief(retries)}", field="retries"
             )
+        check_progress(progress)
         self.endpoint = endpoint
         self._retries, self._progress = retries, progress
         self._memory = ReplyMemory()
         self._closed = False
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """Copies of a remote tensor share its client."""
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidRequest(
+            "a client or a remote tensor cannot be pickled: "
+            'make a client in the other process, and pass it {"id": tensor.id}'
+        )
 
     def _upload(self, call: Call[Any]) -> Upload:
         if self._closed:
@@ -84,6 +99,7 @@ class Sender(_Sender):
         self._http: httpx.Client | DirectTransport = http or (
             DirectTransport() if endpoint.is_direct else _stock(httpx.Client, endpoint)
         )
+        self._process = os.getpid()
 
     def send(self, call: Call[T]) -> T:
         attempts = Attempts(call, self.endpoint.url, self._retries)
@@ -103,6 +119,10 @@ class Sender(_Sender):
         if isinstance(http, DirectTransport):
             response = http.handle_request(self.endpoint.direct_request(call, upload))
         else:
+            if self._process != os.getpid() and not self._is_borrowed:
+                # A forked child that shared a connection would read its parent's replies.
+                self._http = http = _stock(httpx.Client, self.endpoint)
+                self._process = os.getpid()
             request = self.endpoint.stock_request(http, call, upload, upload.copies())
             response = http.send(request, stream=True)
         try:
@@ -137,12 +157,21 @@ class AsyncSender(_Sender):
         self._http: httpx.AsyncClient | AsyncDirectTransport = http or (
             AsyncDirectTransport() if endpoint.is_direct else _stock(httpx.AsyncClient, endpoint)
         )
+        self._slots: tuple[asyncio.AbstractEventLoop, asyncio.Semaphore] | None = None
+
+    def _slot(self) -> asyncio.Semaphore:
+        """A semaphore serves one event loop, and a client may outlive that."""
+        loop, slots = asyncio.get_running_loop(), self._slots
+        if slots is None or slots[0] is not loop:
+            self._slots = slots = loop, asyncio.Semaphore(MAX_IN_FLIGHT)
+        return slots[1]
 
     async def send(self, call: Call[T]) -> T:
         attempts = Attempts(call, self.endpoint.url, self._retries)
         while True:
             try:
-                answer = await self._attempt(call)
+                async with self._slot():
+                    answer = await self._attempt(call)
             except httpx.HTTPError as error:
                 pause = attempts.after_error(error)
             else:

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, cast
 
 import httpx
 
+from kernelserve._errors import InvalidRequest, brief
 from kernelserve._formats.buffers import Part
 
 _DIRECT_SLICE = 4 << 20
@@ -20,6 +21,12 @@ class Transfer(NamedTuple):
 
 
 Progress = Callable[[Transfer], object]
+
+
+def check_progress(progress: object) -> None:
+    if progress is not None and not callable(progress):
+        message = f"progress: expected a function of one argument, got {brief(progress)}"
+        raise InvalidRequest(message, field="progress")
 
 
 class Upload(httpx.SyncByteStream):

@@ -6,11 +6,11 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from kernelserve._errors import InvalidRequest, KernelServeError, LimitExceeded, brief
+from kernelserve._errors import InvalidRequest, KernelServeError, LimitExceeded, brief, unreadable
 from kernelserve._fields import at_most, printable
 from kernelserve._formats import json_text, npy, safetensors
 from kernelserve._formats.buffers import Buffer
-from kernelserve._formats.media import Body, Format
+from kernelserve._formats.media import Body, Format, sniff
 from kernelserve._formats.query import fields_from_text
 from kernelserve._formats.templates import MAX_HEADER_BYTES, Template, Templates
 from kernelserve._functions import MAX_CHAIN_LENGTH
@@ -40,6 +40,22 @@ def read_request(
     limits: Limits = Limits(),
 ) -> RequestT:
     """The validated request. The arrays of a binary body are views of it."""
+    try:
+        return _read(model, body, format, query, limits)
+    except InvalidRequest as error:
+        if error.code == "unreadable_body" and (found := sniff(body)) not in (None, format):
+            message = f"the content type is {format}, but the body looks like {found} ({error})"
+            raise unreadable(message) from None
+        raise
+
+
+def _read(
+    model: type[RequestT],
+    body: Buffer,
+    format: Format,
+    query: Iterable[tuple[str, str]],
+    limits: Limits,
+) -> RequestT:
     header = 8 + safetensors.header_length(body)
     if format is not Format.SAFETENSORS or header > MAX_HEADER_BYTES:
         return _validate(model, *_unpack(body, format, limits), query, limits)

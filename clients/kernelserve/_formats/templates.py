@@ -7,6 +7,7 @@ import threading
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple, Self
 
+from kernelserve._fields import replaced
 from kernelserve._formats.buffers import Buffer
 from kernelserve._formats.safetensors import Entry
 from kernelserve._requests import BatchRequest, Request
@@ -38,8 +39,8 @@ def _operands(request: Request) -> dict[str, Operand]:
 
 def _with(request: Request, operands: Mapping[str, Operand | None]) -> Request:
     if isinstance(request, BatchRequest):
-        return request.model_copy(update={"inputs": {**request.inputs, **operands}})
-    return request.model_copy(update=operands)
+        return replaced(request, {"inputs": {**request.inputs, **operands}})
+    return replaced(request, operands)
 
 
 class Templates:

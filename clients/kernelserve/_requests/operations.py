@@ -7,9 +7,10 @@ from pydantic import BeforeValidator, Field, WithJsonSchema
 from kernelserve._dtypes import DType
 from kernelserve._enums import IndicesType, NanPropagation, ReduceTensorIndices, ReduceTensorOp
 from kernelserve._errors import InvalidRequest, brief
-from kernelserve._fields import Axes, Finite, Flag, Integer, finite, integer
+from kernelserve._fields import Axes, DTypeField, Finite, Flag, Integer, finite, integer
 from kernelserve._functions import Function, Functions
 from kernelserve._instances import LayernormInstance
+from kernelserve._replies import Instance
 from kernelserve._requests.base import Keep, Request, check_names
 from kernelserve._tensors import Encoding, Name, Tensor
 from kernelserve._views import Lengths, resolve_axes
@@ -26,7 +27,12 @@ def _one_of(*allowed: DType) -> BeforeValidator:
     return BeforeValidator(read)
 
 
+def _name_if_listed(value: object) -> object:
+    return value.name if isinstance(value, Instance) else value
+
+
 def _instance(value: object) -> str | LayernormInstance:
+    value = _name_if_listed(value)
     if not isinstance(value, str):
         return LayernormInstance.parse(value)
     if not value.isascii() or not 0 < len(value) <= MAX_INSTANCE_NAME_LENGTH:
@@ -38,8 +44,8 @@ _ACCUMULATORS = (DType.FLOAT32, DType.FLOAT64)
 AccDType = Annotated[
     DType, _one_of(*_ACCUMULATORS), WithJsonSchema({"type": "string", "enum": [*_ACCUMULATORS]})
 ]
-OutDType = Annotated[DType, BeforeValidator(DType.parse)]
 Epsilon = Annotated[float, Field(ge=0), BeforeValidator(finite)]
+InstanceName = Annotated[Name, BeforeValidator(_name_if_listed)]
 NormInstance = Annotated[str | LayernormInstance, BeforeValidator(_instance)]
 
 
@@ -51,7 +57,7 @@ class OperationRequest(Request):
     tensor_fields: ClassVar[tuple[str, ...]] = ("x",)
 
     x: Tensor
-    out_dtype: OutDType | None = None
+    out_dtype: DTypeField | None = None
     """The type of a float result. By default, that of x."""
     acc_dtype: AccDType | None = None
     """The type that the kernel computes in: never narrower than x, and by default float32."""
@@ -211,7 +217,7 @@ class ReduceRequest(OperationRequest):
     """Device functions applied to each element."""
     post: Functions = ()
     """Device functions applied to each result."""
-    instance: Name | None = None
+    instance: InstanceName | None = None
     """Pins a kernel instance, by name."""
 
     @property
@@ -242,7 +248,7 @@ class MapRequest(OperationRequest):
 
     steps: Functions
     """`sincos` passes the cosine on, and adds the sine as the output `sin`."""
-    instance: Name | None = None
+    instance: InstanceName | None = None
     """Pins a kernel instance, by name."""
 
     @property
