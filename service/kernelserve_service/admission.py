@@ -44,6 +44,10 @@ class Ticket:
         self._nbytes += nbytes
         admission.nbytes += nbytes
 
+    def give_back(self, nbytes: int) -> None:
+        self._nbytes -= nbytes
+        self._admission.nbytes -= nbytes
+
     def release(self) -> None:
         self._admission.requests -= 1
-        self._admission.nbytes -= self._nbytes
+        self.give_back(self._nbytes)

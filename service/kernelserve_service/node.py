@@ -41,6 +41,7 @@ class Node:
         self.worker = DeviceWorker(settings.kernel_timeout_s)
         self.compilers = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "compiler")
         self.helpers = ThreadPoolExecutor(8, "helper")
+        self.scraper = ThreadPoolExecutor(1, "metrics")
         self.parsers = ParserProcesses()
 
         self.metrics = Metrics(self.engine, self.worker, self.admission, self.store)
@@ -64,7 +65,7 @@ class Node:
             raise Unavailable(f"{fault}; the service is about to restart", code="not_ready")
 
     def close(self) -> None:
-        for executor in (self.compilers, self.helpers, self.parsers):
+        for executor in (self.compilers, self.helpers, self.scraper, self.parsers):
             executor.shutdown(wait=False, cancel_futures=True)
         self.worker.close()
         self.engine.close()

@@ -1,19 +1,23 @@
 """A job's way through the node: limits, quota, compiler, device, and back."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from time import perf_counter
 from typing import TypeVar
 
 from kernelserve._replies import Run
 from kernelserve._requests import OperationRequest
-from kernelserve._tensors import Array, Resident
+from kernelserve._tensors import Array, Encoding, Resident
+from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.jobs import DeviceTensor, Job
 from kernelserve_service.http.exchange import Exchange, Phase
 
 T = TypeVar("T")
 
 _TEXT_BYTES_PER_NUMBER = 26  # the longest float64, and a separator
+
+QUICK_STEPS = 16
+"""A batch of more steps would hold up the event loop, however small its tensors are."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,21 +35,22 @@ async def run_job(
     exchange: Exchange,
     job: Job,
     *,
+    in_json: Mapping[str, Encoding],
     passes: int = 1,
-    in_text: Collection[str] = (),
     kept: Collection[str] | None = None,
 ) -> Finished:
     """Run a job, keep the outputs in `kept` (by default, those it names), and fetch the others.
 
-    `in_text` are the outputs that the reply will spell out as JSON numbers.
+    `in_json` has the outputs that the reply will spell out in JSON, which takes memory too.
     """
     node = exchange.node
     kept = job.kept if kept is None else kept
     work_bytes = job.work_bytes * passes
     kept_sizes = [job.outputs[name].nbytes for name in kept]
     returned_bytes = sum(output.nbytes for name, output in job.outputs.items() if name not in kept)
-    numbers = sum(job.outputs[name].size for name in in_text if name not in kept)
-    text_bytes = numbers * _TEXT_BYTES_PER_NUMBER
+    text_bytes = sum(
+        _text_bytes(job.outputs[name], how) for name, how in in_json.items() if name not in kept
+    )
     exchange.settings.check("max_output_bytes", returned_bytes, "the outputs have {} bytes")
     exchange.settings.check("max_output_bytes", text_bytes, "as JSON the outputs may take {} bytes")
 
@@ -64,7 +69,10 @@ async def run_job(
         check_work(exchange, work_bytes)
         await admit_job(exchange, job, max(working_bytes, returned_bytes) + text_bytes)
         moved_bytes = max(work_bytes, peak_bytes, returned_bytes)  # a plain copy has no kernel
-        produced, runs = await on_device(exchange, execute, moved_bytes, "transfer")
+        is_long = len(job.steps) > QUICK_STEPS
+        produced, runs = await on_device(
+            exchange, execute, moved_bytes, "transfer", is_slow=is_long
+        )
         outputs = {name: _keep(exchange, output) for name, output in produced.items()}
 
     kernel_seconds = sum(run.kernel_ms for run in runs.values()) / 1e3
@@ -106,6 +114,7 @@ async def on_device(
     is_slow: bool = False,
 ) -> T:
     node = exchange.node
+    exchange.check_caller()
     submitted = perf_counter()
 
     def timed() -> T:
@@ -122,7 +131,12 @@ async def on_device(
     return await exchange.result(node.worker.submit(timed, work_bytes))
 
 
+def _text_bytes(output: Descriptor, encoding: Encoding) -> int:
+    return output.size * _TEXT_BYTES_PER_NUMBER if encoding == "data" else output.nbytes * 4 // 3
+
+
 def _keep(exchange: Exchange, output: DeviceTensor | Array) -> Array | Resident:
     if isinstance(output, DeviceTensor):
-        return Resident(exchange.node.store.add(output), output.dtype, output.shape)
+        exchange.kept_ids.append(tensor_id := exchange.node.store.add(output))
+        return Resident(tensor_id, output.dtype, output.shape)
     return output

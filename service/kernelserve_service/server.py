@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import os
+import resource
 import signal
 import socket
 import ssl
@@ -11,12 +12,13 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ipaddress import ip_address
 from types import FrameType
 from typing import NoReturn
 
 import uvicorn
+import uvloop
 
 from kernelserve._errors import InvalidRequest
 from kernelserve_service import logs
@@ -25,16 +27,12 @@ from kernelserve_service.http.protocol import HEAD_TIMEOUT_S, choose_protocol
 from kernelserve_service.node import Node
 from kernelserve_service.settings import Settings
 
-try:
-    from uvloop import new_event_loop
-except ImportError:  # it has no build for Windows
-    from asyncio import new_event_loop  # type: ignore[assignment]
-
 FAULT_EXIT_CODE = 70
 
 _GIL_TURN_S = 0.0005  # the loop waits this long for a busy helper thread, several times a request
 _WATCH_INTERVAL_S = 0.1
 _FAULT_GRACE_S = 1.5
+_OPEN_FILES = 65_536
 
 _log = logging.getLogger(__name__)
 
@@ -44,12 +42,13 @@ class Server:
 
     def __init__(self, settings: Settings) -> None:
         logs.configure(settings)
+        _allow_open_files()
         token = read_token(settings)
         _check_certificate(settings)
         self._socket = bind(settings, has_token=token is not None)
         host, port = self._socket.getsockname()[:2]
         self._node = Node(settings, token, settings.replica or f"{socket.gethostname()}-{port}")
-        self._runner = asyncio.Runner(loop_factory=new_event_loop)
+        self._runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
         self._uvicorn = _Uvicorn(self._configure(settings), self._node)
         with _listening_errors(settings):
             self._socket.listen()
@@ -67,10 +66,10 @@ class Server:
         sys.setswitchinterval(_GIL_TURN_S)
         gc.freeze()  # so that a full collection does not stop the loop to walk every module
         with self._runner:
-            self._runner.run(self._serve())
+            is_drained = self._runner.run(self._serve())
         if self._node.fault:
             _exit_now(FAULT_EXIT_CODE)
-        if not self._node.worker.is_idle:
+        if not is_drained:
             _log.warning("stopped with requests unfinished (--drain-timeout-s)")
             _exit_now(0)
         self._node.close()
@@ -95,10 +94,12 @@ class Server:
             ssl_keyfile=settings.ssl_keyfile,
         )
 
-    async def _serve(self) -> None:
+    async def _serve(self) -> bool:
+        """Whether, in the end, every request was finished."""
         expiry = asyncio.create_task(self._expire_tensors())
         await self._uvicorn.serve([self._socket])
         expiry.cancel()
+        return not self._uvicorn.server_state.tasks
 
     async def _expire_tensors(self) -> None:
         while True:
@@ -114,9 +115,18 @@ class Server:
 
 
 def _exit_now(code: int) -> NoReturn:
-    """An orderly exit would wait for the device."""
+    """An orderly exit would wait for the device, the compilers and the parsers."""
     logging.shutdown()
     os._exit(code)
+
+
+def _allow_open_files() -> None:
+    """At the usual limit of 1,024, idle connections would leave a compile no files to open."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 class _Uvicorn(uvicorn.Server):

@@ -2,7 +2,9 @@
 
 import json
 import os
+import resource
 import shlex
+import shutil
 import signal
 import sys
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,6 +18,7 @@ from tests.servers import Server
 from tests.service.support import (
     JSON,
     MIB,
+    SAFETENSORS,
     SUM,
     Wire,
     assert_error,
@@ -70,7 +73,7 @@ def running(tmp_path_factory, compiler):
         cache_dir=tmp_path_factory.mktemp("cache"),
         env={"CXX": compiler.path},
         max_queue=QUEUE,
-        max_inflight_bytes="64MiB",
+        max_inflight_bytes="256MiB",
     ) as server:
         assert_serves(server)
         yield server
@@ -137,10 +140,10 @@ def test_a_full_queue_answers_busy(node):
 
 
 def test_a_spent_budget_answers_busy_to_what_does_not_fit(node):
-    output = {"x": broadcast(10 * MIB), "steps": ["abs"], "encoding": "base64"}
-    with Wire(node, head("/v1/tensors", 40 * MIB)):
+    output = {"x": broadcast(16 * MIB), "steps": ["abs"], "encoding": "base64"}
+    with Wire(node, head("/v1/tensors", 160 * MIB)):
         in_progress(node, 1)
-        with Wire(node, head("/v1/tensors", 40 * MIB)) as second:
+        with Wire(node, head("/v1/tensors", 160 * MIB)) as second:
             assert_error(second.reply(), 503, "busy", "--max-inflight-bytes")
         assert_error(post(f"{node.url}/v1/map", json=output), 503, "busy", "--max-inflight-bytes")
         assert_serves(node)
@@ -173,6 +176,41 @@ def test_a_caller_that_leaves_in_mid_upload_frees_its_buffer(node):
     assert metric(node, "resident_tensors") == 0
 
 
+@pytest.mark.parametrize("path", ["/v1/reduce", "/v2/models/reduce/infer"])
+def test_the_memory_for_parsing_json_counts(node, path):
+    body = b'{"x": [' + b"1.5," * (4 * MIB) + b"1]}"
+    assert_error(post(node.url + path, content=body), 413, "limit_exceeded", "--max-inflight-bytes")
+
+
+def test_the_copy_that_reorders_an_npy_counts(start_server):
+    url = f"{start_server(max_inflight_bytes='6MiB').url}/v1/reduce?op=sum"
+    x = np.ones((1024, 512))
+    assert data(post(url, content=npy(x), headers={"accept": JSON})) == [x.size]
+    for reordered in (x.astype(">f8"), x.T):
+        assert_error(post(url, content=npy(reordered)), 413, "limit_exceeded", "--max-inflight")
+
+
+def test_a_caller_that_leaves_in_mid_reply_keeps_no_tensor(node):
+    job = {"x": broadcast(8 * MIB), "steps": ["sincos"], "keep": ["sin"]}
+    gone = metric(node, "requests_total", status="499")
+    with Wire(node, whole("/v1/map", job, accept=SAFETENSORS)) as wire:
+        assert b"200" in wire.file.readline()
+        assert metric(node, "resident_tensors") == 1
+    in_progress(node, 0)
+    assert metric(node, "resident_tensors") == 0
+    assert metric(node, "requests_total", status="499") == gone + 1
+
+
+@pytest.mark.skipif(not shutil.which("prlimit"), reason="needs util-linux's prlimit")
+def test_idle_connections_do_not_use_up_a_low_limit_of_files(start_server):
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    server = start_server(prefix=["prlimit", f"--nofile=64:{hard}"])
+    with ExitStack() as stack:
+        for _ in range(100):
+            stack.enter_context(Wire(server))
+        assert_serves(server)
+
+
 def test_sigterm_finishes_what_is_in_flight(start_server, compiler, tmp_path):
     server = start_server(cache_dir=tmp_path, env={"CXX": compiler.path})
     upload = whole("/v1/reduce?op=sum", npy(np.ones(MIB)), accept=JSON)
@@ -198,6 +236,17 @@ def test_sigterm_does_not_wait_beyond_the_drain_timeout(start_server):
         assert server.wait(10) == 0
 
 
+def test_sigterm_does_not_wait_for_a_compile_beyond_the_drain_timeout(
+    start_server, compiler, tmp_path
+):
+    server = start_server(cache_dir=tmp_path, env={"CXX": compiler.path}, drain_timeout_s=0.2)
+    with compiler.held() as is_waiting, Wire(server, whole("/v1/reduce", SUM)) as wire:
+        eventually(is_waiting)
+        server.process.terminate()
+        assert_error(wire.reply(), 503, "not_ready", "stopped")
+        assert server.wait(10) == 0
+
+
 def test_a_job_that_hangs_fails_readiness_and_ends_the_process(start_server):
     server = start_server(kernel_timeout_s=0.01)
     with Wire(server, whole("/v1/reduce", LONG_JOB | {"x": broadcast(1 << 30, dtype="float64")})):
@@ -216,6 +265,24 @@ def test_a_killed_parser_process_is_replaced(node):
         os.kill(child, signal.SIGKILL)
     eventually(lambda: not children(node.process.pid, b"spawn_main"))
     assert data(post(f"{node.url}/v1/reduce", content=body)) == [MIB + 1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds child processes in /proc")
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL], ids=["term", "kill"])
+def test_no_child_process_outlives_the_service(start_server, ending):
+    server = start_server()
+    body = b'{"op": "sum", "x": [' + b" " * MIB + b"1]}"
+    assert data(post(f"{server.url}/v1/reduce", content=body)) == [1]
+    started = children(server.process.pid, b"multiprocessing")
+    assert started
+    server.process.send_signal(ending)
+    eventually(lambda: not any(map(is_running, started)))
+
+
+def is_running(pid):
+    with suppress(OSError):
+        return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
+    return False
 
 
 def children(parent, word):

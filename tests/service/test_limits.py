@@ -78,6 +78,7 @@ def test_a_declared_100_gib_is_refused_before_the_body(capped, path, expect):
     [
         ("/v1/reduce", {"content_type": JSON}, b""),
         ("/v1/reduce", {}, b'{"x": [1, 1, 1, 1, 1, 1,'),
+        ("/v1/reduce", {}, b"\r\n" * 16),
         ("/v1/reduce", {}, (65 * MIB).to_bytes(8, "little") + b'{"x": {"dtype"'),
         ("/v2/models/reduce/infer", {}, b""),
         ("/v2/models/reduce/infer", {"inference_header_content_length": 65 * MIB}, b""),
@@ -86,6 +87,11 @@ def test_a_declared_100_gib_is_refused_before_the_body(capped, path, expect):
 def test_large_json_is_refused_from_its_first_bytes(capped, path, headers, first):
     with Wire(capped, head(path, 2 * GIB, **headers) + first) as wire:
         assert_limit(wire.reply(), "--max-json-bytes")
+
+
+def test_an_unknown_format_is_refused_from_its_first_bytes(capped):
+    with Wire(capped, head("/v1/tensors", 2 * GIB) + b"\x89HDF\r\n\x1a\n" + bytes(16)) as wire:
+        assert_error(wire.reply(), 415, "unsupported_format", "HDF")
 
 
 def test_a_refusal_reaches_callers_that_are_still_sending(strict):
@@ -154,6 +160,7 @@ def test_deep_json_in_a_query_or_a_binary_header(capped):
     ("operation", "fields"),
     [
         ("layernorm", {"x": broadcast(1 << 20, 1 << 12), "encoding": "base64"}),
+        ("map", {"x": broadcast(7 << 27), "steps": ["abs"], "encoding": "base64"}),  # 3.5 GiB raw
         ("map", {"x": broadcast(1 << 28), "steps": ["abs"]}),  # 1 GiB, but far more as text
         ("reduce", {"x": {"data": [], "shape": [1 << 40, 0]}, "op": "sum", "axes": 1}),
     ],

@@ -1,21 +1,23 @@
 """The connection protocol, and the service without it."""
 
-import sys
-
 import numpy as np
 import uvloop
 
 from kernelserve_service.http import protocol
-from tests.service.support import MIB, Wire, assert_serves, eventually, from_npy, npy, post
-
-
-def after(change):
-    """A prefix that runs the server once `change` has been made to the protocol's module."""
-    program = (
-        f"import sys; from kernelserve_service.http import protocol; {change}\n"
-        "from kernelserve_service.cli import main; del sys.argv[:3]; main()"
-    )
-    return [sys.executable, "-c", program]
+from tests.service.support import (
+    MIB,
+    SUM,
+    Wire,
+    after,
+    assert_error,
+    assert_serves,
+    data,
+    eventually,
+    from_npy,
+    npy,
+    post,
+    whole,
+)
 
 
 def test_direct_receive_fits_the_installed_uvicorn():
@@ -38,3 +40,19 @@ def test_a_connection_with_no_whole_head_is_closed(start_server):
         unfinished.send(b"x-more: 1\r\n")
         assert silent.file.read() == unfinished.file.read() == b""
     assert_serves(server)
+
+
+def test_a_url_with_no_path_is_refused_without_a_traceback(server):
+    with Wire(server, b"GET http://localhost HTTP/1.1\r\n\r\n") as wire:
+        assert_error(wire.reply(), 400, "unreadable_body")
+    post(f"{server.url}/v1/reduce", json=SUM, headers={"x-request-id": "after-no-path"})
+    eventually(lambda: "after-no-path" in server.log)
+    assert "Fatal error on transport" not in server.log
+
+
+def test_short_replies_arrive_whole_and_in_order_up_to_a_close(server):
+    last = whole("/v1/reduce", SUM | {"op": "max"}, connection="close")
+    with Wire(server, b"HEAD /v2 HTTP/1.1\r\n\r\n" + whole("/v1/reduce", SUM) + last) as wire:
+        assert b"200 OK" in b"".join(iter(wire.file.readline, b"\r\n"))
+        assert [data(wire.reply()) for _ in range(2)] == [[6], [3]]
+        assert wire.file.read() == b""

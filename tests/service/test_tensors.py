@@ -180,3 +180,10 @@ class TestStore:
     def test_ids_differ_in_most_of_their_digits(self, store):
         first, second = (store.add(SimpleNamespace(nbytes=0)) for _ in range(2))
         assert sum(a != b for a, b in zip(first, second, strict=True)) > 16
+
+
+def test_an_npy_request_that_keeps_some_outputs_gets_json(server):
+    reply = post(f"{server.url}/v1/reduce?op=max&axes=1&indices=1&keep=y", content=npy(X))
+    assert data(reply, "indices") == [2, 2]
+    kept = reply.json()["outputs"]["y"]["id"]
+    assert request("DELETE", f"{server.url}/v1/tensors/{kept}").status_code == 204

@@ -11,7 +11,6 @@ from kernelserve._errors import InvalidRequest
 from kernelserve_kernels.devices.base import Bytes
 from kernelserve_service.http.compression import inflate, is_compressed
 from kernelserve_service.http.exchange import CallerGone, Exchange
-from kernelserve_service.http.protocol import CONNECTION
 
 JsonEnd: TypeAlias = Callable[[bytes, int], int]
 """From a body's first bytes and its size, the offset at which its JSON ends and raw data starts."""
@@ -47,17 +46,23 @@ class _Reader:
 
     async def read(self) -> Bytes:
         exchange = self._exchange
+        if exchange.connection and exchange.connection.has_whole_body():
+            return await self._read()  # most small requests, which so need no timer
         try:
             async with asyncio.timeout(exchange.settings.body_timeout_s):
-                first = await self._next_chunk()
-                while exchange.has_unread_body and len(first) < SNIFF_BYTES:
-                    first += await self._next_chunk()
-                if exchange.declared_bytes is None:
-                    return await self._read_unsized(first)
-                return await self._read_sized(first, exchange.declared_bytes)
+                return await self._read()
         except TimeoutError:
             late = "the body took too many seconds to arrive"
             raise exchange.settings.exceeded("body_timeout_s", late) from None
+
+    async def _read(self) -> Bytes:
+        exchange = self._exchange
+        first = await self._next_chunk()
+        while exchange.has_unread_body and len(first) < SNIFF_BYTES:
+            first += await self._next_chunk()
+        if exchange.declared_bytes is None:
+            return await self._read_unsized(first)
+        return await self._read_sized(first, exchange.declared_bytes)
 
     async def _read_sized(self, first: bytes, size: int) -> Bytes:
         exchange = self._exchange
@@ -70,7 +75,7 @@ class _Reader:
         view = body.data
         view[: len(first)] = first
         filled = len(first)
-        connection = exchange.scope.get(CONNECTION)
+        connection = exchange.connection
         while exchange.has_unread_body:
             if connection and connection.can_receive_directly(exchange.scope):
                 if not await connection.receive_into(view[filled:]):

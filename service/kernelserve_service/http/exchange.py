@@ -3,14 +3,17 @@
 import asyncio
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
+from contextlib import contextmanager, suppress
 from time import perf_counter
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from starlette.types import Receive, Scope
 
+from kernelserve._errors import NotFound
 from kernelserve_service.admission import Ticket
+from kernelserve_service.http.protocol import CONNECTION, Connection
 from kernelserve_service.node import Node
 
 T = TypeVar("T")
@@ -33,6 +36,8 @@ class Exchange:
         self.settings = node.settings
         self.scope = scope
         self.receive = receive
+        self.connection: Connection | None = scope.get(CONNECTION)
+        """None under uvicorn's stock protocol."""
         self._headers: dict[bytes, bytes] = dict(scope["headers"])
         given_id = self.header(b"x-request-id")
         self.id = given_id if _REQUEST_ID.fullmatch(given_id) else f"{random.getrandbits(64):016x}"
@@ -46,6 +51,7 @@ class Exchange:
         self.body_bytes = 0
         self.route = "other"
         """The route's pattern. The path itself may hold a tensor's id, or anything at all."""
+        self.kept_ids: list[str] = []
         self._ticket: Ticket | None = None
         self._departure: asyncio.Task[None] | None = None
 
@@ -65,7 +71,22 @@ class Exchange:
             self._ticket = self.node.admission.admit()
         self._ticket.reserve(nbytes)
 
+    @contextmanager
+    def reserving(self, nbytes: int) -> Iterator[None]:
+        """Claim memory that only the block needs."""
+        self.reserve(nbytes)
+        try:
+            yield
+        finally:
+            assert self._ticket
+            self._ticket.give_back(nbytes)
+
+    def check_caller(self) -> None:
+        if self.connection and self.connection.is_lost:
+            raise CallerGone
+
     async def offload(self, executor: Executor, work: Callable[..., T], *args: object) -> T:
+        self.check_caller()
         return await self.result(executor.submit(work, *args))
 
     async def result(self, future: Future[T]) -> T:
@@ -85,6 +106,12 @@ class Exchange:
                 await done
             raise CallerGone
         return done.result()
+
+    def free_kept(self) -> None:
+        """For a request that failed: nobody has learnt these ids, so nobody would free them."""
+        for tensor_id in self.kept_ids:
+            with suppress(NotFound):
+                self.node.store.free(tensor_id)
 
     def release(self) -> None:
         if self._ticket:

@@ -19,7 +19,6 @@ from kernelserve._errors import (
 )
 from kernelserve_service import logs
 from kernelserve_service.http.exchange import EXCHANGE, CallerGone, Exchange
-from kernelserve_service.http.protocol import CONNECTION
 from kernelserve_service.http.replies import error_reply
 from kernelserve_service.node import Node
 
@@ -45,11 +44,14 @@ class Gate:
                     sender.name_replica()
                     self._check_head(exchange)
                 await self._app(scope, receive, sender)
+                exchange.check_caller()  # uvicorn drops a reply to nobody in silence
             except CallerGone:
+                exchange.free_kept()
                 sender.status = _CALLER_GONE
-                if CONNECTION in scope:
-                    scope[CONNECTION].abort()
+                if exchange.connection:
+                    exchange.connection.abort()
             except (Exception, asyncio.CancelledError) as error:
+                exchange.free_kept()
                 reply = error_reply(explain(exchange, error))
                 if sender.status is not None:
                     raise

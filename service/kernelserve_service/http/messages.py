@@ -1,5 +1,6 @@
 """From a body to a request model, and from outputs to a reply, each where it stalls nobody."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import suppress
@@ -11,7 +12,7 @@ from urllib.parse import parse_qsl
 from kernelserve import _formats as formats
 from kernelserve._errors import InvalidRequest, OutOfMemory
 from kernelserve._fields import unknown_field
-from kernelserve._formats import Format
+from kernelserve._formats import Format, json_text
 from kernelserve._requests import Request
 from kernelserve._tensors import Array, Encoding, Resident
 from kernelserve_kernels.devices.base import Bytes
@@ -33,6 +34,10 @@ _QUICK_NUMBERS = 2 << 10
 # A parse on a thread takes the GIL from the event loop, so it must not last long.
 _THREAD_JSON_BYTES = 1 << 20
 
+_PARSED_BYTES_PER_JSON_BYTE = 17  # measured on a list of short floats
+_COPIES_FOR_A_PROCESS = 4  # the body and its arrays are each pickled and unpickled
+_REORDERED_NPY = re.compile(rb"(?s)\x93NUMPY.{4}[^}]{0,256}?(>|True)")  # big-endian, column-major
+
 
 async def read_request(exchange: Exchange, model: type[R]) -> tuple[R, Format]:
     """The validated request, and the format for its reply."""
@@ -53,9 +58,9 @@ def reply_format(exchange: Exchange, default: Format) -> Format:
     return formats.reply_format(exchange.header(b"accept") or None, default)
 
 
-def in_text(job: Job, form: Format, encoding: Encoding) -> Collection[str]:
-    """The outputs that a reply spells out as JSON numbers."""
-    return job.outputs if form is Format.JSON and encoding == "data" else ()
+def in_json(job: Job, form: Format, encoding: Encoding) -> Mapping[str, Encoding]:
+    """The outputs that a reply spells out in JSON, and how."""
+    return dict.fromkeys(job.outputs, encoding) if form is Format.JSON else {}
 
 
 def read_query(exchange: Exchange, known: Collection[str]) -> dict[str, str]:
@@ -74,10 +79,13 @@ async def decode(exchange: Exchange, read: Reader[T], body: Bytes, json_bytes: i
     """Call `read`, which must pickle, on the body."""
     started = perf_counter()
     check_json_size(exchange, json_bytes)
+    parsed_bytes = json_bytes * _PARSED_BYTES_PER_JSON_BYTE
     if json_bytes > _THREAD_JSON_BYTES:
-        result = await _decode_in_process(exchange, read, body)
+        with exchange.reserving(parsed_bytes + len(body) * _COPIES_FOR_A_PROCESS):
+            result = await _decode_in_process(exchange, read, body)
     elif json_bytes > _QUICK_JSON_BYTES or len(body) > _QUICK_COPY_BYTES:
-        result = await exchange.offload(exchange.node.helpers, read, body.data)
+        with exchange.reserving(len(body) if _REORDERED_NPY.match(body.data) else parsed_bytes):
+            result = await exchange.offload(exchange.node.helpers, read, body.data)
     else:
         result = read(body.data)
     exchange.spend("decode", perf_counter() - started)
@@ -85,11 +93,11 @@ async def decode(exchange: Exchange, read: Reader[T], body: Bytes, json_bytes: i
 
 
 async def encode(
-    exchange: Exchange, write: Callable[[], T], in_json: Collection[Array | Resident]
+    exchange: Exchange, write: Callable[[], T], spelled: Collection[Array | Resident]
 ) -> T:
-    """Call `write`, which spells out the tensors `in_json`."""
+    """Call `write`, which spells out the tensors `spelled` in JSON."""
     started = perf_counter()
-    numbers = sum(tensor.size for tensor in in_json if not isinstance(tensor, Resident))
+    numbers = sum(tensor.size for tensor in spelled if not isinstance(tensor, Resident))
     is_quick = numbers <= _QUICK_NUMBERS
     result = write() if is_quick else await exchange.offload(exchange.node.helpers, write)
     exchange.spend("encode", perf_counter() - started)
@@ -119,8 +127,16 @@ def _query_pairs(exchange: Exchange) -> list[tuple[str, str]]:
 
 
 def _json_end(labelled: Format | None, first: bytes, size: int) -> int:
-    form = labelled or formats.sniff(first)
+    form = labelled or _sniff(first)
     if form is Format.SAFETENSORS:
         end = 8 + int.from_bytes(first[:8], "little")
         return end if end <= size else 0  # damaged, which the reader will explain
     return size if form is Format.JSON else 0
+
+
+def _sniff(first: bytes) -> Format:
+    """A body in no known format is refused from its first bytes. Only JSON can start blank."""
+    if form := formats.sniff(first):
+        return form
+    is_blank = not json_text.decode(first, errors="replace").strip()
+    return Format.JSON if is_blank else formats.request_format(None, first)

@@ -35,9 +35,9 @@ _log = logging.getLogger(__name__)
 class Connection(HttpToolsProtocol):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.is_lost = False
         self._cycles: deque[Any] = deque()  # the requests that have no whole reply yet
         self._head_bytes: int | None = 0  # None while a body is being parsed
-        self._head_timer: asyncio.TimerHandle | None = None
         self._parsed_body_bytes = 0
         self._reader = _Reader(self)
 
@@ -45,6 +45,14 @@ class Connection(HttpToolsProtocol):
     def read_size(self) -> int:
         """Short reads, until a body shows that it goes through the parser anyway."""
         return _LONG_READ if self._parsed_body_bytes > _SHORT_READ else _SHORT_READ
+
+    def has_whole_body(self) -> bool:
+        """Whether the body of the request being served has all arrived."""
+        return not self._cycles[0].more_body
+
+    def in_one_write(self) -> "_OneWrite":
+        """For a short reply. uvicorn writes the head and the body apart, at twice the cost."""
+        return _OneWrite(self._cycles[0])
 
     def can_receive_directly(self, scope: Scope) -> bool:
         """Whether the next bytes on the socket are, as they stand, this request's body."""
@@ -78,25 +86,28 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._await_head()
+        # uvicorn runs this timer only after a reply, and stops it at the next byte. Here it runs
+        # from the start too, and only a whole head stops it.
+        self.timeout_keep_alive_task = self.loop.call_later(
+            self.timeout_keep_alive, self.timeout_keep_alive_handler
+        )
         if self.scheme == "http":
             transport.set_protocol(self._reader)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._stop_head_timer()
+        self.is_lost = True
+        self._unset_keepalive_if_required()
         for cycle in self._cycles:  # uvicorn tells only the last of several pipelined requests
             cycle.disconnected = True
             cycle.message_event.set()
 
     def data_received(self, data: bytes | memoryview) -> None:
         cycle, head_bytes = self.cycle, self._head_bytes
-        self._unset_keepalive_if_required()
         self._parse(data)
-        is_unread = (
-            self._head_bytes is None and self.cycle.body and not self.cycle.response_complete
-        )
-        if is_unread and not self.transport.is_closing():
+        if self.transport.is_closing():
+            return
+        if self._head_bytes is None and self.cycle.body and not self.cycle.response_complete:
             self.flow.pause_reading()  # until the route has said where the rest should go
         if head_bytes is not None and self.cycle is cycle:  # all of it was an unfinished head
             self._head_bytes = head_bytes + len(data)
@@ -107,7 +118,7 @@ class Connection(HttpToolsProtocol):
         if self.parser.should_upgrade():
             return
         self._head_bytes = None
-        self._stop_head_timer()
+        self._unset_keepalive_if_required()
         self.scope[CONNECTION] = self  # type: ignore[literal-required]
         super().on_headers_complete()
         self._cycles.append(self.cycle)
@@ -123,8 +134,6 @@ class Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         self._cycles.popleft()
-        if not self._cycles and not self.transport.is_closing():
-            self._await_head()
         super().on_response_complete()
 
     def _parse(self, data: bytes | memoryview) -> None:
@@ -161,19 +170,36 @@ class Connection(HttpToolsProtocol):
         )
         self.transport.close()
 
-    def _await_head(self) -> None:
-        # uvicorn's own timer stops at the first byte, and does not run for the first request.
-        self._head_timer = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
-
-    def _stop_head_timer(self) -> None:
-        if self._head_timer:
-            self._head_timer.cancel()
-            self._head_timer = None
-
     def _restart_parser(self) -> None:
         """The parser saw only the start of the body, and would wait for the rest."""
         self.on_message_complete()
         self.parser = httptools.HttpRequestParser(self)
+
+
+class _OneWrite:
+    """Stands in for a request's transport during a `with` block, and joins what is written."""
+
+    def __init__(self, cycle: Any) -> None:
+        self._cycle = cycle
+        self._transport: asyncio.Transport = cycle.transport
+        self._parts: list[bytes] = []
+        self.write = self._parts.append
+        self.is_closing = self._transport.is_closing
+
+    def __enter__(self) -> None:
+        self._cycle.transport = self
+
+    def __exit__(self, *_: object) -> None:
+        self._cycle.transport = self._transport
+        self._flush()
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        if self._parts and not self.is_closing():
+            self._transport.write(b"".join(self._parts))
 
 
 class _Reader(asyncio.BufferedProtocol):
@@ -249,8 +275,9 @@ async def _try_direct_receive() -> None:
             if scope[CONNECTION].can_receive_directly(scope):
                 far.sendall(body[1:])
                 await scope[CONNECTION].receive_into(memoryview(rest))
-            await send({"type": "http.response.start", "status": 204})
-            await send({"type": "http.response.body"})
+            with scope[CONNECTION].in_one_write():
+                await send({"type": "http.response.start", "status": 204})
+                await send({"type": "http.response.body"})
             received.put_nowait(first + rest)
         except Exception as error:
             received.put_nowait(error)

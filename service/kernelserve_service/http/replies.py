@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import nullcontext
 
 from pydantic import BaseModel
 from starlette.responses import Response
@@ -39,12 +40,15 @@ class Reply(Response):
             self.raw_headers.append((b"content-length", b"%d" % self._nbytes))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await _start(self, send)
+        exchange = scope[EXCHANGE]
         if self._nbytes < _JOIN_BELOW:
-            await send({"type": "http.response.body", "body": b"".join(self._buffers)})
+            with exchange.connection.in_one_write() if exchange.connection else nullcontext():
+                await _start(self, send)
+                await send({"type": "http.response.body", "body": b"".join(self._buffers)})
             return
         try:
-            async with asyncio.timeout(scope[EXCHANGE].settings.body_timeout_s):
+            async with asyncio.timeout(exchange.settings.body_timeout_s):
+                await _start(self, send)
                 for buffer in self._buffers:
                     for start in range(0, len(buffer), _SLICE):
                         await _send_part(send, memoryview(buffer)[start : start + _SLICE])

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from typing import cast
 
 from kernelserve._errors import NotFound, brief, unreadable
-from kernelserve._tensors import Array
+from kernelserve._tensors import Array, Encoding
 from kernelserve_kernels.operations import OPERATIONS, Operation
 from kernelserve_service.http.body import check_json_size, read_body
 from kernelserve_service.http.exchange import Exchange
@@ -87,9 +87,11 @@ async def _infer(exchange: Exchange) -> Reply:
     read = partial(read_inference, model.request, header_bytes, node.limits)
     inference = await decode(exchange, read, body, header_bytes)
 
-    in_json = [name for name, is_binary in inference.is_binary.items() if not is_binary]
+    in_json: dict[str, Encoding] = {
+        name: "data" for name, is_binary in inference.is_binary.items() if not is_binary
+    }
     job = node.engine.prepare(inference.request)
-    finished = await run_job(exchange, job, passes=passes_of(inference.request), in_text=in_json)
+    finished = await run_job(exchange, job, passes=passes_of(inference.request), in_json=in_json)
     outputs = cast(dict[str, Array], finished.outputs)  # nothing is kept
     write = partial(write_inference, inference, outputs, finished.run)
     header, raw = await encode(exchange, write, [outputs[name] for name in in_json])

@@ -33,7 +33,8 @@ async def _profile(exchange: Exchange) -> Reply | LinesReply:
     check_work(exchange, work_bytes)
     exchange.reserve(profile.peak_bytes)
     # Before a stream starts, so that a failure to set up has its own status.
-    await compile_off_device(exchange, profile.compile_next)
+    with node.worker.lending_the_device():  # to make the data
+        await compile_off_device(exchange, profile.compile_next)
 
     steps = _measure(exchange, profile, work_bytes * _RUNS_OF_A_SLOW_CANDIDATE)
     if NDJSON in exchange.header(b"accept").lower():

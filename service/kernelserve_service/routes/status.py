@@ -33,7 +33,7 @@ async def _cache(exchange: Exchange) -> Reply:
 
 async def _metrics(exchange: Exchange) -> Reply:
     node = exchange.node
-    return Reply([await exchange.offload(node.helpers, node.metrics.render)], metrics.CONTENT_TYPE)
+    return Reply([await exchange.offload(node.scraper, node.metrics.render)], metrics.CONTENT_TYPE)
 
 
 async def _live(exchange: Exchange) -> Reply:

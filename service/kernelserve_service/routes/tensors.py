@@ -15,7 +15,7 @@ from kernelserve_service.http.exchange import Exchange
 from kernelserve_service.http.messages import (
     BINARY_BODIES,
     encode,
-    in_text,
+    in_json,
     read_query,
     read_request,
     reply_format,
@@ -35,7 +35,7 @@ async def _put(exchange: Exchange) -> Reply:
     node = exchange.node
     request, _ = await read_request(exchange, PutRequest)
     job = node.engine.prepare_copy(request.x, node.resolve)
-    finished = await run_job(exchange, job, kept=job.outputs)
+    finished = await run_job(exchange, job, in_json={}, kept=job.outputs)
     return json_reply(tensor_to_json(finished.outputs["x"]))
 
 
@@ -47,7 +47,7 @@ async def _fetch(exchange: Exchange) -> Reply:
         raise InvalidRequest(message, field="encoding")
     form = reply_format(exchange, Format.JSON)
     job = node.engine.prepare_copy(_operand(exchange, query), node.resolve)
-    array = (await run_job(exchange, job, in_text=in_text(job, form, encoding))).outputs["x"]
+    array = (await run_job(exchange, job, in_json=in_json(job, form, encoding))).outputs["x"]
     assert not isinstance(array, Resident)
     write = partial(write_tensor, array, form, encoding)
     body = await encode(exchange, write, [array] if form is Format.JSON else ())
