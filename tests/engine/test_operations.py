@@ -109,6 +109,13 @@ def test_integers_with_a_float_result_may_be_scaled(cpu_ks):
     assert (y.dtype, y) == (np.float32, 6)
 
 
+@pytest.mark.parametrize(("op", "length"), [("add", 2), ("add", 2**18), ("norm2", 1)])
+def test_a_directed_root_after_a_reduction_is_rounded_once(node, op, length):
+    x = np.full(length, 2 / length, np.float32)
+    nearest = np.sqrt(np.float32(2))  # which is below the true root
+    assert node.reduce(x, op, post="sqrt_ru") == np.nextafter(nearest, np.float32(2))
+
+
 @pytest.mark.parametrize(
     ("operation", "fields"),
     [

@@ -60,6 +60,7 @@ def output_parameters(problem: Reduction) -> dict[str, Parameter]:
         "Prior": (problem.prior or problem.y).dtype,
         "Index": problem.indices.dtype if problem.indices else DType.INT32,
         "Post": problem.post.cpp_type,
+        "PostValue": problem.acc,
         "SCALED": problem.alpha != 1,
         "HAS_PRIOR": problem.prior is not None,
     }

@@ -1,5 +1,5 @@
 // The end of every reduction: y = alpha * post(result) + beta * prior, and the index.
-// Parameters: Op, Y, Prior, Index, Post, INDEXED, SCALED, HAS_PRIOR.
+// Parameters: Op, Y, Prior, Index, Post, PostValue, INDEXED, SCALED, HAS_PRIOR.
 #pragma once
 #include "common/functions.h"
 #include "common/reducers.h"
@@ -13,8 +13,14 @@ struct Output {
   f64 alpha, beta;
   Post post;
 
+  // Some plans total in a wider type. `post` must not, or a directed root would be rounded again.
+  template <class T> KS_FN auto after_post(T reduced) const {
+    if constexpr (Post::length == 0) return reduced;
+    else return post(PostValue(reduced));
+  }
+
   template <class State> KS_FN Y result(i64 slice, State state) const {
-    const auto reduced = post(Op::finish(state.value, count));
+    const auto reduced = after_post(Op::finish(state.value, count));
     if constexpr (HAS_PRIOR) return convert<Y>(alpha * reduced + beta * convert<f64>(prior[slice]));
     else if constexpr (SCALED) return convert<Y>(alpha * reduced);
     else return convert<Y>(reduced);
