@@ -16,9 +16,12 @@ from kernelserve._dtypes import DType
 from kernelserve._requests import ProfileRequest
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.devices.base import Facts
-from kernelserve_kernels.operations import plan_request
+from kernelserve_kernels.operations import plan_request, plan_views
+from kernelserve_kernels.operations.workspace import Workspace
 from kernelserve_kernels.planners.gpu import GpuPlanner
 from kernelserve_kernels.profiler import Profile
+from kernelserve_kernels.reference import compare, expect
+from kernelserve_kernels.stages import View
 from kernelserve_kernels.tuning import Tuning
 
 FACTS = Facts("hip:0", "AMD Instinct MI300X", "gfx942", 64, 304, 2**28, 192 * 2**30)
@@ -55,6 +58,7 @@ def test_a_profile_ranks_checked_candidates(cpu_ks):
         ("groupnorm", (3, 8, 20), {"groups": 2}),
         ("reduce", (50, 9, 3), {"op": "mul", "axes": (0, 2), "beta": 2, "keepdims": True}),
         ("reduce", (7, 90), {"op": "min", "indices": 1, "dtype": "uint8"}),
+        ("reduce", (4, 50_000), {"op": "max", "axes": 1, "indices": 1, "pre": ["sigmoid"] * 4}),
         ("map", (1000,), {"steps": ["log", "sincos"]}),
     ],
 )
@@ -122,6 +126,23 @@ def test_a_tuned_instance_that_no_longer_exists_is_passed_over(engine, tmp_path)
     restarted = type(engine)(engine.device, tmp_path)
     assert restarted.tuning.find(problem(LAYERNORM, (4, 96))) == "gone"
     assert restarted.prepare(request).steps[0].routine.instance == default
+
+
+def test_a_tuned_instance_whose_grid_would_be_too_large_is_passed_over():
+    def instance(rows):
+        x = View.of(Descriptor.contiguous("x", DType.FLOAT16, (rows, 96)))
+        return plan_views(
+            LAYERNORM, Workspace(GpuPlanner(FACTS), {"x": x}), lambda _: wide
+        ).instance
+
+    wide = "tile_256_1x256_1x8_xk4_gk4_bk4_y4"
+    assert instance(2**20) == wide != instance(2**24)
+
+
+def test_after_an_inexact_pre_only_a_near_tie_may_move_the_index():
+    x = np.float32([1, 2 - 2**-23, 2, 2, 1.999])
+    wanted = expect("reduce", x=x, op="max", indices=1, pre=["sigmoid"])["indices"]
+    assert [at for at in range(-1, 6) if compare(np.int32(at), wanted).ok] == [1, 2]
 
 
 def test_a_version_1_file_is_read_by_the_device_that_it_is_for(tmp_path):

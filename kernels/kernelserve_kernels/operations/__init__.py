@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from kernelserve import _requests as requests
-from kernelserve._errors import InvalidRequest, brief
+from kernelserve._errors import InvalidRequest, LimitExceeded, brief
 from kernelserve._instances import LayernormInstance
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.operations.groupnorm import groupnorm
@@ -100,8 +100,8 @@ def plan_views(
     if problem is None:
         return Planned(work.plan, work.outputs, EMPTY)
     if request.instance is None and (favourite := tuned(problem)):
-        # The tuned instance may date from another release, or not suit these strides.
-        with suppress(InvalidRequest):
+        # The tuned instance may date from another release, or not suit this shape.
+        with suppress(InvalidRequest, LimitExceeded):
             plan = Plan(list(work.plan.launches), dict(work.plan.buffers))
             return Planned(plan, work.outputs, _solve(planner, plan, problem, favourite), problem)
     instance = _solve(planner, work.plan, problem, request.instance)

@@ -38,7 +38,11 @@ def compare(actual: Array, expected: Expected) -> Comparison:
 
 def _integer_errors(actual: Array, expected: Expected) -> tuple[Array, Array]:
     errors = np.abs(actual.astype(np.longdouble) - expected.value)
-    return errors, np.where(actual == expected.value, 0, np.inf)
+    right = actual == expected.value
+    if (rivals := expected.rivals) is not None:
+        chosen = actual.reshape(-1, 1) == np.arange(rivals.shape[1])
+        right |= (chosen & rivals).any(1).reshape(actual.shape)
+    return np.where(right, 0, errors), np.where(right, 0, np.inf)
 
 
 def _float_errors(actual: Array, expected: Expected) -> tuple[Array, Array]:

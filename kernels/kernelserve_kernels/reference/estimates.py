@@ -24,6 +24,8 @@ class Expected:
     tolerance: Tolerance = 0.0
     signed_zeros: bool = False
     """Whether -0 and +0 count as different."""
+    rivals: Array | None = None
+    """For indices: a row for each element, which marks the other values that are right too."""
 
 
 class Estimate(NamedTuple):

@@ -59,7 +59,7 @@ def reduce(
     if not keepdims:
         shape = [size for axis, size in enumerate(shape) if axis not in reduced]
     indexed = ReduceTensorIndices(indices) is ReduceTensorIndices.FLATTENED_INDICES
-    rows = _as_rows(x, reduced)
+    rows, rivals = _as_rows(x, reduced), None
 
     if not dtype.is_float and op not in (Op.AVG, Op.NORM2):
         values, where = _of_integers(rows, op)
@@ -68,7 +68,7 @@ def reduce(
         terms = chain(Estimate(widen(rows, acc)), pre, fast, acc)
         if op in _EXTREMES:
             propagate = NanPropagation(nan_propagation) is NanPropagation.PROPAGATE_NAN
-            result, where = _extreme(terms, op, propagate)
+            result, where, rivals = _extreme(terms, op, propagate)
         else:
             result = _arithmetic(terms, op, acc)
         tolerance = 0.0 if result.is_exact else np.reshape(result.tolerance, shape)
@@ -84,7 +84,7 @@ def reduce(
     if not indexed:
         return {"y": y}
     index_type = _INDEX_TYPES[IndicesType(indices_type)]
-    return {"y": y, "indices": Expected(index_type, where.reshape(shape))}
+    return {"y": y, "indices": Expected(index_type, where.reshape(shape), rivals=rivals)}
 
 
 def _as_rows(x: Array, reduced: tuple[int, ...]) -> Array:
@@ -120,7 +120,8 @@ def _of_integers(rows: Array, op: Op) -> tuple[Array, Array]:
     return terms.sum(1) if op in (Op.ADD, Op.NORM1) else terms.prod(1), np.empty(0)
 
 
-def _extreme(terms: Estimate, op: Op, propagate_nan: bool) -> tuple[Estimate, Array]:
+def _extreme(terms: Estimate, op: Op, propagate_nan: bool) -> tuple[Estimate, Array, Array | None]:
+    """The best value, its index, and the other elements that an inexact `pre` may let win."""
     keys = np.abs(terms.value) if op is Op.AMAX else terms.value
     if propagate_nan or keys.size == 0:
         where = _first_best(keys, op)
@@ -128,11 +129,13 @@ def _extreme(terms: Estimate, op: Op, propagate_nan: bool) -> tuple[Estimate, Ar
         best = (np.fmin if op is Op.MIN else np.fmax).reduce(keys, axis=1, keepdims=True)
         where = (keys == best).argmax(1)
     if terms.is_exact:
-        return Estimate(_pick(keys, where)), where
+        return Estimate(_pick(keys, where)), where, None
     # Any element may win whose error could carry it past the best one.
     value = _pick(keys, where)
-    overtaking = terms.tolerance - np.abs(keys - value[:, None])
-    return Estimate(value, np.fmax.reduce(overtaking, axis=1, initial=0)), where
+    gaps = np.abs(keys - value[:, None])
+    tolerance = np.fmax.reduce(terms.tolerance - gaps, axis=1, initial=0)
+    rivals = (gaps > 0) & (gaps <= terms.tolerance + tolerance[:, None])
+    return Estimate(value, tolerance), where, rivals
 
 
 def _arithmetic(terms: Estimate, op: Op, acc: DType) -> Estimate:
