@@ -138,11 +138,15 @@ class View:
     def reshape(self, shape: Sequence[int]) -> "View":
         if self.top.size == 0:
             return self._with_top(Stage.strided(shape, [0] * len(shape)))
+        view = self.without_reshape()
+        top = view.top.reshaped(shape)
+        return view._with_top(top) if top else view._stacked(shape)
+
+    def without_reshape(self) -> "View":
+        """The same elements in the same order, less any top stage that only reshapes the next."""
         if self.below and self.top.merged_axes() == [Extent.whole(self.below[0].size, 1)]:
-            # The top stage only reshapes the next, so this reshape replaces it.
-            return replace(self, top=self.below[0], below=self.below[1:]).reshape(shape)
-        top = self.top.reshaped(shape)
-        return self._with_top(top) if top else self._stacked(shape)
+            return replace(self, top=self.below[0], below=self.below[1:]).without_reshape()
+        return self
 
     def pad(self, widths: Sequence[tuple[int, int]], fill: int) -> "View":
         if not any(before or after for before, after in widths):

@@ -74,6 +74,35 @@ def test_identity_changes_nothing(node, fetch, rank):
     assert_same_bits(fetch(node.put(x), identity), x)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "float64"])
+def test_a_large_transpose_is_moved_in_patches(node, fetch, dtype):
+    x = np.random.default_rng(0).integers(-128, 128, (2, 3, 147, 133)).astype(dtype)
+    cut = {"slice": [{"step": -1}, None, {"step": -2}, {"start": 1}]}
+    with node.put(x) as tensor:
+        for order in ([0, 1, 3, 2], [3, 1, 0, 2], [0, 3, 1, 2]):
+            permute = {"permute": order}
+            assert_same_bits(
+                fetch(tensor, [permute, {"reshape": [-1]}]), x.transpose(order).ravel()
+            )
+            assert_same_bits(fetch(tensor, [cut, permute]), x[::-1, :, ::-2, 1:].transpose(order))
+
+
+def test_a_chain_over_a_large_transpose(node):
+    x = np.random.default_rng(0).random((150, 201)).astype(np.float16)
+    check(node, "map", {"x": node.put(x).T}, x=x.T, steps=["exp", "sincos"], out_dtype="float32")
+
+
+def test_patches_are_for_transposes_that_fill_them(engine):
+    def input_of(shape, *view):
+        job = engine.prepare_copy(Operand(np.zeros(shape), parse_view(view)))
+        (kernel,) = job.steps[0].routine.kernels
+        return dict(kernel.parameters)["Input"].partition("<")[0]
+
+    assert input_of((99, 99), TRANSPOSE) == "Transposed"
+    assert input_of((99, 99), TRANSPOSE, {"reshape": [-1]}) == "Transposed"
+    assert input_of((99, 3), TRANSPOSE) == "Staged"
+
+
 def test_merging_pairs_keeps_the_order(node, fetch):
     x = np.arange(720, dtype=np.float32).reshape(1, 2, 3, 4, 5, 6)
     pairs = [{"merge": [axis, axis + 1]} for axis in range(3)]

@@ -52,7 +52,8 @@ SAMPLES = {
     "aligned split column reduction": (reduction((65536, 2048), 0, op="NORM2"), F32),
     "short slices": (reduction((1 << 20, 3), 1, op="ADD"), F64),
     "aligned map": (Typical("map", {"x": (1 << 20,)}, {"steps": ["sqrt_rd", "exp"]}), F32),
-    "gather": (Typical("map", {"x": (512, 300)}, {"steps": []}, TRANSPOSED), F16),
+    "gather": (Typical("map", {"x": (512, 3)}, {"steps": []}, TRANSPOSED), F16),
+    "transpose": (Typical("map", {"x": (512, 300)}, {"steps": []}, TRANSPOSED), F16),
     "every function": (Typical("map", {"x": (99,)}, {"steps": EVERY_FUNCTION}), F32),
     "every function, fast": (
         Typical("map", {"x": (99,)}, {"steps": EVERY_FUNCTION, "fast": True}),

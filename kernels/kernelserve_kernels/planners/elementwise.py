@@ -1,10 +1,11 @@
 """Elementwise work: map, gather and fill are one kernel with different inputs and chains."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from math import prod
+from typing import NamedTuple, Protocol, Self
 
 from kernelserve._dtypes import DType
-from kernelserve_kernels.descriptor import BUFFER_ALIGNMENT, Descriptor
+from kernelserve_kernels.descriptor import BUFFER_ALIGNMENT, Descriptor, row_major_strides
 from kernelserve_kernels.plan import Arguments, Kernel, Parameter, Plan
 from kernelserve_kernels.problems import Chain
 from kernelserve_kernels.stages import Extent, View
@@ -17,6 +18,9 @@ MAX_DEPTH = 6
 
 _MAX_RANK = 12
 _SHALLOW_RANK = 4
+_THREADS = 256
+_MAX_BLOCKS = (2**32 - 1) // _THREADS
+_MIN_TRANSPOSED_LENGTH = 16  # of both axes; shorter ones would leave most of a patch empty
 
 
 class Noise(NamedTuple):
@@ -45,38 +49,76 @@ class Map:
         return is_same_type and not (self.head.steps or self.tail.steps)
 
 
+class _Patches(NamedTuple):
+    """A `Transposed` input: its type, its fields, and how many patches cover it."""
+
+    cpp_type: str
+    words: Arguments
+    total: int
+
+    @classmethod
+    def of(cls, x: View | Noise, side: int) -> Self | None:
+        """None unless `x` is strided, and has its unit stride on another axis than the last."""
+        tensor = x.without_reshape().descriptor() if isinstance(x, View) else None
+        if tensor is None:
+            return None
+        merged = View.of(tensor).top.merged_axes()
+        spacings = row_major_strides([axis.length for axis in merged])
+        axes = [(axis.length, axis.stride, gap) for axis, gap in zip(merged, spacings, strict=True)]
+        down = next((axis for axis in axes[:-1] if axis[1] == 1), None)
+        if down is None or len(axes) > _SHALLOW_RANK or abs(axes[-1][1]) <= 1:
+            return None
+        square = [axes[-1], down]
+        others = [axis for axis in axes[::-1] if axis not in square]
+        others += [(1, 0, 0)] * (_SHALLOW_RANK - len(axes))
+        counts = [-(-axis[0] // side) for axis in square] + [axis[0] for axis in others]
+        if min(axis[0] for axis in square) < _MIN_TRANSPOSED_LENGTH or prod(counts) > _MAX_BLOCKS:
+            return None
+        words = (tensor, list(zip(square + others, counts, strict=True)))
+        return cls(f"Transposed<X, {side}, {_SHALLOW_RANK}>", words, prod(counts))
+
+
 class Elementwise(Protocol):
     def map(self, plan: Plan, problem: Map) -> None: ...
 
 
 class GpuElementwise:
     def map(self, plan: Plan, problem: Map) -> None:
-        parameters, arguments = _describe(problem)
-        threads = 256
+        patches = _Patches.of(problem.x, side=32 if problem.x.dtype.itemsize == 8 else 64)
+        parameters, arguments = _describe(problem, patches)
+        if patches:
+            kernel = Kernel.of("elementwise/transpose.hip", **parameters, THREADS=_THREADS)
+            plan.launch(kernel, arguments, patches.total, _THREADS)
+            return
         lanes = BUFFER_ALIGNMENT // max(problem.x.dtype.itemsize, problem.y.dtype.itemsize)
         # A chain is inlined once for each element that a thread holds, so narrow types hold fewer.
         packs = 4 if lanes <= 4 and _is_dense(problem.x) else 2
         kernel = Kernel.of(
-            "elementwise/gpu.hip", **parameters, THREADS=threads, PACKS=packs, LANES=lanes
+            "elementwise/gpu.hip", **parameters, THREADS=_THREADS, PACKS=packs, LANES=lanes
         )
-        tiles = -(-problem.y.size // (threads * packs * lanes))
-        plan.launch(kernel, arguments, min(tiles, (2**32 - 1) // threads), threads)
+        tiles = -(-problem.y.size // (_THREADS * packs * lanes))
+        plan.launch(kernel, arguments, min(tiles, _MAX_BLOCKS), _THREADS)
 
 
 class CpuElementwise:
     def map(self, plan: Plan, problem: Map) -> None:
-        parameters, arguments = _describe(problem)
+        patches = _Patches.of(problem.x, side=128)
+        parameters, arguments = _describe(problem, patches)
         task_size = 2**16 if problem.only_moves else 2**13
         kernel = Kernel.of("elementwise/cpu.cpp", **parameters, TASK_SIZE=task_size)
-        plan.launch(kernel, arguments, -(-problem.y.size // task_size))
+        plan.launch(
+            kernel, arguments, patches.total if patches else -(-problem.y.size // task_size)
+        )
 
 
-def _describe(problem: Map) -> tuple[dict[str, Parameter], Arguments]:
+def _describe(problem: Map, patches: _Patches | None) -> tuple[dict[str, Parameter], Arguments]:
     """The parameters and the `Args` of `elementwise/mapping.h`."""
     x, y = problem.x, problem.y
     source: Arguments
     if isinstance(x, Noise):
         input_type, source = "Noise", (x.seed, float(x.low), float(x.high))
+    elif patches:
+        input_type, source = patches.cpp_type, patches.words
     else:
         input_type, source = ("Dense<X>", x.descriptor()) if _is_dense(x) else _staged(x)
     types: dict[str, Parameter] = {"X": x.dtype, "Value": problem.acc, "Y": y.dtype}

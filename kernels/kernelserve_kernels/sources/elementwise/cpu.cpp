@@ -1,4 +1,5 @@
-// Map, gather and fill on the CPU. A task is TASK_SIZE consecutive elements of the output.
+// Map, gather and fill on the CPU. A task is TASK_SIZE consecutive elements of the output, or a
+// patch of a transposed view.
 #include "cpu/memory.h"
 #include "elementwise/mapping.h"
 
@@ -39,26 +40,77 @@ KS_INLINE void write(Y* to, i64 count, const Value (&values)[BLOCK], const Funct
   if (count < BLOCK) __builtin_memcpy(to, rounded, count * sizeof(Y));
 }
 
-template <class Output> void run_task(const Args& args, Output* y, i64 first, i64 last) {
-  if constexpr (is_same<X, Output> && Head::length + Tail::length == 0) {
-    read(args.input, first, last - first, y + first);
+// Works out the input's elements from `first` to `last`, and writes them `shift` positions later.
+template <class Source>
+KS_INLINE void map_run(const Args& args, const Source& input, i64 first, i64 last, i64 shift) {
+  if constexpr (is_same<X, Y> && Head::length + Tail::length == 0) {
+    read(input, first, last - first, args.y + shift + first);
   } else {
     const Head head = args.head;
     const Tail tail = args.tail;
     X elements[BLOCK] = {};
     for (; first < last; first += BLOCK) {
       const i64 count = smaller<i64>(BLOCK, last - first);
-      if (count == BLOCK) read(args.input, first, BLOCK, elements);  // a copy of known size
-      else read(args.input, first, count, elements);
+      if (count == BLOCK) read(input, first, BLOCK, elements);  // a copy of known size
+      else read(input, first, count, elements);
       Value values[BLOCK];
       convert_block(elements, values);
       for (Value& value : values) value = head(value);
-      write(y + first, count, values, tail);
-      if (HAS_SINE) write(args.sine + first, count, values, sine_of<Value>);
+      write(args.y + shift + first, count, values, tail);
+      if (HAS_SINE) write(args.sine + shift + first, count, values, sine_of<Value>);
     }
   }
 }
 
-extern "C" void kernel(const Args* args, i64 task) {
-  run_task(*args, args->y, task * TASK_SIZE, smaller(args->size, (task + 1) * TASK_SIZE));
+template <class Source> void run_task(const Args& args, const Source& input, i64 task) {
+  map_run(args, input, task * TASK_SIZE, smaller(args.size, (task + 1) * TASK_SIZE), 0);
 }
+
+// Exchanges rows and columns. Each round of interleaving does so for one bit of their numbers.
+template <int N> struct Square {
+  template <int HALF> struct Interleaved {
+    static constexpr int source(int lane) { return lane % 2 * N + HALF * N / 2 + lane / 2; }
+  };
+
+  static KS_INLINE void transpose(const X* from, i64 stride, X* to, int pitch) {
+    Stored<X, N> lines[N], next[N];
+#pragma GCC unroll 16
+    for (int at = 0; at < N; ++at) __builtin_memcpy(&lines[at], from + at * stride, sizeof *lines);
+#pragma GCC unroll 4
+    for (int bit = 1; bit < N; bit *= 2) {
+#pragma GCC unroll 8
+      for (int at = 0; at < N / 2; ++at) {
+        next[2 * at] = shuffle<Interleaved<0>>(lines[at], lines[at + N / 2]);
+        next[2 * at + 1] = shuffle<Interleaved<1>>(lines[at], lines[at + N / 2]);
+      }
+#pragma GCC unroll 16
+      for (int at = 0; at < N; ++at) lines[at] = next[at];
+    }
+#pragma GCC unroll 16
+    for (int at = 0; at < N; ++at) __builtin_memcpy(to + at * pitch, &lines[at], sizeof *lines);
+  }
+};
+
+template <int SIDE, int RANK>
+void run_task(const Args& args, const Transposed<X, SIDE, RANK>& input, i64 task) {
+  constexpr int N = 16 / sizeof(X), PITCH = SIDE + LINE_BYTES / sizeof(X);
+  alignas(LINE_BYTES) X staged[SIDE][PITCH];
+  const Patch<X> patch = input.patch(task);
+  // A patch at an edge may be ragged.
+  const int rows = patch.rows / N * N, columns = patch.columns / N * N;
+  for (int column = 0; column < columns; column += N) {
+    const X* top = patch.corner + column * patch.column_stride;
+    for (int row = 0; row < rows; row += N) {
+      Square<N>::transpose(top + row, patch.column_stride, &staged[row][column], PITCH);
+    }
+  }
+  for (int row = 0; row < patch.rows; ++row) {
+    for (int column = row < rows ? columns : 0; column < patch.columns; ++column) {
+      staged[row][column] = patch.at(row, column);
+    }
+    const i64 position = patch.position + row * patch.row_spacing;
+    map_run(args, Dense<X>{staged[row]}, 0, patch.columns, position);
+  }
+}
+
+extern "C" void kernel(const Args* args, i64 task) { run_task(*args, args->input, task); }

@@ -35,20 +35,14 @@ KS_FN Pack<X, LANES> read(const Staged<X, Index, DEPTH, RANK>& input, i64 first)
   return bit_cast<Pack<X, LANES>>(elements);
 }
 
-// The compiler would otherwise put off each load until the pack before it is worked out.
-template <class P> KS_FN P arrived(P pack) {
-  auto words = bit_cast<Array<u32, sizeof pack / 4>>(pack);
-  KS_UNROLL for (u32& word : words.items) make_opaque(word);
-  return bit_cast<P>(words);
-}
-
 KS_FN void map_tile(const Args& args, i64 start) {
   const i64 first = start + threadIdx.x * LANES;
   Array<Pack<X, LANES>, PACKS> packs;
   KS_UNROLL for (int pack = 0; pack < PACKS; ++pack) {
     packs[pack] = read(args.input, first + pack * ROUND);
   }
-  KS_UNROLL for (int pack = 0; pack < PACKS; ++pack) packs[pack] = arrived(packs[pack]);
+  // The compiler would otherwise put off each load until the pack before it is worked out.
+  KS_UNROLL for (int pack = 0; pack < PACKS; ++pack) packs[pack].materialize();
   KS_UNROLL for (int pack = 0; pack < PACKS; ++pack) {
     Array<Value, LANES> results, sines;
     KS_UNROLL for (int lane = 0; lane < LANES; ++lane) {
@@ -63,9 +57,7 @@ KS_FN void map_tile(const Args& args, i64 start) {
 
 KS_FN void map_remainder(const Args& args, i64 start) {
   KS_ROLLED for (i64 at = start + threadIdx.x; at < args.size; at += THREADS) {
-    const Value value = args.head(convert<Value>(args.input.at(at)));
-    args.y[at] = convert<Y>(args.tail(value));
-    if (HAS_SINE) args.sine[at] = convert<Y>(sine_of(value));
+    map_element(args, at, args.input.at(at));
   }
 }
 

@@ -85,3 +85,36 @@ template <class X, class Index, int MAX_DEPTH, int MAX_RANK> struct Staged {
 
   KS_FN X at(i64 position) const { return locate(position).take(); }
 };
+
+// A rectangle of the output whose columns are runs of the input.
+template <class X> struct Patch {
+  const X* corner;
+  i64 position;  // of the corner, in the output
+  int rows, columns;
+  i64 row_spacing, column_stride;  // in the output, and in the input
+
+  KS_FN X at(int row, int column) const { return corner[row + column * column_stride]; }
+};
+
+// A strided view whose unit stride is not on its innermost axis. It is read in square patches, so
+// that both the reads and the writes cover whole cache lines.
+template <class X, int PATCH_SIDE, int RANK> struct Transposed {
+  static constexpr int SIDE = PATCH_SIDE;
+  struct Axis { i64 length, stride, spacing, patches; };
+
+  const X* data;
+  Axis axes[RANK];  // the innermost, the one with the unit stride, and then the others
+
+  KS_FN Patch<X> patch(u32 number) const {
+    Patch<X> patch{data, 0, 0, 0, axes[1].spacing, axes[0].stride};
+    KS_UNROLL for (int at = 0; at < RANK; ++at) {
+      const i64 index = i64(number % u32(axes[at].patches)) * (at < 2 ? SIDE : 1);
+      number /= u32(axes[at].patches);
+      patch.corner += index * axes[at].stride;
+      patch.position += index * axes[at].spacing;
+      if (at == 0) patch.columns = int(smaller<i64>(axes[at].length - index, SIDE));
+      if (at == 1) patch.rows = int(smaller<i64>(axes[at].length - index, SIDE));
+    }
+    return patch;
+  }
+};

@@ -19,3 +19,9 @@ template <class T> KS_FN T sine_of(T x) {
   if constexpr (HAS_SINE) return functions::Sin::apply<FAST_SINE>(x, 0);
   else return x;
 }
+
+KS_FN void map_element(const Args& args, i64 position, X x) {
+  const Value value = args.head(convert<Value>(x));
+  args.y[position] = convert<Y>(args.tail(value));
+  if (HAS_SINE) args.sine[position] = convert<Y>(sine_of(value));
+}
