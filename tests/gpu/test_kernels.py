@@ -9,6 +9,7 @@ from kernelserve_kernels.compilers.nvrtc import NvrtcCompiler
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.operations import plan_request
 from kernelserve_kernels.source import render
+from tests.engine.checks import check
 from tests.gpu.test_planner import PLANNER
 from tests.servers import DEVICES
 
@@ -62,3 +63,22 @@ def test_every_parameter_of_an_instance_changes_the_machine_code():
         (launch,) = plan_request(PLANNER, request, tensors).plan.launches
         binaries.add(compiler.compile(render(launch.kernel)))
     assert len(binaries) == len(changes)
+
+
+@pytest.mark.parametrize("device", [name for name in DEVICES if name != "cpu"])
+@pytest.mark.parametrize(
+    ("instance", "dtype"),
+    [
+        ("tile_960_15x64_64x1_xm8_gm8_bk1_y8", np.float64),
+        ("tile_192_192x1_2x6_xk2_gm2_bk1_y1", np.float32),
+    ],
+)
+def test_the_oddest_instances_hold_the_bounds_at_the_ends_of_the_range(
+    shared_server, device, instance, dtype
+):
+    random, limits = np.random.default_rng(0), np.finfo(dtype)
+    x = random.uniform(-1, 1, (4, 6)) * [[1], [limits.max], [limits.tiny], [limits.eps]]
+    x[-1] += 1
+    x, gamma = x.astype(dtype), random.random((4, 1))
+    with shared_server(device).client() as ks:
+        check(ks, "layernorm", x=x, gamma=gamma, epsilon=0.0, stats=True, instance=instance)

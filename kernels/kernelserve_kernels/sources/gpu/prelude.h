@@ -84,7 +84,8 @@ template <class T> KS_FN T* computed_once(T* address) {
 // A hint to fetch bytes into the last-level cache, where the hardware has a way to take it.
 KS_FN void prefetch([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(u64(from) & ~15ull), "r"(bytes & ~15));
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
+               ::"l"(u64(from) & ~15ull), "r"(bytes & ~15));
 #endif
 }
 

@@ -44,8 +44,10 @@ constexpr int PATIENCE = 512;
 
 // Posts the summary of the part in `tile`, and collects all the parts' into `summaries`. Returns
 // the first part that is still missing, or `parts`.
-KS_FN int exchange(Tile& tile, int part, int parts, Notice* notices, Summary* summaries, int polls) {
-  const int watched = threadIdx.x;
+KS_FN int exchange(Tile& tile, int part, int parts, Notice* notices, Summary* summaries,
+                   int polls) {
+  int watched = threadIdx.x;
+  spare_scalars(watched);
   const Acc count = part_count(tile.problem.length, part, TILE_LENGTH);
   const Summary summary = Norm::summarize(tile, 1 / count)[0];
   if (watched == part) notices[part].post(summary);

@@ -1,4 +1,4 @@
-// A thread's slice of a tile: where it lies in each operand, and how it moves to and from registers.
+// A thread's slice of a tile: where it lies in each operand, and its way to and from registers.
 //
 // The threads form an M_CLUSTER by K_CLUSTER grid, and each holds M_SLICE by K_SLICE elements, in
 // cells of M_RUN by K_RUN neighbours. Which thread holds an element depends on its position alone,

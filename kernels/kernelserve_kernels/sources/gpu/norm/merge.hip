@@ -15,8 +15,8 @@ template <class N = Norm> KS_FN typename N::Transform transform_of(const Args& a
   const Problem& problem = args.problem;
   const Summary* parts = args.summaries + row * args.parts;
   typename N::Transform transform;
-  const bool usable =
-      problem.prepare(merge_parts<Readers>(problem, parts, args.parts, args.part_length), transform);
+  const Summary summary = merge_parts<Readers>(problem, parts, args.parts, args.part_length);
+  const bool usable = problem.prepare(summary, transform);
   if constexpr (N::RESCALES) {
     if (Readers::any(!usable)) {
       const auto rescaled = rescaled_transform<Readers, N>(problem, row);

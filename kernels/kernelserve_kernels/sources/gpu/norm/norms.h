@@ -70,10 +70,11 @@ template <class T> struct LayerNorm : Standardizing<T> {
     KS_UNROLL for (int i = 0; i < Source::ROWS; ++i) {
       rows[i].centre = multiply_add(shifts[i], inverse_count, rows[i].centre);
     }
-    const auto sums = source.template sum<Pair<T>>([&](Pair<T> total, int i, Summary item, T count) {
+    using Sums = Pair<T>;
+    const auto sums = source.template sum<Sums>([&](Sums total, int i, Summary item, T count) {
       const T distance = (item.centre - rows[i].centre) + item.residue, weighted = distance * count;
-      return Pair<T>{total.first + weighted,
-                     multiply_add(weighted, distance, total.second + item.variance * count)};
+      return Sums{total.first + weighted,
+                  multiply_add(weighted, distance, total.second + item.variance * count)};
     });
     KS_UNROLL for (int i = 0; i < Source::ROWS; ++i) {
       const T residue = sums[i].first * inverse_count;

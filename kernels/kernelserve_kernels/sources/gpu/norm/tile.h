@@ -6,6 +6,12 @@
 // strip's loads of gamma and beta are in flight together.
 constexpr int STRIP = K_SLICE % 8 ? (K_SLICE % 4 || K_RUN > 4 ? K_RUN : 4) : 8;
 
+// Weights with several axes, as groupnorm's are, take most of AMD's scalar registers. This keeps
+// the compiler from holding the results of tests on `word` in the rest.
+KS_FN void spare_scalars(int& word) {
+  if constexpr (!Gamma::LINEAR || !Beta::LINEAR) make_opaque(word);
+}
+
 // A source for `Norm::summarize`.
 struct Tile {
   static constexpr int ROWS = M_SLICE;
@@ -19,6 +25,7 @@ struct Tile {
   KS_FN void read(i64 row_tile, i64 part) {
     window = Window(problem, row_tile, part);
     x = {};
+    spare_scalars(window.columns_left);
     x.read({problem.x, window}, 0, 0);
     KS_UNROLL for (int i = 0; i < ROWS; ++i) {
       firsts[i] = problem.input(window.readable_row(i), window.tile_column);

@@ -3,7 +3,7 @@
 //
 // Several columns may belong to one slice: a narrow matrix is folded until its rows are whole
 // vectors, and a short reduced axis at the end is left for the second pass. Such a column is one of
-// the `interleave` members of its slice, and its row r is the slice's element r * interleave + member.
+// the `interleave` members of its slice, and its row r is element r * interleave + member there.
 // Parameters: DEPTH, UNROLL, VECTOR, SPLIT, RAGGED, Slices and Members (layouts), PACKED_OUTPUT.
 #include "gpu/reduce/input.h"
 
@@ -71,7 +71,8 @@ KS_FN void write_partials(const Args& args, i64 column, i64 part, const States& 
   }
 }
 
-template <class S> KS_FN void write_results(const Args& args, i64 column, const Array<S, VECTOR>& states) {
+template <class S>
+KS_FN void write_results(const Args& args, i64 column, const Array<S, VECTOR>& states) {
   if constexpr (PACKED_OUTPUT) {
     Array<Y, VECTOR> results;
     KS_UNROLL for (int at = 0; at < VECTOR; ++at) {

@@ -53,7 +53,7 @@ struct Ends {
   }
 };
 
-// Each step is summed by itself, and then added to the total, so that no chain of additions is long.
+// Each step is summed by itself, and then added to the total, so no chain of additions is long.
 KS_FN void take_step(const Input& input, const Array<Slice, ROWS>& slices, i64 first_vector,
                      Array<State, ROWS>& totals) {
   const i64 own = first_vector + Readers::rank();

@@ -17,7 +17,8 @@ KS_FN void stage(const X* from, int elements, Vector* staged) {
   const int vectors = elements / VECTOR, own = threadIdx.x;
   Array<Vector, UNROLL> packs{};
   KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
-    if (own + u * BLOCK < vectors) packs[u] = load_once<VECTOR, true>(from + (own + u * BLOCK) * VECTOR);
+    const int vector = own + u * BLOCK;
+    if (vector < vectors) packs[u] = load_once<VECTOR, true>(from + vector * VECTOR);
   }
   KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
     if (own + u * BLOCK < vectors) staged[own + u * BLOCK] = packs[u];
@@ -40,7 +41,9 @@ extern "C" __global__ void __launch_bounds__(BLOCK) kernel(Args args) {
   KS_ROLLED for (int slice = threadIdx.x; slice < slices; slice += BLOCK) {
     const X* top = reinterpret_cast<const X*>(staged) + int(input.kept.offset(slice));
     State state = State::identity();
-    KS_UNROLL_BY_4 for (int row = 0; row < count; ++row) state.add(input.value(top[row * width]), row);
+    KS_UNROLL_BY_4 for (int row = 0; row < count; ++row) {
+      state.add(input.value(top[row * width]), row);
+    }
     args.output.write(first_slice + slice, state);
   }
 }
