@@ -132,11 +132,18 @@ def test_printing_keeps_values_and_says_when_it_elides(cli):
     assert "-o FILE" in cli("map - --steps neg", stdin=str(list(range(2000))))
 
 
+def test_a_repeated_flag_adds_to_a_list_and_is_refused_otherwise(cli):
+    grid = "[[1, 5], [9, 4]]"
+    assert cli("reduce - --op max --axes 0 --axes 1", stdin=grid) == "y: float64 []\n9.\n"
+    assert "-81." in cli("map - --steps square --steps neg", stdin=grid)
+    assert "'op' is given twice" in cli.refusal("reduce x.npy --op max --op min")
+
+
 def test_show_summarizes_a_few_tensors_and_lists_many(cli):
     shown = cli("show -", stdin='[[1, 5], ["NaN", 0]]')
-    assert "float64 [2, 2]" in shown
-    assert "min 0.0, max 5.0, mean 2.0, 1 NaN" in shown
-    assert cli("show w.safetensors").count("float32 [96]\n") == 2
+    assert shown.count("float64 [2, 2]") == 1
+    assert shown.splitlines()[1:] == ["min 0, max 5, mean 2, 1 NaN"]
+    assert cli("show w.safetensors").count("float32 [96] ") == 2
 
     layers = {f"h.{index}": X.astype(ml_dtypes.bfloat16) for index in range(5)}
     save_file(layers | {"mask": np.ones(3, bool)}, "model.safetensors")

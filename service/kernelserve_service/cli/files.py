@@ -130,12 +130,7 @@ def show(
             with client.put(operand) as tensor:
                 summaries[name or tensors.path] = tensor.summary()
     for name, summary in summaries.items():
-        print(f"{name}: {display.heading(summary.dtype, summary.shape)}", summary.text, sep="\n")
-        if summary.mean is not None:
-            print(
-                f"min {summary.min}, max {summary.max}, mean {summary.mean}, "
-                f"{summary.nan_count} NaN"
-            )
+        print(f"{name}: {summary.text}")
 
 
 def _list(tensors: "TensorFile") -> None:

@@ -25,17 +25,25 @@ def flags_of(model: type[OperationRequest]) -> list[Parameter]:
 
 def fields_of(model: type[OperationRequest], flags: Mapping[str, Any]) -> dict[str, Any]:
     """The values of the flags that were given, but for the tensors, which are still in files."""
-    fields: dict[str, Any] = {}
-    for name, text in flags.items():
-        if text is None or text is False or name in model.tensor_fields:
+    pairs: list[tuple[str, Any]] = []
+    for name, given in flags.items():
+        if not given or name in model.tensor_fields:
             continue
-        if text is True:
-            fields[name] = ReduceTensorIndices.FLATTENED_INDICES if name == "indices" else True
-        elif name in model.chain_fields and not text.lstrip().startswith(("[", "{")):
-            fields[name] = [_function(step.strip()) for step in text.split(",")]
+        if given is True:
+            pairs.append(
+                (name, ReduceTensorIndices.FLATTENED_INDICES if name == "indices" else True)
+            )
         else:
-            fields |= fields_from_text([(name, text)])
-    return fields
+            pairs += [
+                (name, chain_of(text) if name in model.chain_fields else text) for text in given
+            ]
+    return fields_from_text(pairs)
+
+
+def chain_of(text: str) -> Any:
+    """The steps of `cos,pow:base=2`. JSON is left as it is."""
+    is_json = text.lstrip().startswith(("[", "{"))
+    return text if is_json else [_function(step.strip()) for step in text.split(",")]
 
 
 def _flag(model: type[OperationRequest], name: str, field: FieldInfo) -> Parameter:
@@ -61,7 +69,8 @@ def _flag(model: type[OperationRequest], name: str, field: FieldInfo) -> Paramet
         metavar=None if is_switch else metavar,
         show_default=not is_switch and default is not None and (shown or False),
     )
-    annotation = bool if is_switch else str | None
+    # Every repeat of a flag is kept, so that a list's items add up and any other is refused.
+    annotation = bool if is_switch else str | None if metavar == "FILE" else list[str] | None
     return Parameter(name, Parameter.KEYWORD_ONLY, default=option, annotation=annotation)
 
 

@@ -6,6 +6,7 @@ import typer
 
 from kernelserve._errors import InvalidRequest, brief
 from kernelserve_service.cli.connection import CacheDir, Device, Token, Url, connect
+from kernelserve_service.cli.flags import chain_of
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -31,10 +32,10 @@ def profile(
     shape: Annotated[str, typer.Option(metavar="4000,2000", help="The shape of x.")],
     dtype: Annotated[str, typer.Option(help="The type of x.")] = "float32",
     op: Annotated[str | None, _field("The reduction, such as max.")] = None,
-    axes: Annotated[str | None, _field("The axes that a slice spans.", metavar="0,2")] = None,
+    axes: Annotated[list[str] | None, _field("The axes that a slice spans.", metavar="0,2")] = None,
     indices: Annotated[bool, _field("Find the indices too.", "--indices")] = False,
     groups: Annotated[str | None, _field("For groupnorm.", metavar="N")] = None,
-    steps: Annotated[str | None, _field("For map.", metavar="exp,sqrt")] = None,
+    steps: Annotated[list[str] | None, _field("For map.", metavar="exp,sqrt")] = None,
     others: Annotated[
         list[str] | None, _field("Any other, such as stats=true.", "--field", metavar="NAME=VALUE")
     ] = None,
@@ -59,9 +60,11 @@ def profile(
 
     from kernelserve._formats import fields_from_text
 
-    named = {"shape": shape, "op": op, "axes": axes, "groups": groups, "steps": steps}
+    named = {"shape": shape, "op": op, "groups": groups}
     named["indices"] = "FLATTENED_INDICES" if indices else None
     pairs = [(name, text) for name, text in named.items() if text is not None]
+    pairs += [("axes", text) for text in axes or ()]
+    pairs += [("steps", chain_of(text)) for text in steps or ()]
     fields = fields_from_text([*pairs, *map(_pair, others or ())])
     lengths = fields.pop("shape")
     arguments = {
