@@ -25,6 +25,7 @@ from tests.hip.disassembler import mnemonics
 F16, BF16, F32, F64 = DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64
 ARGMAX = {"op": "MAX", "indices": "FLATTENED_INDICES"}
 PER_CHANNEL = {"gamma": (320,), "beta": (320,)}
+LAST = {"channel_axis": -1}
 TRANSPOSED = [{"permute": [1, 0]}, {"reshape": [-1]}]
 EVERY_FUNCTION = [{"fn": "pow", "base": 2}, {"fn": "pow", "exponent": 3}]
 EVERY_FUNCTION += [name for name in FUNCTION_NAMES if name != "pow"]
@@ -48,6 +49,10 @@ SAMPLES = {
     "aligned cooperative softmax": (Typical("softmax", {"x": (64, 131072)}), F32),
     "aligned split rmsnorm": (affine("rmsnorm", 2, 1 << 25), F16),
     "groupnorm": (Typical("groupnorm", {"x": (2, 320, 64, 64)} | PER_CHANNEL, {"groups": 32}), F16),
+    "groupnorm, channels last": (
+        Typical("groupnorm", {"x": (2, 64, 64, 320)} | PER_CHANNEL, {"groups": 32, **LAST}),
+        F16,
+    ),
     "aligned row reduction": (reduction((65536, 2048), 1, **ARGMAX), F16),
     "aligned split column reduction": (reduction((65536, 2048), 0, op="NORM2"), F32),
     "short slices": (reduction((1 << 20, 3), 1, op="ADD"), F64),

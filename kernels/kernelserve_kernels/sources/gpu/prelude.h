@@ -72,6 +72,18 @@ KS_FN int uniform(int value) {
 #endif
 }
 
+// `first` is the start of the kernel's arguments. AMD's compiler loads them all on entry and holds
+// them to the end, but cannot load those that are read through the result any earlier than here.
+template <class T> KS_FN const T& reload_arguments([[maybe_unused]] const T& first) {
+#ifdef __HIP_DEVICE_COMPILE__
+  auto start = __builtin_amdgcn_kernarg_segment_ptr();
+  asm volatile("" : "+s"(start));
+  return *(const T*)start;  // only this kind of cast may change the address space
+#else
+  return first;
+#endif
+}
+
 // An address in device memory that NVRTC would otherwise work out anew for each conditional access.
 template <class T> KS_FN T* computed_once(T* address) {
 #ifdef __CUDA_ARCH__

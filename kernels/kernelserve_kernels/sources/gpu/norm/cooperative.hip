@@ -46,8 +46,7 @@ constexpr int PATIENCE = 512;
 // the first part that is still missing, or `parts`.
 KS_FN int exchange(Tile& tile, int part, int parts, Notice* notices, Summary* summaries,
                    int polls) {
-  int watched = threadIdx.x;
-  spare_scalars(watched);
+  const int watched = threadIdx.x;
   const Acc count = part_count(tile.problem.length, part, TILE_LENGTH);
   const Summary summary = Norm::summarize(tile, 1 / count)[0];
   if (watched == part) notices[part].post(summary);
@@ -83,6 +82,6 @@ TILE_KERNEL kernel(Args args) {
     if (own == 0 && threadIdx.x == 0) problem.write_statistics(row, transform[0]);
     tile.write(transform);
   } else if (own == 0) {
-    rescale_row<Cluster>(problem, row, true);
+    rescale_row<Cluster>(reloaded(problem), row, true);
   }
 }

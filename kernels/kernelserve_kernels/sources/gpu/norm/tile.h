@@ -6,10 +6,10 @@
 // strip's loads of gamma and beta are in flight together.
 constexpr int STRIP = K_SLICE % 8 ? (K_SLICE % 4 || K_RUN > 4 ? K_RUN : 4) : 8;
 
-// Weights with several axes, as groupnorm's are, take most of AMD's scalar registers. This keeps
-// the compiler from holding the results of tests on `word` in the rest.
-KS_FN void spare_scalars(int& word) {
-  if constexpr (!Gamma::LINEAR || !Beta::LINEAR) make_opaque(word);
+// Layouts of several axes, such as groupnorm's, do not all fit in AMD's scalar registers. So each
+// phase of a kernel loads what it needs anew. Every kernel's `Args` starts with its problem.
+KS_FN const Problem& reloaded(const Problem& problem) {
+  return X::LINEAR && Gamma::LINEAR && Beta::LINEAR ? problem : reload_arguments(problem);
 }
 
 // A source for `Norm::summarize`.
@@ -25,7 +25,6 @@ struct Tile {
   KS_FN void read(i64 row_tile, i64 part) {
     window = Window(problem, row_tile, part);
     x = {};
-    spare_scalars(window.columns_left);
     x.read({problem.x, window}, 0, 0);
     KS_UNROLL for (int i = 0; i < ROWS; ++i) {
       firsts[i] = problem.input(window.readable_row(i), window.tile_column);
@@ -53,6 +52,7 @@ struct Tile {
 
   // Writes y, and the sum with the residual. `skipped` has a bit for each row to leave alone.
   KS_FN void write(const Array<Transform, ROWS>& transforms, u64 skipped = 0) {
+    const Problem& problem = reloaded(this->problem);
     u64 wanted = 0;
     KS_UNROLL for (int i = 0; i < ROWS; ++i) wanted |= u64(window.has_row(i)) << i;
     wanted &= ~skipped;

@@ -26,6 +26,6 @@ TILE_KERNEL kernel(Args args) {
 
   if (!Norm::RESCALES || !Cluster::any(to_rescale != 0)) return;
   KS_ROLLED for (int i = 0; i < M_SLICE; ++i) {
-    rescale_row<Cluster>(problem, tile.window.readable_row(i), to_rescale >> i & 1);
+    rescale_row<Cluster>(reloaded(problem), tile.window.readable_row(i), to_rescale >> i & 1);
   }
 }
