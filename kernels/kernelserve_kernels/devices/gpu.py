@@ -18,6 +18,7 @@ from kernelserve_kernels.cache import KernelCache
 from kernelserve_kernels.devices import machine
 from kernelserve_kernels.devices.base import Bytes, Call, Device, Memory, Program, check_range
 from kernelserve_kernels.devices.driver import Driver, DriverError, Handle
+from kernelserve_kernels.devices.janitor import Janitor
 from kernelserve_kernels.plan import Kernel
 from kernelserve_kernels.planners.gpu import GpuPlanner
 from kernelserve_kernels.pool import Block, Lease, Pool, memory_of, view
@@ -53,17 +54,18 @@ class GpuDevice:
         self.compiler = driver.compiler
         self.planner = GpuPlanner(self.facts)
         self.fault: str | None = None
+        self._janitor = Janitor()
         self._memory = Pool(
             "device memory",
             partial(self._acquire, driver.allocate),
-            lambda block: self._release(driver.free, block.address),
+            lambda block: self._release_later(driver.free, block.address),
             capacity=self.facts.memory_bytes,
             idle_limit=self.facts.memory_bytes // 8,
         )
         self._pinned = Pool(
             "pinned host memory",
             partial(self._acquire, driver.allocate_pinned),
-            lambda block: self._release(driver.free_pinned, block.address),
+            lambda block: self._release_later(driver.free_pinned, block.address),
             capacity=machine.memory_bytes(),
             idle_limit=machine.idle_host_bytes(),
         )
@@ -85,6 +87,7 @@ class GpuDevice:
             return self._load(binary)
         except OutOfMemory:
             self._memory.empty()
+            self._janitor.wait()
             return self._load(binary)
 
     def allocate(self, nbytes: int) -> Memory:
@@ -153,6 +156,7 @@ class GpuDevice:
             return
         self._memory.close()
         self._pinned.close()
+        self._janitor.close()
         self._release(self._driver.destroy_event, self._start)
         self._release(self._driver.destroy_event, self._end)
         self._release(self._driver.destroy_stream, self._stream)
@@ -233,11 +237,15 @@ class GpuDevice:
             raise DeviceError(f"{self.facts.name}: {error}") from None
 
     def _acquire(self, allocate: Callable[[int], int], size: int) -> Block:
+        self._janitor.wait()  # It may be about to free the room for this.
         with self._current():
             return Block(allocate(size), size)
 
+    def _release_later(self, release: Callable[[Any], None], resource: Any) -> None:
+        self._janitor.submit(partial(self._release, release, resource))
+
     def _release(self, release: Callable[[Any], None], resource: Any) -> None:
-        """Finalizers come here, on any thread, and have no caller to tell of a failure."""
+        """This has no caller to tell of a failure."""
         if self.fault or sys.is_finalizing():
             return
         try:
