@@ -92,6 +92,15 @@ template <bool PROPAGATE_NAN> using Max = Extreme<true, PROPAGATE_NAN>;
 
 template <bool PROPAGATE_NAN> struct AbsMax : Max<PROPAGATE_NAN> {
   template <class T> static KS_FN T term(T x) { return magnitude(x); }
+
+  // Magnitudes, with NaN above them all, are in the order of their bits: one instruction for three.
+  template <class T> static KS_FN T combine(T a, T b) {
+    if constexpr (PROPAGATE_NAN && is_same<T, f32>) {
+      return bit_cast<f32>(larger(bit_cast<i32>(a), bit_cast<i32>(b)));
+    } else {
+      return Max<PROPAGATE_NAN>::combine(a, b);
+    }
+  }
 };
 
 struct NoIndex {};
