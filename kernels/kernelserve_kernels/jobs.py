@@ -1,6 +1,7 @@
 """Jobs: validated steps with their tensors, and what running them will cost."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple, TypeAlias
@@ -13,7 +14,11 @@ from kernelserve._tensors import Array, Operand
 from kernelserve_kernels.cache import KernelCache, Tier, slowest
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.devices.base import Device, Memory, Program
+from kernelserve_kernels.devices.machine import thread_count
+from kernelserve_kernels.plan import Kernel
 from kernelserve_kernels.routines import Routine
+
+_COMPILES_AT_ONCE = 4
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -110,17 +115,27 @@ class Job:
     @property
     def is_cold(self) -> bool:
         """Whether `compile` would wait for a compiler or the disk."""
-        waiting = {step.routine for step in self.steps if step.programs is None}
-        warm = self._cache.warm
-        return any(warm(kernel) is None for routine in waiting for kernel in routine.kernels)
+        return bool(self._cold_kernels())
 
     def compile(self) -> None:
         """Load every kernel. The job holds them, whatever the cache evicts before it runs."""
+        fresh: dict[Kernel, tuple[Program, Tier]] = {}
+        if len(cold := self._cold_kernels()) > 1:
+            with ThreadPoolExecutor(min(thread_count(), _COMPILES_AT_ONCE), "compile") as pool:
+                fresh = dict(zip(cold, pool.map(self._cache.program, cold), strict=True))
         for step in self.steps:
             if step.programs is None:
-                loaded = [self._cache.program(kernel) for kernel in step.routine.kernels]
+                loaded = [
+                    fresh.pop(kernel) if kernel in fresh else self._cache.program(kernel)
+                    for kernel in step.routine.kernels
+                ]
                 step.programs = [program for program, _ in loaded]
                 step.tier = slowest(tier for _, tier in loaded)
+
+    def _cold_kernels(self) -> set[Kernel]:
+        waiting = {step.routine for step in self.steps if step.programs is None}
+        warm = self._cache.warm
+        return {kernel for routine in waiting for kernel in routine.kernels if warm(kernel) is None}
 
     def execute(self, device: Device) -> Outcome:
         self.compile()

@@ -84,6 +84,17 @@ def test_a_kept_tensor_never_shares_the_memory_of_its_request(engine, view):
     assert (engine.download(kept) == 1).all()
 
 
+def test_a_batch_compiles_each_of_its_kernels_once(start_server, tmp_path):
+    """Its reply, of many small outputs and a large one, also takes both ways to the socket."""
+    large, small = np.arange(50_000, dtype=np.float32), np.arange(100 * 300.0).reshape(100, 300)
+    with start_server(cache_dir=tmp_path).client() as ks:
+        batch = ks.batch()
+        outputs = batch.run(*[batch.map(x, ["neg"]) for x in (large, *small)])
+    assert_same_bits(outputs[0], -large)
+    assert_same_bits(np.stack(outputs[1:]), -small)
+    assert [run.cache for run in batch.runs.values()] == ["compiled"] * 2 + ["memory"] * 99
+
+
 def test_a_job_is_cold_until_its_kernels_are_loaded(engine):
     job = engine.prepare(MapRequest(x=X, steps=["neg"]))
     assert job.is_cold
