@@ -2,8 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from itertools import groupby, islice
 
 from pydantic import BaseModel
 from starlette.responses import Response
@@ -49,9 +50,8 @@ class Reply(Response):
         try:
             async with asyncio.timeout(exchange.settings.body_timeout_s):
                 await _start(self, send)
-                for buffer in self._buffers:
-                    for start in range(0, len(buffer), _SLICE):
-                        await _send_part(send, memoryview(buffer)[start : start + _SLICE])
+                for piece in _pieces(self._buffers):
+                    await _send_part(send, piece)
                 # This waits for the socket to drain, so the memory counts until it is free.
                 await send({"type": "http.response.body"})
         except TimeoutError:
@@ -94,6 +94,18 @@ def error_reply(error: KernelServeError) -> Reply:
     status = STATUS_OF_CODE.get(error.code, 500)
     headers = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}.get(status)
     return json_reply(error.to_json(), status=status, headers=headers)
+
+
+def _pieces(buffers: Sequence[bytes | memoryview]) -> Iterator[bytes | memoryview]:
+    """Large buffers in slices, and small ones joined: each write wakes the caller."""
+    for is_small, run in groupby(buffers, lambda buffer: len(buffer) < _JOIN_BELOW):
+        if is_small:
+            while few := list(islice(run, _SLICE // _JOIN_BELOW)):
+                yield b"".join(few)
+        else:
+            for buffer in run:
+                for start in range(0, len(buffer), _SLICE):
+                    yield memoryview(buffer)[start : start + _SLICE]
 
 
 async def _start(reply: Response, send: Send) -> None:
