@@ -12,7 +12,7 @@ from kernelserve_kernels.problems import Norm, Normalization
 from kernelserve_kernels.source import cpp_type
 
 _LOOKAHEAD_FROM_LENGTH = 512
-_LOOKAHEAD_BYTES_PER_UNIT = 24 << 10
+_LOOKAHEAD_BYTES_PER_UNIT = 12 << 10
 
 # The sizes of a norm's `Summary` and `Transform`, in accumulators.
 _STATE_SIZES = {

@@ -136,7 +136,8 @@ def default_tile(problem: Normalization) -> Tile:
     if capacity > _LONGEST_WHOLE_ROW[problem.acc]:
         return Tile.along_rows(BLOCK, BLOCK, 1, elements, size)
     # Neighbouring threads must cover whole cache lines, but each adds to the cost of a row's sums.
-    lanes = 1 if capacity <= 4 else 4 if capacity <= 32 else 8
+    is_short = capacity <= (128 if size == _MAX_VECTOR else 32)
+    lanes = 1 if capacity <= 4 else 4 if is_short else 8
     return _row_tile(capacity, elements, size, _SMALL_BLOCK, lanes)
 
 
