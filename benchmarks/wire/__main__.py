@@ -85,11 +85,12 @@ def print_targets(
             ),
             at_least(1, concurrent, "rate over Client", rate["async"] / rate["sync"]),
             at_least(5, concurrent, "rate over stock httpx", rate["async"] / rate["stock"]),
-            at_least(
-                5,
-                f"batch of {trips.BATCH_STEPS}",
-                "speed over single calls",
-                batch["calls"] / batch["batch"],
+            *(
+                at_least(5, work, "speed over single calls", batch["calls"] / batch[side])
+                for side, work in (
+                    ("batch", f"batch of {trips.BATCH_STEPS}, each with its own input and output"),
+                    ("chain", f"batch of {trips.BATCH_STEPS}, chained on the device"),
+                )
             ),
             *(
                 at_most(1.2, work, f"{side}'s peak memory over input plus output", ratio)

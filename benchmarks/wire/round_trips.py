@@ -85,12 +85,23 @@ def kernel_ms(ks: Client, x: Array) -> float:
 
 
 def batch_sides(ks: Client) -> dict[str, Side]:
-    """The same small operations, each on its own array and with its result returned."""
+    """Small operations, each on its own array and with its result returned; and a chain of as
+    many, which starts from a resident tensor and returns only its end."""
     arrays = [row[None] for row in activations(BATCH_STEPS, 768)]
+    resident = ks.put(arrays[0])
 
     def batched() -> tuple[Array, ...]:
         batch = ks.batch()
         return batch.run(*[batch.layernorm(x) for x in arrays])
 
+    def chained() -> tuple[Array, ...]:
+        batch = ks.batch()
+        x = batch.layernorm(resident)
+        for _ in range(BATCH_STEPS - 1):
+            x = batch.layernorm(x)
+        return batch.run(x)
+
     check_layernorm(np.concatenate(arrays), np.concatenate(batched()))
-    return {"calls": lambda: [ks.layernorm(x) for x in arrays], "batch": batched}
+    # Normalizing again changes a row only by what epsilon took from its spread.
+    np.testing.assert_allclose(chained()[0], ks.layernorm(arrays[0]), rtol=2e-4, atol=2e-4)
+    return {"calls": lambda: [ks.layernorm(x) for x in arrays], "batch": batched, "chain": chained}
