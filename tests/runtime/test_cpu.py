@@ -46,14 +46,14 @@ def cpu(cache_dir):
     device.close()
 
 
-def test_all_threads_work_and_a_single_task_stays_on_its_caller(cpu):
+def test_all_threads_work_and_the_first_task_stays_on_its_caller(cpu):
     program = build(cpu, MEET)
     for tasks in (5, 1, 3):
         arrived, ids = put(cpu, np.zeros(1, np.int64)), put(cpu, np.zeros(tasks, np.int64))
         assert launch(cpu, program, tasks, 1, arrived, ids, tasks) > 0
-        workers = set(fetch(cpu, ids, np.int64).tolist()) - {0}
-        assert len(workers) == tasks
-        assert threading.get_native_id() in workers
+        workers = fetch(cpu, ids, np.int64).tolist()
+        assert len(set(workers) - {0}) == tasks
+        assert workers[0] == threading.get_native_id()
 
 
 def test_python_runs_while_a_kernel_does(cpu):

@@ -1,7 +1,7 @@
 // A team of threads that share out the tasks of one step at a time.
 //
-// The caller works too, and waits only for the workers that joined in: one that is slow to wake
-// costs nothing.
+// The caller keeps the first task and competes for the rest. It waits only for the workers that
+// joined in: one that is slow to wake costs nothing.
 #include <limits.h>
 #include <linux/futex.h>
 #include <pthread.h>
@@ -87,10 +87,11 @@ struct Team {
   }
 
   void share(const Step* on) {
-    next_task = 0;
+    next_task = 1;
     __atomic_store_n(&step, on, ORDER);
     posted.add(1);
     posted.wake(on->tasks - 1 < workers ? on->tasks - 1 : workers);
+    on->function(on + 1, 0);
     work(on);
     __atomic_store_n(&step, nullptr, ORDER);
     while (const unsigned busy = inside.load()) inside.wait_while(busy);
