@@ -7,10 +7,11 @@
 
 enum Phase { WHOLE_SLICES, MEASURE_PARTS, EMIT_PARTS };
 
-constexpr i64 BLOCK = 512 * LANES;  // so that each lane of a pass's four chains takes 128 terms
-constexpr i64 PART = 32768;         // as in the planner
+constexpr i64 BLOCK = 512 * LANES;    // so that each lane of a pass's four chains takes 128 terms
+constexpr i64 PART = 32768;           // as in the planner
+constexpr i64 PREFETCH_BYTES = 4096;  // a short slice's neighbour is too near to arrive in time
 
-// Of each vector of the next slice, this many lanes are fetched while measuring, and the rest
+// Of each vector of a later slice, this many lanes are fetched while measuring, and the rest
 // while emitting. Exponentials make measuring by far the longer of the two.
 constexpr int EARLY = Norm::HAS_VARIANCE ? LANES / 2 : LANES;
 
@@ -32,7 +33,7 @@ struct Block : Staged<Block, Value> {
 struct Slice {
   const Args& args;
   Acc* buffer;
-  i64 index;
+  i64 slices_ahead, index;
   Place origin;
   Value* values = nullptr;  // of the block that was staged last
 
@@ -41,8 +42,8 @@ struct Slice {
     return Upcoming::at(args, origin.moved(args.reduced().last().strides, position), pace);
   }
 
-  KS_INLINE Upcoming next_slice(i64 position, i64 pace) const {
-    const Place next = origin.moved(args.kept().last().strides, 1);
+  KS_INLINE Upcoming later_slice(i64 position, i64 pace) const {
+    const Place next = origin.moved(args.kept().last().strides, slices_ahead);
     return Upcoming::at(args, next.moved(args.reduced().last().strides, position), pace);
   }
 
@@ -59,7 +60,7 @@ struct Slice {
 
   KS_OUTLINE Summary<V> measure_block(i64 begin, i64 end) {
     stage_block(begin, end, true);
-    const Upcoming upcoming = args.length <= BLOCK ? next_slice(0, EARLY) : from(end, LANES);
+    const Upcoming upcoming = args.length <= BLOCK ? later_slice(0, EARLY) : from(end, LANES);
     return Norm::measure<V>(Block{{values, end - begin}, upcoming});
   }
 
@@ -67,8 +68,8 @@ struct Slice {
     const V shift = by.shift, offset = by.offset, scale = by.scale;
     // A slice that is read again is still in a near cache, unless it is very long.
     Upcoming upcoming = from(end, LANES);
-    if (args.length <= BLOCK) upcoming = next_slice(args.length * EARLY / LANES, LANES - EARLY);
-    else if (args.length <= PART) upcoming = next_slice(begin, LANES);
+    if (args.length <= BLOCK) upcoming = later_slice(args.length * EARLY / LANES, LANES - EARLY);
+    else if (args.length <= PART) upcoming = later_slice(begin, LANES);
     each_run(args, origin, begin, end, [&](Place run, i64 at, i64 count) KS_LAMBDA {
       Value* first = values + (at - begin);
       const auto normalized = [&](i64 next, auto used) KS_LAMBDA {
@@ -132,8 +133,9 @@ extern "C" void kernel(const Args* arguments, i64 task) {
     first = task / tasks, last = first + 1;
     begin = task % tasks * each, end = smaller(begin + each, parts);
   }
+  const i64 slices_ahead = divide_up(PREFETCH_BYTES / sizeof(X), args.length);
   for (i64 index = first; index < last; ++index) {
-    Slice slice{args, buffer, index, args.kept().locate(index)};
+    Slice slice{args, buffer, slices_ahead, index, args.kept().locate(index)};
     if (args.phase != MEASURE_PARTS)
       slice.normalize(begin * PART, smaller(end * PART, args.length), parts);
     else
