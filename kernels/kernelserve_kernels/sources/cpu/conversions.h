@@ -102,6 +102,32 @@ template <int N> KS_INLINE Vec<u16, N> narrow_to_bf16(Vec<f32, N> x) {
   return cast<u16>(rounded >> 16);
 }
 
+#if defined(__AVX2__)
+// Two vectors at once, which is quicker: their high and their low halves each fill a register.
+KS_INLINE Vec<u16, 16> narrow_to_bf16(Vec<f32, 8> first, Vec<f32, 8> second) {
+  using Halves = Vec<u16, 16>;
+  using Words = Vec<u64, 4>;
+  const auto lows_then_highs = [](Vec<f32, 8> x) KS_LAMBDA {
+    return Words(__builtin_shufflevector(Halves(x), Halves(x), 0, 2, 4, 6, 1, 3, 5, 7,
+                                         8, 10, 12, 14, 9, 11, 13, 15));
+  };
+  Vec<f32, 8> has_nan;
+  asm("vcmpunordps %2, %1, %0" : "=x"(has_nan) : "x"(first), "x"(second));
+  if (__builtin_expect(__builtin_ia32_movmskps256(has_nan), 0)) {
+    return Halves(__builtin_shufflevector(Vec<u64, 2>(narrow_to_bf16<8>(first)),
+                                          Vec<u64, 2>(narrow_to_bf16<8>(second)), 0, 1, 2, 3));
+  }
+  const Words a = lows_then_highs(first), b = lows_then_highs(second);
+  const auto low = Halves(__builtin_shufflevector(a, b, 0, 4, 2, 6));
+  const auto high = Halves(__builtin_shufflevector(a, b, 1, 5, 3, 7));
+  // The top bit of this average is the carry out of `low + 0x7fff + (high & 1)`.
+  Halves average = (high & 1) | 0x7ffe;
+  asm("vpavgw %1, %0, %0" : "+x"(average) : "x"(low));
+  const auto rounded = Words(high + (average >> 15));
+  return Halves(__builtin_shufflevector(rounded, rounded, 0, 2, 1, 3));
+}
+#endif
+
 template <int N> KS_INLINE Vec<f32, N> narrow_to_odd(Vec<f64, N> x) {
   const Vec<f32, N> nearest = cast<f32>(x);
   const Vec<f64, N> back = cast<f64>(nearest);

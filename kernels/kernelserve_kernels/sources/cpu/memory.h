@@ -83,9 +83,8 @@ KS_INLINE void store_first(T* to, V x, int count, i64 stride = 1) {
 }
 
 // A store to an aligned address that bypasses the caches, and so does not read the line first.
-template <class T, class V> KS_INLINE void stream(T* to, V x) {
-  const auto stored = stored_as<T>(x);
-  [[maybe_unused]] auto& target = *reinterpret_cast<Stored<T, lanes<V>>*>(to);
+template <class Raw> KS_INLINE void stream(void* to, Raw stored) {
+  [[maybe_unused]] auto& target = *static_cast<Raw*>(to);
 #if defined(__AVX__)
   if constexpr (sizeof stored >= 16 && sizeof stored <= VECTOR_BYTES) {
     asm("vmovntps %1, %0" : "=m"(target) : "v"(stored));
@@ -107,20 +106,32 @@ KS_INLINE void finish_streaming() {
 #endif
 }
 
+// The elements that one store of results holds. AVX2 rounds to bf16 two vectors at a time.
+template <class T, class V>
+constexpr int STORE_LANES =
+    (VECTOR_BYTES == 32 && is_same<T, bf16> && is_same<V, Vec<f32, 8>> ? 2 : 1) * lanes<V>;
+
+template <class T, class V, class Source> KS_INLINE auto stored_from(i64 at, Source& vector_at) {
+  const V first = vector_at(at, Whole{});
+  if constexpr (STORE_LANES<T, V> == lanes<V>) return stored_as<T>(first);
+  else return narrow_to_bf16(first, vector_at(at + lanes<V>, Whole{}));
+}
+
 // Writes `count` elements, taking `vector_at(first, lanes_used)` in ascending order.
 template <class V, int STEP, bool STREAMING, class T, class Source>
 KS_INLINE void write_run(T* to, i64 stride, i64 count, Source vector_at) {
   constexpr int N = lanes<V>;
   // Only whole lines are streamed: one that is written both ways costs several trips to memory.
   constexpr bool STREAMS = STREAMING && STEP == 1;
-  constexpr u64 UNIT = STREAMS ? larger<int>(N, LINE_BYTES / sizeof(T)) : N;
+  constexpr u64 UNIT = STREAMS ? larger<int>(N, LINE_BYTES / sizeof(T)) : STORE_LANES<T, V>;
   const i64 body = STREAMS ? smaller<i64>(-u64(to) / sizeof(T) % UNIT, count) : 0;
   if (STREAMS && count % UNIT != 0) prefetch(to + 2 * count);  // the next run's last, shared line
   for (i64 at = 0; at < count;) {
     if (STEP == 1 && at == body) {
-      for (const i64 end = at + (count - at) / UNIT * UNIT; at < end; at += N) {
-        if constexpr (STREAMS) stream(to + at, vector_at(at, Whole{}));
-        else store(to + at, vector_at(at, Whole{}));
+      for (const i64 end = at + (count - at) / UNIT * UNIT; at < end; at += STORE_LANES<T, V>) {
+        const auto stored = stored_from<T, V>(at, vector_at);
+        if constexpr (STREAMS) stream(to + at, stored);
+        else __builtin_memcpy(to + at, &stored, sizeof stored);
       }
       if (at == count) break;
     }
@@ -133,11 +144,11 @@ KS_INLINE void write_run(T* to, i64 stride, i64 count, Source vector_at) {
 // The same for a few whole vectors, whose neighbours in memory complete their lines.
 template <class V, int COUNT, bool STREAMING, class T, class Source>
 KS_INLINE void write_vectors(T* to, Source vector_at) {
-  const bool streams = STREAMING && u64(to) % (lanes<V> * sizeof(T)) == 0;
+  const bool streams = STREAMING && u64(to) % (STORE_LANES<T, V> * sizeof(T)) == 0;
 #pragma GCC unroll 4
-  for (int at = 0; at < COUNT; at += lanes<V>) {
-    const V x = vector_at(at, Whole{});
-    if (__builtin_expect(streams, STREAMING)) stream(to + at, x);
-    else store(to + at, x);
+  for (int at = 0; at < COUNT; at += STORE_LANES<T, V>) {
+    const auto stored = stored_from<T, V>(at, vector_at);
+    if (__builtin_expect(streams, STREAMING)) stream(to + at, stored);
+    else __builtin_memcpy(to + at, &stored, sizeof stored);
   }
 }
