@@ -4,9 +4,12 @@ import numpy as np
 
 from kernelserve._dtypes import DType
 from kernelserve._enums import ReduceTensorOp
+from kernelserve_kernels.operations.chains import step
 from kernelserve_kernels.plan import Plan
-from kernelserve_kernels.problems import Norm, Normalization, Reduction
+from kernelserve_kernels.planners.elementwise import CpuElementwise, Map
+from kernelserve_kernels.problems import Chain, Norm, Normalization, Reduction
 from kernelserve_kernels.reference import compare, expect
+from kernelserve_kernels.stages import View
 from tests.cpu.machines import PLANNER, Inputs
 
 OPERATIONS = {
@@ -68,6 +71,18 @@ def reduce(machine, x, axes, instance=None, op="ADD", indices=False, out_dtype=N
     )
     used = PLANNER.reduce(plan, problem, instance)
     return judge(machine.run(plan, inputs, outputs), expected, problem, used)
+
+
+def swish(machine, x):
+    """With no cache to keep it in, the output streams."""
+    expected = expect("map", x=x, steps=["swish"])
+    plan, inputs = Plan(), Inputs()
+    y = plan.allocate("y", expected["y"].dtype, x.shape)
+    steps = Chain((step("Swish"),))
+    problem = Map(View.of(inputs.describe(x)), y, accumulator(x), steps)
+    CpuElementwise(cached_bytes=0).map(plan, problem)
+    fault = compare(machine.run(plan, inputs, {"y": y})["y"], expected["y"]).fault
+    assert fault is None, f"y of {problem.x}: {fault}"
 
 
 def judge(got, expected, problem, instance):

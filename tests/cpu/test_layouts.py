@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kernelserve_kernels.problems import Norm, Normalization, Reduction
-from tests.cpu.checks import normalize, random, reduce
+from tests.cpu.checks import normalize, random, reduce, swish
 from tests.cpu.machines import PLANNER
 
 NORMALIZATIONS = list(PLANNER.instances(Normalization))
@@ -109,3 +109,10 @@ def test_random_problems_on_random_instances(native):
         for instance in (None, str(choose.choice(REDUCTIONS))):
             reduce(native, x, axes, instance)
             reduce(native, np.rint(x).astype("float16"), axes, instance, "MAX", indices=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_streamed_map_writes_every_length_at_every_alignment(native, dtype):
+    for length in (1, 7, 8, 9, 64, 1021, 2**13, 2**13 + 3, 2**14 + 16):
+        swish(native, random((length,), dtype))
+        swish(native, random((2 * length,), dtype)[::-2])

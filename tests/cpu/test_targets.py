@@ -13,7 +13,7 @@ import pytest
 from kernelserve._dtypes import DType
 from kernelserve_kernels.compilers.host import HostCompiler, find_toolchain
 from kernelserve_kernels.problems import Norm
-from tests.cpu.checks import normalize, random, reduce
+from tests.cpu.checks import normalize, random, reduce, swish
 from tests.cpu.machines import Emulated, Native
 
 IS_X86 = platform.machine() == "x86_64"
@@ -66,6 +66,7 @@ def test_every_kernel(machine):
     normalize(machine, x, (1,), "cpu_packed", Norm.SOFTMAX)
     normalize(machine, random((19, 32)), (1,), "cpu_packed_streaming", out_dtype="float64")
     normalize(machine, random((131, 19), "float64"), (0,), norm=Norm.RMS, out_dtype="float16")
+    swish(machine, random((37, 19), "bfloat16")[:, ::2])
     for length in (3, 19, 250):
         reduce(machine, random((37, length), "float16"), (1,), op="MIN", indices=True)
     reduce(machine, random((3, 70001), "int8"), (1,), "cpu_rows_split", op="NORM1")
@@ -91,3 +92,12 @@ def test_every_16_bit_value_and_every_tie_converts_exactly(cache_dir, flags, dty
     narrowed = reduce(machine, tricky, (), op="MAX", out_dtype=dtype)["y"]
     np.testing.assert_array_equal(widened, wide)
     np.testing.assert_array_equal(narrowed.astype(np.float32), rounded)
+
+    # A row of zeros normalizes to beta. Streamed rows meet their vectors at different offsets.
+    beta = np.random.default_rng(0).permutation(tricky)[None, :]
+    with np.errstate(all="ignore"):
+        expected = (beta[0] + 0).astype(values.dtype).astype(np.float32)
+    zeros = np.zeros((3, beta.size), np.float32)
+    y = normalize(machine, zeros, (1,), "cpu_rows_streaming", beta=beta, out_dtype=dtype)["y"]
+    np.testing.assert_array_equal(y[0].astype(np.float32), expected)
+    assert (y.view(np.uint16) == y[0].view(np.uint16)).all()

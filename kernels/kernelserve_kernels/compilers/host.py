@@ -22,7 +22,11 @@ _FLAGS = (
     # Kernels have many names in common, and each must mean its own.
     *("-fno-semantic-interposition", "-Wl,-Bsymbolic"),
 )
-_GCC_FLAGS = ("-fno-gnu-unique", "-nodefaultlibs", "-lc", "-lgcc")
+_GCC_FLAGS = (
+    *("-fno-gnu-unique", "-nodefaultlibs", "-lc", "-lgcc"),
+    # Threading turns a function's few selects into many branches, which vectorise badly.
+    "-fno-thread-jumps",
+)
 # By the macro that announces it: an instruction set, and the float32 lanes of its vectors.
 _VECTOR_UNITS = {
     "__AVX512F__": ("avx512", 16),

@@ -101,11 +101,19 @@ class GpuElementwise:
 
 
 class CpuElementwise:
+    def __init__(self, cached_bytes: int) -> None:
+        self._cached_bytes = cached_bytes
+
     def map(self, plan: Plan, problem: Map) -> None:
         patches = _Patches.of(problem.x, side=128)
         parameters, arguments = _describe(problem, patches)
         task_size = 2**16 if problem.only_moves else 2**13
-        kernel = Kernel.of("elementwise/cpu.cpp", **parameters, TASK_SIZE=task_size)
+        touched_bytes = problem.y.size * problem.x.dtype.itemsize + problem.y.nbytes
+        # The rows of a patch share their first and last lines with other patches.
+        streams = touched_bytes >= self._cached_bytes and not patches and not problem.only_moves
+        kernel = Kernel.of(
+            "elementwise/cpu.cpp", **parameters, TASK_SIZE=task_size, STREAMING=streams
+        )
         plan.launch(
             kernel, arguments, patches.total if patches else -(-problem.y.size // task_size)
         )

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from kernelserve._errors import InvalidRequest
 from kernelserve._instances import LayernormInstance
 from kernelserve_kernels.plan import Plan
-from kernelserve_kernels.planners.cpu import normalizations, reductions
+from kernelserve_kernels.planners.cpu import normalizations, reductions, tasks
 from kernelserve_kernels.planners.elementwise import CpuElementwise
 from kernelserve_kernels.problems import Normalization, Reduction
 
@@ -18,6 +18,7 @@ _GPU_NAMES = ("tile_", "threadwise", "blockwise", "column_", "split_")
 
 class CpuPlanner(CpuElementwise):
     def __init__(self, facts: "Facts") -> None:
+        super().__init__(tasks.cached_bytes(facts.cache_bytes))
         self._facts = facts
 
     def normalize(

@@ -42,7 +42,6 @@ _PART = 32768  # elements, as in normalize_rows.cpp
 _UNROLLED = range(16, 65, 16)  # rows of a few whole vectors, whose loops cost more than their work
 _SUMMARY_WORDS = 3
 _WHOLE_SLICES, _MEASURE_PARTS, _EMIT_PARTS = range(3)
-_MOST_CACHED = 32 << 20  # A server's larger cache is spread over tiles, and shared with others.
 _LINE_BYTES = 64
 _TILE_BYTES = 512  # of accumulators, as in normalize_columns.cpp
 
@@ -63,7 +62,7 @@ def candidates(problem: Normalization, facts: "Facts") -> list[str]:
 
     row_bytes = (across if plans[0] == "columns" else along).length * problem.y.dtype.itemsize
     has_whole_lines = row_bytes % _LINE_BYTES == 0 or row_bytes >= 16 * _LINE_BYTES
-    overflows_cache = problem.x.nbytes + problem.y.nbytes >= min(facts.cache_bytes, _MOST_CACHED)
+    overflows_cache = problem.x.nbytes + problem.y.nbytes >= tasks.cached_bytes(facts.cache_bytes)
     streams = overflows_cache and has_whole_lines
     return [f"cpu_{plan}{'_streaming' * way}" for plan in plans for way in (streams, not streams)]
 

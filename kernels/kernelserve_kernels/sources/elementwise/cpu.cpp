@@ -1,19 +1,11 @@
 // Map, gather and fill on the CPU. A task is TASK_SIZE consecutive elements of the output, or a
-// patch of a transposed view.
+// patch of a transposed view. With STREAMING, results bypass the caches.
 #include "cpu/memory.h"
 #include "elementwise/mapping.h"
 
-// A fixed number of elements is worked on at a time, so that the compiler vectorises the chains.
-constexpr int BLOCK = 64;
-
-template <class To, class From> KS_INLINE void convert_block(const From* from, To* to) {
-  using V = Vec<Value>;
-  for (int at = 0; at < BLOCK; at += lanes<V>) store(to + at, load<V>(from + at));
-}
-
-inline void read(const Dense<X>& input, i64 first, i64 count, X* to) {
-  __builtin_memcpy(to, input.data + first, count * sizeof(X));
-}
+using V = Vec<Value>;
+constexpr int LANES = lanes<V>, PREFETCH_BYTES = 2048;
+constexpr bool ONLY_MOVES = is_same<X, Y> && Head::length + Tail::length == 0;
 
 inline void read(const Noise& input, i64 first, i64 count, f32* to) {
   for (i64 at = 0; at < count; ++at) to[at] = input.at(first + at);
@@ -31,39 +23,41 @@ void read(const Staged<X, Index, DEPTH, RANK>& input, i64 first, i64 count, X* t
   }
 }
 
-template <class Function>
-KS_INLINE void write(Y* to, i64 count, const Value (&values)[BLOCK], const Function& function) {
-  Value results[BLOCK];
-  for (int at = 0; at < BLOCK; ++at) results[at] = function(values[at]);
-  Y rounded[BLOCK];
-  convert_block(results, count == BLOCK ? to : rounded);
-  if (count < BLOCK) __builtin_memcpy(to, rounded, count * sizeof(Y));
+KS_INLINE void write(Y* to, V result, int used) {
+  const bool is_aligned = u64(to) % (LANES * sizeof(Y)) == 0;
+  if (STREAMING && used == LANES && is_aligned) stream(to, stored_as<Y>(result));
+  else store_first(to, result, used);
 }
 
-// Works out the input's elements from `first` to `last`, and writes them `shift` positions later.
-template <class Source>
-KS_INLINE void map_run(const Args& args, const Source& input, i64 first, i64 last, i64 shift) {
-  if constexpr (is_same<X, Y> && Head::length + Tail::length == 0) {
-    read(input, first, last - first, args.y + shift + first);
+// Works out `count` of the outputs from `position` on. The one loop holds the one copy of a chain.
+KS_INLINE void map_run(const Args& args, const X* from, i64 position, i64 count) {
+  if constexpr (ONLY_MOVES) {
+    __builtin_memcpy(args.y + position, from, count * sizeof(X));
   } else {
     const Head head = args.head;
     const Tail tail = args.tail;
-    X elements[BLOCK] = {};
-    for (; first < last; first += BLOCK) {
-      const i64 count = smaller<i64>(BLOCK, last - first);
-      if (count == BLOCK) read(input, first, BLOCK, elements);  // a copy of known size
-      else read(input, first, count, elements);
-      Value values[BLOCK];
-      convert_block(elements, values);
-      for (Value& value : values) value = head(value);
-      write(args.y + shift + first, count, values, tail);
-      if (HAS_SINE) write(args.sine + shift + first, count, values, sine_of<Value>);
+    Y *const y = args.y, *const sine = args.sine;
+    for (i64 at = 0; at < count; at += LANES) {
+      const int used = smaller<i64>(LANES, count - at);
+      prefetch(from + at, PREFETCH_BYTES);
+      const V value = each_lane(load<V>(from + at, used), head);
+      write(y + position + at, each_lane(value, tail), used);
+      if (HAS_SINE) write(sine + position + at, each_lane(value, sine_of<Value>), used);
     }
   }
 }
 
 template <class Source> void run_task(const Args& args, const Source& input, i64 task) {
-  map_run(args, input, task * TASK_SIZE, smaller(args.size, (task + 1) * TASK_SIZE), 0);
+  const i64 first = task * TASK_SIZE, count = smaller<i64>(TASK_SIZE, args.size - first);
+  if constexpr (is_same<Source, Dense<X>>) {
+    map_run(args, input.data + first, first, count);
+  } else if constexpr (ONLY_MOVES) {
+    read(input, first, count, args.y + first);
+  } else {
+    alignas(LINE_BYTES) X staged[TASK_SIZE];
+    read(input, first, count, staged);
+    map_run(args, staged, first, count);
+  }
 }
 
 // Exchanges rows and columns. Each round of interleaving does so for one bit of their numbers.
@@ -108,9 +102,11 @@ void run_task(const Args& args, const Transposed<X, SIDE, RANK>& input, i64 task
     for (int column = row < rows ? columns : 0; column < patch.columns; ++column) {
       staged[row][column] = patch.at(row, column);
     }
-    const i64 position = patch.position + row * patch.row_spacing;
-    map_run(args, Dense<X>{staged[row]}, 0, patch.columns, position);
+    map_run(args, staged[row], patch.position + row * patch.row_spacing, patch.columns);
   }
 }
 
-extern "C" void kernel(const Args* args, i64 task) { run_task(*args, args->input, task); }
+extern "C" void kernel(const Args* args, i64 task) {
+  run_task(*args, args->input, task);
+  if constexpr (STREAMING) finish_streaming();
+}
