@@ -33,7 +33,8 @@ def check_with_bug(tmp_path, cache_dir):
 
     def plant(file, right, wrong):
         package = tmp_path / "kernelserve_kernels"
-        shutil.copytree(Path(kernelserve_kernels.__file__).parent, package)
+        unfinished = shutil.ignore_patterns("*.pyc.*")  # Other processes are renaming these.
+        shutil.copytree(Path(kernelserve_kernels.__file__).parent, package, ignore=unfinished)
         source = package / "sources" / file
         text, planted = re.subn(right, wrong, source.read_text())
         assert planted, f"{file} has changed: plant this bug in its new form"

@@ -3,7 +3,6 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import numpy as np
 import pytest
 
@@ -13,6 +12,7 @@ from kernelserve._tensors import Operand
 from kernelserve._views import parse_view
 from kernelserve_kernels import preparation
 from tests.engine.checks import assert_same_bits
+from tests.service.support import post
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 
@@ -52,7 +52,7 @@ def test_a_bad_step_is_named_before_any_step_is_compiled(engine):
 def test_a_resident_tensor_must_be_what_the_request_says(cpu_ks, cpu_url):
     with cpu_ks.put(X) as tensor:
         x = {"id": tensor.id, "dtype": "float64", "shape": [3, 4]}
-        reply = httpx.post(f"{cpu_url}/v1/reduce", json={"x": x, "op": "add"})
+        reply = post(f"{cpu_url}/v1/reduce", json={"x": x, "op": "add"})
     assert (reply.status_code, reply.json()["field"]) == (422, "x")
     assert "float64, but the tensor's is float32" in reply.json()["error"]
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -182,7 +183,9 @@ def test_a_newer_file_is_left_alone(tmp_path):
     assert path.read_text() == '{"version": 2}'
 
 
-def test_nodes_that_share_a_file_keep_each_others_results(tmp_path):
+def test_nodes_that_share_a_file_keep_each_others_results(tmp_path, monkeypatch):
+    # Each write leaves the others time to interfere, and none waits for a busy disk.
+    monkeypatch.setattr("os.fsync", lambda descriptor: time.sleep(0.005))
     nodes = [Tuning(tmp_path, FACTS) for _ in range(8)]
     with ThreadPoolExecutor(len(nodes)) as threads:
         list(threads.map(Tuning.save, nodes, "abcdefgh", "ABCDEFGH"))

@@ -16,7 +16,9 @@ TRANSPOSE = {"permute": [1, 0]}
 
 @pytest.fixture(scope="module")
 def fetch(node_url):
-    with httpx.Client(base_url=node_url, headers={"accept": "application/x-npy"}) as http:
+    headers = {"accept": "application/x-npy"}
+    # A fetch may wait for a compile, which httpx's own 5 s leave too little time for.
+    with httpx.Client(base_url=node_url, headers=headers, timeout=300, trust_env=False) as http:
 
         def fetch(tensor, view):
             reply = http.get(f"/v1/tensors/{tensor.id}", params={"view": json.dumps(view)})

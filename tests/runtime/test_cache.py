@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import threading
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -212,7 +211,9 @@ def test_the_disk_tier_drops_the_least_recently_used_and_abandoned_files(directo
     fresh.touch()
     os.utime(abandoned, (0, 0))
     for n in range(1, 20):
-        time.sleep(0.01)  # File times are coarse.
+        for path in directory.rglob("*"):  # Time passes, however coarse file times are.
+            earlier = max(path.stat().st_mtime - 10, 0)
+            os.utime(path, (earlier, earlier))
         assert tier_after_restart(directory, kernel(0)) == "disk"
         tier_after_restart(directory, kernel(n), max_disk_bytes=3000)
         assert Store(directory).usage()[1] <= 3000

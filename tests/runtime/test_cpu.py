@@ -1,9 +1,9 @@
 """The CPU device: its compiler, its threads and its memory."""
 
-import gc
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -69,8 +69,13 @@ def test_python_runs_while_a_kernel_does(cpu):
 
 def test_loading_keeps_programs_apart_and_leaks_nothing(cpu):
     def held():
-        gc.collect()
-        return Path("/proc/self/maps").read_text().count("memfd:"), len(os.listdir("/proc/self/fd"))
+        """The libraries that are mapped or open. Other tests' threads may open other files."""
+        mappings = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
+        found = {fields[4] for fields in mappings if "/memfd:kernelserve" in fields}  # inodes
+        for link in Path("/proc/self/fd").iterdir():
+            with suppress(FileNotFoundError):
+                found |= {link} if "memfd:kernelserve" in os.readlink(link) else set()
+        return found
 
     binaries = [cpu.compiler.compile(STEP.replace("args->digit", digit)) for digit in "12"]
     before = held()
@@ -78,8 +83,9 @@ def test_loading_keeps_programs_apart_and_leaks_nothing(cpu):
     programs = [cpu.load(binary) for binary in binaries * 3]
     cpu.run([Call(program, 1, 1, pack(values, 0)) for program in programs])
     assert fetch(cpu, values, np.int64)[0] == 121212
+    assert len(held() - before) == len(programs)
     del programs
-    assert np.less_equal(held(), before).all()
+    assert held() <= before
 
 
 def test_kernels_do_not_share_their_templates_variables(cpu):

@@ -1,5 +1,6 @@
 """What every device promises. `tests/hip` runs this file again on its stand-in GPUs."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -80,6 +81,7 @@ def test_a_long_batch_runs_whole(opened, cache):
 
 
 def test_memory_is_counted_and_reused(opened):
+    gc.collect()  # or what earlier tests left could come back in the middle
     before = opened.describe()["memory_used_bytes"]
     memory = opened.allocate(3_000_000)
     address = memory.address

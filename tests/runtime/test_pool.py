@@ -19,7 +19,8 @@ class Allocator:
 
     def acquire(self, size):
         self.attempts += 1
-        if sum(self.live.copy().values()) + size > self.room:
+        # Not `copy`, which can start the collector half-way, and so `release`.
+        if sum(list(self.live.values())) + size > self.room:
             raise OutOfMemory("no room")
         block = host_block(size)
         self.live[block.address] = size
