@@ -61,10 +61,12 @@ class Server:
 
     @property
     def log(self):
-        """All that it has printed so far, on either stream."""
+        """All that it has printed so far, on either stream, less a line that is half written."""
         if self._last_log is not None:
             return self._last_log
-        return self._log_path.read_text(errors="replace")
+        has_ended = self.process.poll() is not None
+        text = self._log_path.read_text(errors="replace")
+        return text if has_ended else text[: text.rfind("\n") + 1]
 
     def client(self, **options):
         return Client(self.url, **{"token": self.token} | options)

@@ -7,7 +7,7 @@ import shlex
 import shutil
 import signal
 import sys
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ import pytest
 
 from kernelserve_kernels.compilers.host import find_toolchain
 from tests.servers import Server
+from tests.service.holds import Hold, holding
 from tests.service.support import (
     JSON,
     MIB,
@@ -35,30 +36,21 @@ from tests.service.support import (
 )
 
 QUEUE = 8
-LONG_JOB = {"x": broadcast(1 << 26, dtype="float64"), "op": "max", "pre": ["sin", "exp"]}
+LONG_JOB = {"op": "max", "pre": ["sin", "exp"]}
+LARGE_JSON = b'{"op": "sum", "x": [' + b"1," * MIB + b"1]}"
 
 
-class HeldCompiler:
-    """The real compiler, behind a script that waits for as long as a file exists."""
+class HeldCompiler(Hold):
+    """The real compiler, behind a script that waits at the hold."""
 
     def __init__(self, folder):
-        self._hold, self._waiting = folder / "hold", folder / "waiting"
+        super().__init__(folder)
         self.path = folder / "c++"
         self.path.write_text(
-            f"#!/bin/sh\nwhile [ -e {self._hold} ]; do : > {self._waiting}; sleep 0.02; done\n"
+            f"#!/bin/sh\nwhile [ -e {self.closed} ]; do : > {self.waiting}; sleep 0.02; done\n"
             f'exec {shlex.join(find_toolchain().command)} "$@"\n'
         )
         self.path.chmod(0o700)
-
-    @contextmanager
-    def held(self):
-        """Gives a condition: that a compile is waiting."""
-        self._waiting.unlink(missing_ok=True)
-        self._hold.touch()
-        try:
-            yield self._waiting.exists
-        finally:
-            self._hold.unlink()
 
 
 @pytest.fixture(scope="module")
@@ -67,8 +59,19 @@ def compiler(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def running(tmp_path_factory, compiler):
+def jobs(tmp_path_factory):
+    return Hold(tmp_path_factory.mktemp("jobs"))
+
+
+@pytest.fixture(scope="module")
+def parses(tmp_path_factory):
+    return Hold(tmp_path_factory.mktemp("parses"))
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory, compiler, jobs, parses):
     with Server(
+        prefix=holding(jobs=jobs, parses=parses),
         device="cpu",
         cache_dir=tmp_path_factory.mktemp("cache"),
         env={"CXX": compiler.path},
@@ -116,14 +119,15 @@ def test_small_requests_pass_a_large_upload(node):
         assert data(wire.reply()) == [4 * MIB]
 
 
-def test_small_requests_pass_a_large_json_parse(node):
-    count = 3_000_000
-    with Wire(node, whole("/v1/reduce", b'{"op": "sum", "x": [' + b"1," * count + b"1]}")) as wire:
-        eventually(lambda: metric(node, "inflight_bytes") > count)
-        for _ in range(5):
-            assert_responsive(node)
+def test_small_requests_pass_a_large_json_parse(node, parses):
+    with parses.held() as is_waiting:
+        wire = Wire(node, whole("/v1/reduce", LARGE_JSON))
+        eventually(is_waiting)
+        assert metric(node, "inflight_bytes") > len(LARGE_JSON)
+        assert_responsive(node)
         assert metric(node, "requests_in_progress") == 1
-        assert data(wire.reply()) == [count + 1]
+    with wire:
+        assert data(wire.reply()) == [MIB + 1]
 
 
 def test_a_full_queue_answers_busy(node):
@@ -150,19 +154,22 @@ def test_a_spent_budget_answers_busy_to_what_does_not_fit(node):
 
 
 @pytest.mark.parametrize("pipelined", [False, True])
-def test_six_queued_jobs_are_dropped_when_their_caller_leaves(node, pipelined):
+def test_six_queued_jobs_are_dropped_when_their_caller_leaves(node, jobs, pipelined):
     job = whole("/v1/reduce", SUM | {"keep": True})
-    data(post(f"{node.url}/v1/reduce", json=LONG_JOB | {"x": broadcast(1 << 20, dtype="float64")}))
+    too_large_for_the_loop = SUM | {"x": broadcast(MIB, dtype="float64")}
     runs = metric(node, "runs_total")
-    with Wire(node, whole("/v1/reduce", LONG_JOB)) as blocker:
-        eventually(lambda: metric(node, "device_busy") == 1)
+    with jobs.held() as is_waiting:
+        blocker = Wire(node, whole("/v1/reduce", too_large_for_the_loop))
+        eventually(is_waiting)
+        assert metric(node, "device_busy") == 1
         wires = [Wire(node, job * 6)] if pipelined else [Wire(node, job) for _ in range(6)]
         in_progress(node, 1 + len(wires))
         assert get(f"{node.url}/readyz").status_code == 200
         for wire in wires:
             wire.close()
         in_progress(node, 1)  # they left the queue while the device was still busy
-        assert data(blocker.reply()) == pytest.approx([np.exp(np.sin(1))])
+    with blocker:
+        assert data(blocker.reply()) == [MIB]
     in_progress(node, 0)
     assert metric(node, "runs_total") == runs + 1
     assert metric(node, "resident_tensors") == 0
@@ -247,11 +254,17 @@ def test_sigterm_does_not_wait_for_a_compile_beyond_the_drain_timeout(
         assert server.wait(10) == 0
 
 
-def test_a_job_that_hangs_fails_readiness_and_ends_the_process(start_server):
-    server = start_server(kernel_timeout_s=0.01)
-    with Wire(server, whole("/v1/reduce", LONG_JOB | {"x": broadcast(1 << 30, dtype="float64")})):
-        eventually(lambda: get(f"{server.url}/readyz").status_code == 503)
+def test_a_job_that_hangs_fails_readiness_and_ends_the_process(start_server, tmp_path):
+    grace = Hold(tmp_path)
+    server = start_server(kernel_timeout_s=0.01, prefix=holding(fault_grace=grace))
+    job = LONG_JOB | {"x": broadcast(1 << 30, dtype="float64")}
+    with grace.held() as is_about_to_exit:
+        wire = Wire(server, whole("/v1/reduce", job))
+        eventually(is_about_to_exit)
+        assert get(f"{server.url}/readyz").status_code == 503
         assert_error(post(f"{server.url}/v1/reduce", json=SUM), 503, "not_ready", "hung")
+        eventually(lambda: "critical" in server.log)
+    with wire:
         assert server.wait() == 70
     last = json.loads(next(line for line in server.log.splitlines() if "critical" in line))
     assert "hung" in last["message"]
@@ -259,12 +272,14 @@ def test_a_job_that_hangs_fails_readiness_and_ends_the_process(start_server):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds child processes in /proc")
 def test_a_killed_parser_process_is_replaced(node):
-    body = b'{"op": "sum", "x": [' + b"1," * MIB + b"1]}"
-    assert data(post(f"{node.url}/v1/reduce", content=body)) == [MIB + 1]
-    for child in children(node.process.pid, b"spawn_main"):
-        os.kill(child, signal.SIGKILL)
-    eventually(lambda: not children(node.process.pid, b"spawn_main"))
-    assert data(post(f"{node.url}/v1/reduce", content=body)) == [MIB + 1]
+    assert data(post(f"{node.url}/v1/reduce", content=LARGE_JSON)) == [MIB + 1]
+    parsers = children(node.process.pid, b"spawn_main")
+    assert parsers
+    for parser in parsers:
+        with suppress(ProcessLookupError):  # the pool ends the others when it has lost one
+            os.kill(parser, signal.SIGKILL)
+    eventually(lambda: not any(Path(f"/proc/{parser}").exists() for parser in parsers))
+    assert data(post(f"{node.url}/v1/reduce", content=LARGE_JSON)) == [MIB + 1]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds child processes in /proc")

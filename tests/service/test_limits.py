@@ -54,7 +54,6 @@ def strict(cache_dir):
         max_json_depth=6,
         max_batch_steps=3,
         max_chain_steps=2,
-        body_timeout_s=1,
     ) as server:
         yield server
         assert_serves(server)
@@ -212,17 +211,20 @@ def test_batch_and_chain_lengths(strict):
     assert_limit(post(f"{strict.url}/v1/reduce?pre=abs,abs,abs", json=SUM), "limit of 2")
 
 
-def test_slow_senders_and_readers_lose_their_place(strict):
+def test_slow_senders_and_readers_lose_their_place(start_server):
+    server = start_server(**CAP, body_timeout_s=1)  # too short to share with any other test
     large = {"x": broadcast(8 * MIB), "steps": ["abs"]}
     with (
-        Wire(strict, whole("/v1/map", large, accept="application/x-npy")),
-        Wire(strict, head("/v1/reduce", 100)) as silent,
-        Wire(strict, head("/v1/reduce", 2 * MIB) + npy(np.ones(KIB))) as stalled,
+        Wire(server, whole("/v1/map", large, accept="application/x-npy")),
+        Wire(server, head("/v1/reduce", 100)) as silent,
+        Wire(server, head("/v1/reduce", 2 * MIB) + npy(np.ones(KIB))) as stalled,
     ):
         assert_limit(silent.reply(), "--body-timeout-s")
         assert_limit(stalled.reply(), "--body-timeout-s")
-        eventually(lambda: metric(strict, "requests_total", route="/v1/map", status="499") == 1)
-        assert metric(strict, "inflight_bytes") == 0
+        eventually(lambda: metric(server, "requests_total", route="/v1/map", status="499") == 1)
+        assert metric(server, "inflight_bytes") == 0
+    with Wire(server, whole("/v1/reduce", SUM)) as in_one_piece:
+        assert data(in_one_piece.reply()) == [6]
 
 
 def test_headers_without_end(strict):

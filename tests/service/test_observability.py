@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from tests.servers import clean_environment
-from tests.service.support import SUM, Wire, assert_serves, eventually, get, metric, post, request
+from tests.service.support import SUM, Wire, assert_serves, eventually, get, metric, post
 
 
 def test_server_timing_has_the_phases_and_their_total(server):
@@ -19,7 +19,7 @@ def test_server_timing_has_the_phases_and_their_total(server):
     assert 0 < sum(spent.values()) <= total + 0.01
 
 
-def test_metrics_count_requests_phases_cache_hits_and_memory(server):
+def test_metrics_count_requests_phases_and_cache_hits(server):
     assert_serves(server)
     series = [
         ("requests_total", {"route": "/v1/reduce", "status": "200"}),
@@ -31,13 +31,6 @@ def test_metrics_count_requests_phases_cache_hits_and_memory(server):
     assert_serves(server)
     assert [metric(server, name, **labels) - 1 for name, labels in series] == before
     assert metric(server, "phase_seconds_sum", phase="compile") > 0
-
-    used = metric(server, "device_memory_used_bytes")
-    ones = {"data": [1], "view": [{"broadcast": [1 << 22]}]}
-    tensor = post(f"{server.url}/v1/tensors", json={"x": ones}).json()["id"]
-    assert metric(server, "device_memory_used_bytes") >= used + (8 << 22)
-    request("DELETE", f"{server.url}/v1/tensors/{tensor}")
-    assert metric(server, "device_memory_used_bytes") < used + (8 << 22)
 
 
 def test_no_caller_s_text_becomes_a_label(server):

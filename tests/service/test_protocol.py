@@ -4,6 +4,7 @@ import numpy as np
 import uvloop
 
 from kernelserve_service.http import protocol
+from tests.service.holds import Hold, holding
 from tests.service.support import (
     MIB,
     SUM,
@@ -32,14 +33,19 @@ def test_the_stock_protocol_serves_if_direct_receive_does_not_fit(start_server):
     eventually(lambda: "large bodies will be slower" in server.log)
 
 
-def test_a_connection_with_no_whole_head_is_closed(start_server):
-    server = start_server(prefix=after("protocol.HEAD_TIMEOUT_S = 0.5"))
+def test_a_connection_with_no_whole_head_is_closed(start_server, tmp_path):
+    timeout = Hold(tmp_path)
+    server = start_server(prefix=holding(head_timeout=timeout))
     health = b"GET /healthz HTTP/1.1\r\n\r\n"
-    with Wire(server) as silent, Wire(server, health + health[:-2]) as unfinished:
+    with timeout.held():
+        silent, unfinished = Wire(server), Wire(server, health + health[:-2])
         assert unfinished.reply().status_code == 200
         unfinished.send(b"x-more: 1\r\n")
+        assert_serves(server)  # by now that line has been read
+    with silent, unfinished:
         assert silent.file.read() == unfinished.file.read() == b""
-    assert_serves(server)
+    with timeout.held(), Wire(server, whole("/v1/reduce", SUM)) as later:
+        assert data(later.reply()) == [6]
 
 
 def test_a_url_with_no_path_is_refused_without_a_traceback(server):

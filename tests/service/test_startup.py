@@ -17,8 +17,8 @@ from kernelserve_service import embedded
 from kernelserve_service.cli import build_app
 from kernelserve_service.server import bind, read_token
 from kernelserve_service.settings import Settings, flag
-from tests.servers import ServerFailed, clean_environment
-from tests.service.support import SUM, data, eventually, get, post, strict_json
+from tests.servers import START_TIMEOUT_S, ServerFailed, clean_environment
+from tests.service.support import SUM, data, get, post, strict_json
 
 
 @pytest.fixture(autouse=True)
@@ -127,5 +127,8 @@ def test_embedded_ends_when_its_caller_is_killed(cache_dir):
         "    print(url, flush=True)\n"
         "    os.kill(os.getpid(), 9)"
     )
-    caller = subprocess.run([sys.executable, "-c", program, cache_dir], stdout=subprocess.PIPE)
-    eventually(lambda: is_gone(caller.stdout.decode().strip()))
+    # The service shares its caller's stderr, so this returns when both have ended.
+    command = [sys.executable, "-c", program, cache_dir]
+    caller = subprocess.run(command, capture_output=True, text=True, timeout=START_TIMEOUT_S)
+    assert caller.returncode == -9, caller.stderr
+    assert is_gone(caller.stdout.strip())

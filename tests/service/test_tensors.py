@@ -10,6 +10,7 @@ import safetensors.numpy
 from kernelserve import NotFound, OutOfMemory
 from kernelserve_service.store import TensorStore
 from tests.servers import Server
+from tests.service.holds import Hold, holding
 from tests.service.support import (
     JSON,
     KIB,
@@ -31,9 +32,16 @@ X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
 @pytest.fixture(scope="module")
-def small(cache_dir):
-    flags = {"max_resident_bytes": "64KiB", "tensor_ttl_s": 2, "replica": "gpu-3"}
-    with Server(device="cpu", cache_dir=cache_dir, **flags) as server:
+def clock(tmp_path_factory):
+    return Hold(tmp_path_factory.mktemp("clock"))
+
+
+@pytest.fixture(scope="module")
+def small(cache_dir, clock):
+    """Its tensors last only while the clock is held."""
+    flags = {"max_resident_bytes": "64KiB", "tensor_ttl_s": 0.01, "replica": "gpu-3"}
+    prefix = holding(tensor_clock=clock)
+    with Server(device="cpu", cache_dir=cache_dir, prefix=prefix, **flags) as server:
         yield server
 
 
@@ -126,17 +134,32 @@ def test_a_bad_step_is_named_and_nothing_runs(server):
     assert (metric(server, "runs_total"), metric(server, "resident_tensors")) == before
 
 
-def test_a_full_store_evicts_nothing_and_unused_tensors_expire(small):
-    tensor = put(small, np.ones(48 * KIB, np.uint8))
+def test_a_full_store_evicts_nothing_and_unused_tensors_expire(small, clock):
     kept = {"x": broadcast(1 << 33), "steps": ["abs"], "keep": True}
-    for reply in (
-        post(f"{small.url}/v1/tensors", content=npy(np.ones(17 * KIB, np.uint8))),
-        post(f"{small.url}/v1/map", json=kept),
-    ):
-        assert_error(reply, 507, "out_of_memory", "--max-resident-bytes")
-    assert get(url_of(small, tensor)).status_code == 200
+    with clock.held():
+        tensor = put(small, np.ones(48 * KIB, np.uint8))
+        for reply in (
+            post(f"{small.url}/v1/tensors", content=npy(np.ones(17 * KIB, np.uint8))),
+            post(f"{small.url}/v1/map", json=kept),
+        ):
+            assert_error(reply, 507, "out_of_memory", "--max-resident-bytes")
+        assert get(url_of(small, tensor)).status_code == 200
     eventually(lambda: metric(small, "resident_bytes") == 0)
     assert_error(get(url_of(small, tensor)), 404, "not_found", "expired")
+
+
+def test_the_metrics_follow_the_memory_in_use(small, clock):
+    """The device's thread may let go of a job's memory only after the reply has gone."""
+
+    def in_use(nbytes):
+        eventually(lambda: metric(small, "device_memory_used_bytes") == nbytes)
+
+    in_use(0)
+    with clock.held():
+        tensor = post(f"{small.url}/v1/tensors", json={"x": broadcast(8 * KIB)}).json()
+        in_use(32 * KIB)
+        assert request("DELETE", url_of(small, tensor)).status_code == 204
+        in_use(0)
 
 
 def test_another_process_s_id_says_so(server, small):
