@@ -42,8 +42,8 @@ def test_an_install_without_extras_serves(source, tmp_path, monkeypatch):
 
     request = {"x": [[1, 5, 2], [7, 0, 7]], "op": "MAX", "axes": [1], "indices": 1}
     with Server(cache_dir=tmp_path / "cache") as server:
-        outputs = httpx.post(f"{server.url}/v1/reduce", json=request).json()["outputs"]
-    assert outputs == {
+        reply = httpx.post(f"{server.url}/v1/reduce", json=request, timeout=60)  # it compiles
+    assert reply.json()["outputs"] == {
         "y": {"dtype": "float64", "shape": [2], "data": [5.0, 7.0]},
         "indices": {"dtype": "int32", "shape": [2], "data": [1, 0]},
     }

@@ -7,6 +7,7 @@ import pytest
 
 from kernelserve import AsyncClient, Client
 from kernelserve._client import failures
+from kernelserve._client.endpoint import DEFAULT_TIMEOUT_S
 from tests.sdk.scripted import Scripted
 
 
@@ -47,7 +48,7 @@ def connect(sending):
             if "stock" in sending:
                 kind = httpx.AsyncClient if is_async else httpx.Client
                 http = options["http_client"] = kind(
-                    verify=False, timeout=options.get("timeout", 20)
+                    verify=False, timeout=options.get("timeout", DEFAULT_TIMEOUT_S)
                 )
                 stack.callback((lambda: runner.run(http.aclose())) if is_async else http.close)
             if not is_async:

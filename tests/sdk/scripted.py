@@ -75,6 +75,14 @@ class Scripted:
         self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
 
+    def count_connections(self):
+        """All that were made so far, accepted or not. One more goes to the end of their line."""
+        with socket.create_connection(self._listener.getsockname(), 60) as last:
+            last.shutdown(socket.SHUT_WR)
+            assert last.recv(1) == b""
+        self.connections.pop()
+        return len(self.connections)
+
     def hang_up(self):
         for connection in self.connections:
             with suppress(OSError):

@@ -101,11 +101,11 @@ def test_the_service_refuses_a_large_upload_by_name(start_server):
 
     for token, kind in (("secret", LimitExceeded), ("wrong", Unauthorized)):
         for is_stock in (False, True):
-            http = httpx.Client() if is_stock else None
+            http = httpx.Client(timeout=60) if is_stock else None
             with Client(server.url, token, http_client=http) as ks, pytest.raises(kind):
                 ks.put(large)
             with pytest.raises(kind):
-                asyncio.run(put(token, httpx.AsyncClient() if is_stock else None))
+                asyncio.run(put(token, httpx.AsyncClient(timeout=60) if is_stock else None))
 
 
 def test_the_life_of_a_remote_tensor(cpu_ks):

@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import os
+import queue
 import shutil
 import socket
 import ssl
@@ -10,6 +11,7 @@ import subprocess
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import httpx
 import numpy as np
@@ -150,12 +152,9 @@ def test_another_kind_of_server(serve, status):
 def test_a_silent_server_times_out_once(serve, connect, x):
     server = serve(lambda peer: server.released.wait() and peer.hang_up())
     with pytest.raises(Unavailable) as failure:
-        connect(server.url, timeout=0.2).softmax(x)
-    assert (failure.value.code, failure.value.status, len(server.connections)) == (
-        "timeout",
-        None,
-        1,
-    )
+        connect(server.url, timeout=httpx.Timeout(0.2, connect=60)).softmax(x)
+    assert (failure.value.code, failure.value.status) == ("timeout", None)
+    assert server.count_connections() == 1
 
 
 def test_every_call_is_retried_on_503(serve, connect):
@@ -204,8 +203,23 @@ def test_the_replica_is_sent_back(serve, connect):
 
 
 def test_progress(serve, connect):
-    events = []
-    connect(serve(echo).url, progress=events.append).softmax(LARGE)
+    events, downloads = [], queue.SimpleQueue()
+
+    def note(event):
+        events.append(event)
+        if event.direction == "download":
+            downloads.put(event.done)
+
+    def in_thirds(peer):
+        """One read could take the whole reply, if this kept ahead of it."""
+        body = memoryview(reply_with_x(peer))
+        peer.connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % len(body))
+        for start, end in pairwise(len(body) * third // 3 for third in range(4)):
+            peer.connection.sendall(body[start:end])
+            while downloads.get(timeout=60) < end:
+                pass
+
+    connect(serve(in_thirds).url, progress=note).softmax(LARGE)
     for direction in ("upload", "download"):
         done = [event.done for event in events if event.direction == direction]
         (total,) = {event.total for event in events if event.direction == direction}
