@@ -109,7 +109,10 @@ def test_a_write_that_runs_out_of_room_leaves_no_part(cli, inputs):
     def small_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 
-    done = process(f"map x.npy --steps neg -o y.npy --url {cli.url}", preexec_fn=small_files)
+    # Python would cut its .pyc files short too, and every later import of those would fail.
+    env = {"PYTHONDONTWRITEBYTECODE": 1}
+    line = f"map x.npy --steps neg -o y.npy --url {cli.url}"
+    done = process(line, env=env, preexec_fn=small_files)
     assert (done.returncode, done.stderr) == (1, "error: cannot write y.npy: File too large\n")
     assert set(os.listdir()) == inputs
 
