@@ -1,6 +1,7 @@
 """Servers and clients that the whole run shares."""
 
 import os
+import sys
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -9,6 +10,13 @@ import pytest
 
 from kernelserve import Client
 from tests.servers import DEVICES, Server
+
+
+@pytest.fixture(scope="session", autouse=True)
+def same_examples_in_any_order():
+    """Even derandomized, Hypothesis draws on the literals of each module imported so far."""
+    if providers := sys.modules.get("hypothesis.internal.conjecture.providers"):
+        providers.is_local_module_file = lambda path: False
 
 
 @pytest.fixture(scope="session")
