@@ -1,16 +1,19 @@
 import os
+import re
 import shutil
 import socket
 import subprocess
-import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import httpx
 import pytest
 
 from kernelserve import Client
+from tests.cluster.callers import TIMEOUT_S, TLS
 from tests.servers import Server
+from tests.service.support import eventually
 
 CONFIGURATION = Path(__file__).parents[2] / "deploy" / "haproxy.cfg"
 HAPROXY = shutil.which("haproxy") or shutil.which("haproxy", path="/usr/sbin")
@@ -27,6 +30,13 @@ class Cluster(ExitStack):
         self.cache_dir = cache_dir
         self.replicas = {}
         self.url = None
+        self._ports = {name: self._reserve_port() for name in self.names}
+        # One connection has one of the balancer's threads, which ends a request before it places
+        # the next. On another thread, the last request might still count against its replica.
+        headers = {"authorization": f"Bearer {self.token}"}
+        self._http = self.enter_context(
+            httpx.Client(headers=headers, timeout=TIMEOUT_S, verify=TLS)
+        )
 
     def start(self):
         for name in self.names:
@@ -46,28 +56,37 @@ class Cluster(ExitStack):
 
     def start_replica(self, name):
         """A replica that starts again keeps its address."""
-        port = self.replicas[name].port if name in self.replicas else 0
         flags = {"device": "cpu", "cache_dir": self.cache_dir, "log_level": "warning"}
-        server = Server(replica=name, port=port, token=self.token, **flags)
+        server = Server(replica=name, port=self._ports[name], token=self.token, **flags)
         self.replicas[name] = self.enter_context(server)
 
     def restore(self):
         for name, replica in self.replicas.items():
             if replica.process.poll() is not None:
                 self.start_replica(name)
-            deadline = time.monotonic() + 20
-            while self.get("/v1/device", replica=name).status_code != 200:
-                assert time.monotonic() < deadline, f"the balancer never reached {name}"
-                time.sleep(0.1)
+            eventually(partial(self._reaches, name))
 
     def client(self, token=token):
         return Client(self.url, token=token)
 
     def get(self, path, replica=None):
-        headers = {"authorization": f"Bearer {self.token}"}
-        if replica:
-            headers["kernelserve-replica"] = replica
-        return httpx.get(self.url + path, headers=headers, timeout=30)
+        headers = {"kernelserve-replica": replica} if replica else {}
+        return self._http.get(self.url + path, headers=headers)
+
+    def in_progress(self, name):
+        """From the replica itself, so that asking is no load for the balancer to count."""
+        metrics = self._http.get(f"{self.replicas[name].url}/metrics").text
+        return float(re.search(r"^kernelserve_requests_in_progress (.*)", metrics, re.M)[1])
+
+    def _reaches(self, name):
+        return self.get("/v1/device", replica=name).status_code == 200
+
+    def _reserve_port(self):
+        """A replica can listen on it, and while that is down no other process is given it."""
+        holder = self.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        return holder.getsockname()[1]
 
 
 @pytest.fixture(scope="module")

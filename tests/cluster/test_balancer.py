@@ -11,6 +11,7 @@ import pytest
 
 from kernelserve import KernelServeError, NotFound, Unauthorized
 from tests.cluster.callers import Caller, assert_right, npy
+from tests.service.support import eventually
 
 CALLERS = 8
 SDK_CALLS = (Caller.layernorm, Caller.large, Caller.search, Caller.batch)
@@ -60,7 +61,7 @@ def test_a_busy_replica_is_passed_over(cluster):
     )
     with socket.create_connection((address.host, address.port), 30) as slow_upload:
         slow_upload.sendall(head.encode() + body[:-1])
-        cluster.get("/healthz")  # by its reply, the balancer has placed the upload
+        eventually(lambda: cluster.in_progress(busy) == 1)
         assert set(serving_replicas(cluster)) == set(cluster.names[1:])
         slow_upload.sendall(body[-1:])
         assert slow_upload.recv(100).startswith(b"HTTP/1.1 20")
