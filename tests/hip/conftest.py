@@ -42,12 +42,14 @@ def gfx942(rocm, stand_in_for):
 @pytest.fixture(scope="session")
 def python(cache_dir):
     """Runs Python with some variables, and gives what it printed."""
+    # An inner pytest needs no plug-in, and would spend seconds on importing them.
+    always = {"KERNELSERVE_TEST_CACHE": cache_dir, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
 
     def run(variables, *arguments, status=0):
         done = subprocess.run(
             [sys.executable, *map(str, arguments)],
             cwd=HERE.parents[1],
-            env=clean_environment({"KERNELSERVE_TEST_CACHE": cache_dir} | variables),
+            env=clean_environment(always | variables),
             capture_output=True,
             text=True,
             timeout=3600,

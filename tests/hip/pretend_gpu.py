@@ -12,6 +12,7 @@ import ctypes
 import itertools
 import os
 import struct
+import sys
 import threading
 import traceback
 from pathlib import Path
@@ -27,6 +28,8 @@ from kernelserve_kernels.plan import Kernel
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE, INVALID_CONTEXT = 1, 2, 101, 201
 NO_BINARY, INVALID_HANDLE, NOT_FOUND, NOT_READY = 209, 400, 500, 600
 ILLEGAL_ADDRESS, OUT_OF_RESOURCES = 700, 701
+
+STUCK = "stand-in: this kernel will never end"
 
 _ELF_HEADER_BYTES = 64
 _PINNED_ALIGNMENT = 256
@@ -64,7 +67,7 @@ class PretendGpu:
         self._sim = open_device(f"sim:{wave_size}", cache_dir)
         self._programs = KernelCache(cache_dir, self._sim.compiler, self._sim.load)
         self._thread = threading.local()
-        self._device, self._pinned = {}, {}  # address -> (size, memory)
+        self._device, self._pinned = {}, {}  # address -> (addresses, memory)
         self._objects, self._handles = {}, itertools.count(0x1000, 0x10)
         self._is_poisoned = False
         self._clock_ms = 0.0
@@ -81,17 +84,17 @@ class PretendGpu:
             raise Failure(ILLEGAL_ADDRESS)
 
     def allocate(self, nbytes):
-        used = sum(size for size, _ in self._device.copy().values())
+        used = sum(len(span) for span, _ in list(self._device.values()))
         if injected() == "no_memory" or used + nbytes > self.memory_bytes:
             raise Failure(OUT_OF_MEMORY)
         memory = self._allocate(nbytes)
-        self._device[memory.address] = (nbytes, memory)
+        self._device[memory.address] = (range(memory.address, memory.address + nbytes), memory)
         return memory.address
 
     def allocate_pinned(self, nbytes):
         memory = self._allocate(nbytes + _PINNED_ALIGNMENT)
         address = memory.address + -memory.address % _PINNED_ALIGNMENT
-        self._pinned[address] = (nbytes, memory)
+        self._pinned[address] = (range(address, address + nbytes), memory)
         return address
 
     def free(self, address):
@@ -168,6 +171,7 @@ class PretendGpu:
     def _run(self, function, call):
         self._get(function, Module)
         if injected() == "hang":
+            sys.stderr.write(f"{STUCK}\n")
             threading.Event().wait()
         try:
             if injected() == "poisoned":
@@ -186,8 +190,8 @@ class PretendGpu:
     def _copy(self, to, to_blocks, source, source_blocks, nbytes, stream):
         def check():
             for address, blocks in ((to, to_blocks), (source, source_blocks)):
-                ranges = blocks.copy().items()
-                if not any(0 <= address - start <= size - nbytes for start, (size, _) in ranges):
+                spans = [span for span, _ in list(blocks.values())]
+                if not any(span.start <= address <= span.stop - nbytes for span in spans):
                     raise Failure(INVALID_VALUE, "a copy's range is not memory of the right kind")
 
         check()

@@ -1,14 +1,15 @@
 """The unmodified GPU backends, through their real bindings and compilers, on stand-in GPUs."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import numpy as np
 import pytest
 
 from kernelserve import DeviceError, OutOfMemory, ReduceRequest
+from tests.hip.pretend_gpu import STUCK
+from tests.hip.watchdog import Watchdog
 from tests.servers import ServerFailed
+from tests.service.support import eventually, get, post
 
 DEVICE_TESTS = ("-m", "pytest", "-q", "--no-header", "tests/runtime/test_devices.py")
 X = np.arange(6000, dtype=np.float32).reshape(6, 1000) % 7
@@ -84,24 +85,25 @@ def test_auto_prefers_amd_and_the_device_survives_what_is_not_fatal(serve, fault
 
 
 @pytest.mark.parametrize(("trouble", "cause"), [("poisoned", "IllegalAddress"), ("hang", "hung")])
-def test_after_a_fatal_fault_readiness_fails_and_the_process_exits(serve, fault, trouble, cause):
-    server = serve(kernel_timeout_s=2)
-    with server.client() as client, httpx.Client(base_url=server.url, trust_env=False) as http:
+def test_after_a_fatal_fault_readiness_fails_and_the_process_exits(
+    serve, fault, tmp_path, trouble, cause
+):
+    watchdog = Watchdog(tmp_path)
+    server = serve(kernel_timeout_s=2, prefix=watchdog.prefix())
+    with server.client() as client:
         assert sums_are_right(client)
-        assert http.get("/readyz").status_code == 200
-        fault.write_text(trouble)
-        with ThreadPoolExecutor(1) as caller:
-            request = {"x": {"dtype": "float32", "data": X.tolist()}, "op": "add", "axes": 1}
-            doomed = caller.submit(http.post, "/v1/reduce", json=request, timeout=30)
-            deadline = time.monotonic() + 30
-            while (
-                status := http.get("/readyz").status_code
-            ) == 200 and time.monotonic() < deadline:
-                time.sleep(0.05)
-        assert status == 503
-        assert doomed.exception() or doomed.result().is_server_error
-    assert server.wait() != 0
-    assert cause in server.log
+    assert get(f"{server.url}/readyz").status_code == 200
+    fault.write_text(trouble)
+    request = {"x": {"dtype": "float32", "data": X.tolist()}, "op": "add", "axes": 1}
+    with ThreadPoolExecutor(1) as caller, watchdog.grace.held() as is_about_to_exit:
+        doomed = caller.submit(post, f"{server.url}/v1/reduce", json=request)
+        if trouble == "hang":
+            eventually(lambda: STUCK in server.log)
+            watchdog.set_time(3)
+        eventually(lambda: is_about_to_exit() and cause in server.log)
+        assert get(f"{server.url}/readyz").status_code == 503
+    assert doomed.exception() or doomed.result().is_server_error
+    assert server.wait() == 70
 
 
 def test_a_gpu_that_is_not_there_is_a_start_up_error(serve):
