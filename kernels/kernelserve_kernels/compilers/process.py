@@ -40,24 +40,31 @@ def run_compiler(
 ) -> bytes:
     """The standard output of a command that reads the source on its standard input."""
     try:
-        child = subprocess.run(
+        child = subprocess.Popen(
             command,
-            input=source.encode(),
-            capture_output=True,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             env=os.environ | {"TMPDIR": str(scratch)},
-            timeout=TIME_LIMIT_S,
             # Ctrl-C reaches a whole process group, and requests in flight still need their kernels.
             process_group=0,
         )
     except OSError as error:
         raise compile_failed(f"cannot start {name}: {error}") from error
-    except subprocess.TimeoutExpired as error:
-        raise compile_failed(f"{name} did not finish in {TIME_LIMIT_S} s") from error
-    log = child.stderr.decode(errors="replace")
+    with child:
+        try:
+            output, errors = child.communicate(source.encode(), timeout=TIME_LIMIT_S)
+        except subprocess.TimeoutExpired as error:
+            raise compile_failed(f"{name} did not finish in {TIME_LIMIT_S} s") from error
+        finally:
+            if child.returncode is None:  # The work is done by the driver's own children.
+                with suppress(ProcessLookupError):
+                    os.killpg(child.pid, signal.SIGKILL)
+    log = errors.decode(errors="replace")
     if child.returncode < 0:
         raise compile_failed(
             f"{name} crashed ({signal.strsignal(-child.returncode)})", f"{crash_hint}\n{log}"
         )
     if child.returncode:
         raise compile_failed(f"{name} failed", log)
-    return child.stdout
+    return output
