@@ -134,15 +134,19 @@ class Pool:
 
     def _try_acquire(self, size: int) -> Block | None:
         # The host promises memory that it does not have, and kills the process that touches it.
-        if self.used_bytes + self.idle_bytes + size > self._capacity:
-            return None
-        try:
-            block = self._acquire(size)
-        except OutOfMemory:
-            return None
+        # So the room is claimed first: acquiring can be slow, and other threads want room too.
         with self._lock:
-            self.used_bytes += size
-        self._settle()
+            if fits := self.used_bytes + self.idle_bytes + size <= self._capacity:
+                self.used_bytes += size
+        block = None
+        try:
+            with suppress(OutOfMemory):
+                block = self._acquire(size) if fits else None
+        finally:
+            if fits and block is None:
+                with self._lock:
+                    self.used_bytes -= size
+            self._settle()
         return block
 
     def _settle(self) -> None:

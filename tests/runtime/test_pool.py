@@ -118,3 +118,17 @@ def test_threads_and_the_collector_never_share_or_lose_a_block():
     gc.collect()
     assert pool.used_bytes == 0
     assert sum(allocator.live.values()) == pool.idle_bytes <= 16 * KIB
+
+
+def test_memory_that_is_being_acquired_counts_against_the_capacity():
+    others = [60 * KIB]
+
+    def acquire(size):  # Pinning is slow, and another thread asks meanwhile.
+        if others:
+            with pytest.raises(OutOfMemory):
+                pool.take(others.pop())
+        return host_block(size)
+
+    pool = Pool("memory", acquire, capacity=100 * KIB, idle_limit=0)
+    held = pool.take(60 * KIB)
+    assert pool.used_bytes == held.nbytes
