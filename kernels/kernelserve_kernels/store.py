@@ -94,8 +94,9 @@ class Store:
 
     def clear(self) -> None:
         """Unlike the rest, this raises `OSError`: someone has asked, and should know."""
-        for path, _ in self._files():
-            path.unlink(missing_ok=True)
+        for path, status in self._files():
+            if path.suffix != _TEMPORARY or _is_abandoned(status.st_mtime):
+                path.unlink(missing_ok=True)
 
     def _entry(self, key: str) -> Entry | None:
         try:
@@ -150,7 +151,7 @@ class Store:
             is_whole = any(path.suffix == _BINARY for path, _ in groups[key])
             if is_whole:
                 room -= sum(status.st_size for _, status in groups[key])
-            if room < 0 if is_whole else time.time() - last_used[key] > _ABANDONED_AFTER_S:
+            if room < 0 if is_whole else _is_abandoned(last_used[key]):
                 for path, _ in groups[key]:
                     with suppress(OSError):
                         path.unlink()
@@ -158,6 +159,10 @@ class Store:
 
 def _checksum(body: bytes) -> bytes:
     return hashlib.sha256(body).hexdigest().encode()
+
+
+def _is_abandoned(written: float) -> bool:
+    return time.time() - written > _ABANDONED_AFTER_S
 
 
 def _is_trusted(status: os.stat_result) -> bool:

@@ -5,14 +5,17 @@ import re
 import numpy as np
 import pytest
 
-from kernelserve import MapRequest
+from kernelserve import InvalidRequest, MapRequest
 from kernelserve._dtypes import DType
 from kernelserve_kernels import ahead_of_time
 from kernelserve_kernels.devices.base import Facts
 from kernelserve_kernels.planners.gpu import GpuPlanner
+from kernelserve_service.cli import cache as commands
 
 
-def test_a_node_starts_warm_from_a_build(kernelserve, rocm, stand_in_for, start_server, tmp_path):
+def test_a_node_starts_warm_from_a_build(
+    kernelserve, rocm, stand_in_for, start_server, tmp_path, capsys
+):
     where = ("--cache-dir", tmp_path)
     only = ("--operation", "map", "--dtype", "float16")
     table = kernelserve(rocm, "cache", "build", "--arch", "gfx90a:xnack-", *only, *where)
@@ -28,13 +31,15 @@ def test_a_node_starts_warm_from_a_build(kernelserve, rocm, stand_in_for, start_
         result = client.run(MapRequest(x=x, steps=["exp"]))
     assert result.run.cache == "disk"
     assert (result.outputs["y"] == 1).all()
-    assert kernelserve({}, "cache", "list", *where).count(" gfx90a ") == len(rows)
+    commands.list_entries(tmp_path)
+    assert capsys.readouterr().out.count(" gfx90a ") == len(rows)
 
     tuning = tmp_path / "tuning" / "results.json"
     tuning.parent.mkdir(exist_ok=True)
     tuning.write_text("{}")
     assert "deleted" in kernelserve({}, "cache", "clear", *where)
-    assert kernelserve({}, "cache", "list", *where).startswith("0 kernels")
+    commands.list_entries(tmp_path)
+    assert capsys.readouterr().out.startswith("0 kernels")
     assert tuning.exists()
 
 
@@ -50,8 +55,6 @@ def test_a_build_covers_every_number_of_compute_units():
     ("options", "message"),
     [
         (("--arch", "gfx9ff"), "for gfx9ff (failed|crashed)"),
-        (("--arch", "sm_90"), "not an AMD architecture"),
-        (("--arch", "gfx942", "--dtype", "int8"), "not one of float16"),
         (("--arch", "gfx942", "--cache-dir", "/dev/null/cache"), "cannot write to the cache"),
     ],
 )
@@ -59,3 +62,15 @@ def test_a_build_that_cannot_work_says_why(kernelserve, rocm, tmp_path, options,
     only = ("--operation", "map", "--cache-dir", tmp_path)
     error = kernelserve(rocm, "cache", "build", *only, *options, status=1)
     assert re.search(f"^error: .*{message}", error, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"arch": ["sm_90"]}, "not an AMD architecture"),
+        ({"arch": ["gfx942"], "dtype": ["int8"]}, "not one of float16"),
+    ],
+)
+def test_a_build_s_options_are_checked(tmp_path, options, message):
+    with pytest.raises(InvalidRequest, match=message):
+        commands.build(**options, cache_dir=tmp_path)

@@ -10,10 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kernelserve._errors import DeviceError
+from kernelserve._errors import DeviceError, KernelServeError
 from kernelserve_kernels.cache import KernelCache, slowest
 from kernelserve_kernels.plan import Kernel
 from kernelserve_kernels.store import FOLDER, Store
+from kernelserve_service.cli import cache as commands
 
 # Prints the tier that served a kernel, and what the kernel then returned.
 PROCESS = """
@@ -155,10 +156,12 @@ def test_changed_source_is_recompiled_whatever_its_time(source, start):
     "damage",
     [lambda _: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?", lambda _: b"\n\n\xff"],
 )
-def test_a_damaged_entry_is_rebuilt(directory, kernel, damage):
+def test_a_damaged_entry_is_rebuilt(directory, kernel, damage, capsys):
     tier_after_restart(directory, kernel())
     (entry,) = directory.rglob("*.bin")
     entry.write_bytes(damage(entry.read_bytes()))
+    commands.list_entries(directory)
+    assert "1 more would not be used" in capsys.readouterr().out
     assert [tier_after_restart(directory, kernel()) for _ in "12"] == ["compiled", "disk"]
 
 
@@ -221,3 +224,20 @@ def test_the_disk_tier_drops_the_least_recently_used_and_abandoned_files(directo
     assert {0, 19} <= kept
     assert 1 not in kept
     assert (abandoned.exists(), fresh.exists()) == (False, True)
+
+
+def test_clearing_leaves_alone_a_process_that_is_writing(directory, kernel, monkeypatch):
+    replace = os.replace
+    monkeypatch.setattr(os, "replace", lambda *paths: (Store(directory).clear(), replace(*paths)))
+    cache = KernelCache(directory, Copier())
+    cache.program(kernel())
+    assert cache.describe()["disk"]["problem"] is None
+
+
+@pytest.mark.parametrize("command", [commands.list_entries, commands.clear])
+def test_a_folder_that_cannot_be_read_is_not_reported_as_empty(directory, capsys, command):
+    command(directory)
+    assert "0 kernels" in capsys.readouterr().out
+    directory.touch()
+    with pytest.raises(KernelServeError, match=f"{FOLDER}: Not a directory"):
+        command(directory)

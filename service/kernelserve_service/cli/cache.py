@@ -1,5 +1,6 @@
 """`kernelserve cache`: build kernels ahead of time, list them, and clear them."""
 
+import os
 import re
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from kernelserve._errors import InvalidRequest, KernelServeError
 
 if TYPE_CHECKING:
     from kernelserve_kernels.plan import Kernel
+    from kernelserve_kernels.store import Store
 
 CacheDir = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Default: the same as for `serve`.")
@@ -93,9 +95,7 @@ def list_entries(
     parameters: Annotated[bool, typer.Option(help="Show each kernel's parameters.")] = False,
 ) -> None:
     """List the compiled kernels, the most recently used first."""
-    from kernelserve_kernels.store import Store
-
-    store = Store(_resolve(cache_dir))
+    store = _readable_store(cache_dir)
     entries = store.entries()
     row = "{:12}  {:14} {:>8}  {:16}  {}".format
     if entries:
@@ -106,21 +106,37 @@ def list_entries(
         if parameters:
             for name, value in about["parameters"].items():
                 print(f"    {name} = {value}")
-    megabytes = store.usage()[1] / 2**20
-    print(f"{len(entries)} kernels in {store.path}: {megabytes:.1f} MiB with their sources")
+    count, nbytes = store.usage()
+    print(f"{len(entries)} kernels in {store.path}: {nbytes / 2**20:.1f} MiB with their sources")
+    if count > len(entries):
+        print(
+            f"{count - len(entries)} more would not be used: damaged, or not private to this user"
+        )
 
 
 def clear(cache_dir: CacheDir = None) -> None:
     """Delete the compiled kernels. Tuning results stay, and running servers are not disturbed."""
-    from kernelserve_kernels.store import Store
-
-    store = Store(_resolve(cache_dir))
+    store = _readable_store(cache_dir)
     count, _ = store.usage()
     try:
         store.clear()
     except OSError as error:
         raise KernelServeError(f"cannot clear {store.path}: {error}") from error
     print(f"deleted {count} kernels from {store.path}")
+
+
+def _readable_store(cache_dir: Path | None) -> "Store":
+    """A store takes a folder that it cannot read for an empty one, which would mislead here."""
+    from kernelserve_kernels.store import Store
+
+    store = Store(_resolve(cache_dir))
+    try:
+        os.scandir(store.path).close()
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise KernelServeError(f"cannot read {store.path}: {error.strerror}") from error
+    return store
 
 
 def _resolve(cache_dir: Path | None) -> Path:
