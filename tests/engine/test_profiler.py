@@ -11,8 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from rich.console import Console
 
-from kernelserve import InvalidRequest, LayernormRequest, ReduceRequest
+from kernelserve import DeviceError, InvalidRequest, LayernormRequest, ReduceRequest
+from kernelserve import _replies as replies
 from kernelserve._dtypes import DType
 from kernelserve._requests import ProfileRequest
 from kernelserve_kernels.descriptor import Descriptor
@@ -24,6 +26,7 @@ from kernelserve_kernels.profiler import Profile
 from kernelserve_kernels.reference import compare, expect
 from kernelserve_kernels.stages import View
 from kernelserve_kernels.tuning import Tuning
+from kernelserve_service.cli.profile import print_report
 
 FACTS = Facts("hip:0", "AMD Instinct MI300X", "gfx942", 64, 304, 2**28, 192 * 2**30)
 VERSION_1 = Path(__file__).with_name("fixtures") / "tuning"
@@ -101,6 +104,47 @@ def test_a_candidate_that_skips_its_work_is_wrong_and_is_not_saved(engine, monke
     profile = Profile(engine, request)
     assert [result.ok for result in profile] == [True, False]
     assert profile.report().saved == "busy"
+
+
+@pytest.mark.parametrize("trouble", ["compile", "launch", "fatal"])
+def test_a_candidate_that_cannot_run_ends_a_profile_only_if_the_device_is_lost(
+    engine, monkeypatch, caplog, trouble
+):
+    def fail(*_):
+        engine.device.fault = "lost" if trouble == "fatal" else None
+        raise DeviceError("too many registers")
+
+    fields = {"op": "max", "axes": 0}
+    profile = Profile(engine, ProfileRequest(operation="reduce", shape=(300, 2000), fields=fields))
+    assert next(profile).ok
+    owner, name = (engine.cache, "program") if trouble == "compile" else (engine.device, "run")
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, fail)
+        if trouble == "fatal":
+            with pytest.raises(DeviceError):
+                next(profile)
+            return
+        failed = next(profile)
+    assert (failed.ok, failed.kernel_ms) == (False, np.inf)
+    assert f"{failed.instance} cannot run: too many registers" in caplog.text
+    assert next(profile).ok
+    assert profile.report().results[-1] == failed
+
+
+def test_set_up_either_compiles_or_runs_kernels_at_each_stage(engine, monkeypatch):
+    """So that the service can watch every kernel for a hang, and hold up none for a compile."""
+    fields = {"op": "max", "axes": 0}
+    profile = Profile(engine, ProfileRequest(operation="reduce", shape=(300, 2000), fields=fields))
+    for stage, forbidden in [
+        (profile.compile_set_up, (engine.device, "run")),
+        (profile.make_data, (engine.cache, "binary")),
+        (profile.compile_next, (engine.device, "run")),
+        (profile.__next__, (engine.cache, "binary")),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setattr(*forbidden, None)
+            stage()
+    assert [result.ok for result in profile.report().results] == [True]
 
 
 def test_tuning_survives_a_restart_and_the_clearing_of_the_cache(start_server, tmp_path):
@@ -199,5 +243,23 @@ def test_the_command_prints_a_ranked_table(cpu_url):
     done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
     rows = [line for line in done.stdout.splitlines() if "%" in line]
     assert len(rows) == len(done.stderr.splitlines()) > 1
-    assert "█" in rows[0]
     assert sum(" * " in row for row in rows) == 1
+
+
+def test_the_table_shows_shares_as_bars_and_says_what_went_wrong(capsys):
+    def result(instance, ms, ok):
+        figures = {"kernel_ms": ms, "gb_per_s": 100 / ms, "copy_share": 1 / ms, "max_error": 0}
+        return replies.ProfileResult(instance=instance, ok=ok, **figures)
+
+    results = [result("a", 1, False), result("b", 2, True), result("c", np.inf, False)]
+    report = replies.Profile(
+        device="cpu", copy_gb_per_s=100, default="b", complete=True, results=results
+    )
+    print_report(Console(force_terminal=False), "map", report, wanted_saving=True)
+    text = capsys.readouterr().out
+    assert [line.split() for line in text.splitlines()[3:6]] == [
+        ["a", "1", "100.0", "100%", "█" * 12, "0.0e+00", "WRONG"],
+        ["b", "*", "2", "50.0", "50%", "█" * 6, "0.0e+00"],
+        ["c", "FAILED"],
+    ]
+    assert "Nothing was saved" in text

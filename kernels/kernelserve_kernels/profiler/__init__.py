@@ -3,13 +3,15 @@
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Self
 
 from kernelserve import _replies as replies
 from kernelserve._errors import DeviceError, InvalidRequest
 from kernelserve._instances import LayernormInstance
 from kernelserve._requests import ProfileRequest
+from kernelserve._tensors import Array
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.devices.base import Memory
 from kernelserve_kernels.engine import Engine
@@ -33,6 +35,10 @@ class Profile:
     """An iterator that measures one candidate at a time, so that other work can run in between.
 
     Making one validates the request and uses no device. It is for one thread at a time.
+
+    A caller that chooses a thread for each kind of work calls `compile_set_up`, `make_data`, and
+    then `compile_next` before each `next`. Only `make_data` and `next` run kernels. Each of these
+    does what those before it have left undone.
     """
 
     def __init__(self, engine: Engine, request: ProfileRequest) -> None:
@@ -49,6 +55,8 @@ class Profile:
         ]
         routines = {plan.instance: Routine(plan) for plan in map(self._plan, names)}
         self._candidates = list(routines.values())
+        if request.save:
+            engine.tuning.check_writable()
 
         inputs, outputs = workload.tensors, default.outputs
         input_bytes = sum(tensor.nbytes for tensor in inputs.values())
@@ -59,7 +67,7 @@ class Profile:
             self._gathering({name: workload.sample(name, part) for name, part in parts.items()})
             for parts in (inputs, outputs)
         )
-        self._spoil = self._spoiling(outputs)
+        self._fill, self._spoil = self._filling(inputs), self._spoiling(outputs)
 
         self.total = len(self._candidates)
         self.work_bytes = self._traffic
@@ -72,6 +80,7 @@ class Profile:
         )
 
         self._data: dict[str, Memory] = {}
+        self._samples: dict[str, Array] = {}
         self._expected: dict[str, Expected] = {}
         self._results: list[replies.ProfileResult] = []
         self._copy_rate = math.nan
@@ -82,25 +91,33 @@ class Profile:
     def __iter__(self) -> Self:
         return self
 
-    def compile_next(self) -> None:
-        """Do the slow work that the next result needs besides its timing. `next` would do it too.
+    def compile_set_up(self) -> None:
+        """Compile every kernel that is not a candidate's."""
+        helpers = (self._fill, self._sample_inputs, self._copy, self._spoil, self._sample_outputs)
+        for routine in (*helpers, *self._bench.routines):
+            self._bench.compile(routine)
 
-        That is a compile, and the first time also making the data and working out the reference.
-        """
+    def make_data(self) -> None:
+        """Fill the inputs on the device, and fetch the sample of them that is checked."""
+        self.compile_set_up()
+        self._deadline = time.monotonic() + self._request.time_limit_s
+        self._bench.run(self._fill, self._data)
+        self._bench.set_up()
+        self._samples = self._bench.read(self._sample_inputs, self._data)
+
+    def compile_next(self) -> None:
+        """Compile the next candidate, and before the first one work out the reference."""
         done = len(self._results)
-        if self._upcoming or done == self.total or time.monotonic() > self._deadline:
+        if self._upcoming or done == self.total or (done and time.monotonic() > self._deadline):
             return
         if done == 0:
-            self._set_up()
-        self._upcoming = self._candidates[done]
-        try:
+            if not self._samples:
+                self.make_data()
+            self._expected, self._samples = self._workload.expected(self._samples), {}
+        self._upcoming, self._has_compiled = self._candidates[done], False
+        with self._tolerating_failure(self._upcoming):
             self._bench.compile(self._upcoming)
             self._has_compiled = True
-        except DeviceError as error:
-            if error.code != "compile_failed":
-                raise
-            _log.warning("%s does not compile: %s", self._upcoming.instance, error)
-            self._has_compiled = False
 
     def __next__(self) -> replies.ProfileResult:
         self.compile_next()
@@ -111,9 +128,10 @@ class Profile:
             raise StopIteration
         if not self._results:
             self._time_copy()
-        kernel_ms, error, ok = (
-            self._measure(routine) if self._has_compiled else (math.inf, math.inf, False)
-        )
+        kernel_ms, error, ok = math.inf, math.inf, False
+        if self._has_compiled:
+            with self._tolerating_failure(routine):
+                kernel_ms, error, ok = self._measure(routine)
         rate = self._traffic / kernel_ms / 1e6
         result = replies.ProfileResult(
             instance=routine.instance,
@@ -142,19 +160,15 @@ class Profile:
             saved=saved,
         )
 
-    def _set_up(self) -> None:
-        self._deadline = time.monotonic() + self._request.time_limit_s
-        if self._request.save:
-            self._engine.tuning.check_writable()
-        work = self._workspace({})
-        for field, tensor in self._workload.tensors.items():
-            work.plan.buffers[field] = tensor.nbytes
-            work.planner.map(work.plan, Map(self._workload.noise(field), tensor))
-        self._bench.run(_routine(work), self._data)
-        self._bench.set_up()
-        for routine in (self._copy, self._spoil, self._sample_outputs):
-            self._bench.compile(routine)
-        self._expected = self._workload.expected(self._bench.read(self._sample_inputs, self._data))
+    @contextmanager
+    def _tolerating_failure(self, candidate: Routine) -> Iterator[None]:
+        """One that does not compile, load or launch must not cost the others their results."""
+        try:
+            yield
+        except DeviceError as error:
+            if self._engine.device.fault:
+                raise
+            _log.warning("%s cannot run: %s", candidate.instance, error)
 
     def _time_copy(self) -> None:
         memory = dict(self._data)
@@ -183,6 +197,13 @@ class Profile:
         work = self._workspace({})
         for name, view in views.items():
             work.outputs[name] = gather(work.planner, work.plan, view)
+        return _routine(work)
+
+    def _filling(self, inputs: Mapping[str, Descriptor]) -> Routine:
+        work = self._workspace({})
+        for field, tensor in inputs.items():
+            work.plan.buffers[field] = tensor.nbytes
+            work.planner.map(work.plan, Map(self._workload.noise(field), tensor))
         return _routine(work)
 
     def _spoiling(self, outputs: Mapping[str, Descriptor]) -> Routine:

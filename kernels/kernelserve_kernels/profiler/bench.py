@@ -38,6 +38,7 @@ class Bench:
             problem = Reduction(ReduceTensorOp.ADD, ballast, total, (0,), DType.FLOAT32)
             planner.reduce(reading, problem, None)
         self._filling, self._reading = (Routine(Planned(p, {}, "")) for p in (filling, reading))
+        self.routines = (self._filling, self._reading)
         self.ballast_bytes = self._filling.allocated_bytes
 
     def set_up(self) -> None:

@@ -1,5 +1,6 @@
 """`kernelserve profile`."""
 
+import math
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -81,7 +82,8 @@ def profile(
     if as_json:
         print(report.model_dump_json(indent=2))
     else:
-        _print_report(Console(highlight=False), f"{operation} of {dtype} ({shape})", report)
+        problem = f"{operation} of {dtype} ({shape})"
+        print_report(Console(highlight=False), problem, report, wanted_saving=save)
     if not all(result.ok for result in report.results):
         raise typer.Exit(1)
 
@@ -117,7 +119,9 @@ def _run_with_progress(
         return client.profile(operation, progress=show, **arguments)
 
 
-def _print_report(console: "Console", problem: str, report: "Profile") -> None:
+def print_report(
+    console: "Console", problem: str, report: "Profile", *, wanted_saving: bool
+) -> None:
     from rich.bar import Bar
     from rich.table import Column, Table
 
@@ -132,8 +136,12 @@ def _print_report(console: "Console", problem: str, report: "Profile") -> None:
     )
     full_scale = max(1.0, *(result.copy_share for result in report.results))
     for result in report.results:
+        name = result.instance + (" *" if result.instance == report.default else "")
+        if math.isinf(result.kernel_ms):
+            table.add_row(name, "", "", "", "", "FAILED", style="red")
+            continue
         table.add_row(
-            result.instance + (" *" if result.instance == report.default else ""),
+            name,
             f"{result.kernel_ms:.4g}",
             f"{result.gb_per_s:,.1f}",
             f"{result.copy_share:.0%}",
@@ -146,7 +154,13 @@ def _print_report(console: "Console", problem: str, report: "Profile") -> None:
     console.out(f"{problem} on {report.device}, which copies at {report.copy_gb_per_s:,.1f} GB/s\n")
     console.print(table)
     console.out(f"\n* The default was {report.default}.")
+    if any(math.isinf(result.kernel_ms) for result in report.results):
+        console.out("What FAILED did not compile or launch. The service's log says why.")
     if not report.complete:
         console.out("The time limit left some instances untried: raise --time-limit-s.")
     if report.saved:
         console.out(f"Saved {report.saved} as the default for such problems.")
+    elif wanted_saving:
+        is_any_right = any(result.ok for result in report.results)
+        why = "this operation has no choice of instance" if is_any_right else "none was right"
+        console.out(f"Nothing was saved: {why}.")
