@@ -1,7 +1,7 @@
 """What a case works with: it sends requests, judges the replies and keeps the findings."""
 
 import zlib
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -77,13 +77,19 @@ class Probe(ExitStack):
         return result
 
     def check_instances(
-        self, operation: str, instances: Iterable[str | LayernormInstance], /, **fields: Any
+        self, operation: str, instances: Sequence[str | LayernormInstance], /, **fields: Any
     ) -> None:
         """Run one request on each instance. They share the work of the reference."""
         expected = expect(operation, **_side(fields, "local"))
+        ran = set()
         for instance in instances:
             result = self.run(operation, instance=instance, **fields)
             self._judge_all(_describe(operation, "", fields), result, expected)
+            ran.add(result.run.instance)
+        self.require(
+            len(ran) == len(instances),
+            f"{len(instances)} instances ran as {len(ran)}: {sorted(ran)}",
+        )
 
     def check_refusal(self, operation: str, saying: str, /, **fields: Any) -> None:
         what = _describe(operation, "", fields)

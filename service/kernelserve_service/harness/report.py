@@ -1,5 +1,6 @@
 """Verdicts as a table for people, and as JUnit XML for CI systems."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
@@ -14,6 +15,9 @@ from kernelserve_service.harness.runner import Verdict
 from kernelserve_service.harness.target import Target
 
 SHOWN_FAULTS = 3
+SHOWN_SKIPS = 10
+
+_NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
 def print_facts(console: Console, target: Target) -> None:
@@ -60,7 +64,8 @@ def print_summary(console: Console, target: Target, verdicts: Sequence[Verdict])
     if notes.row_count:
         console.print(notes, "")
     for reason, names in skips.items():
-        console.print(Text(f"Skipped ({reason}): {', '.join(names)}\n"))
+        more = f" and {len(names) - SHOWN_SKIPS} more" if len(names) > SHOWN_SKIPS else ""
+        console.print(Text(f"Skipped ({reason}): {', '.join(names[:SHOWN_SKIPS])}{more}\n"))
 
     passed, failed, skipped = _counts(verdicts)
     checks = sum(verdict.findings.checks for verdict in verdicts)
@@ -88,7 +93,8 @@ def junit(target: Target, verdicts: Sequence[Verdict]) -> bytes:
         ElementTree.SubElement(properties, "property", name=name, value=str(value))
     suite.extend([_testcase(verdict) for verdict in verdicts])
     ElementTree.indent(root)
-    return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
+    text = ElementTree.tostring(root, encoding="utf-8", xml_declaration=True).decode()
+    return _NOT_IN_XML.sub(lambda found: ascii(found[0]).strip("'"), text).encode()
 
 
 def _testcase(verdict: Verdict) -> ElementTree.Element:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from kernelserve import Client, LayernormInstance
+from kernelserve import Client, KernelServeError, LayernormInstance
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,3 +33,10 @@ class Target:
     @property
     def name(self) -> str:
         return str(self.facts["name"])
+
+    def answers(self) -> bool:
+        try:
+            self.client.device()
+        except KernelServeError:
+            return False
+        return True

@@ -102,9 +102,11 @@ def listed(probe: Probe, operation: str, part: int, **fields: Any) -> None:
         refusals = []
         for tensor, axis in [(x, 1), (x.T, 0)]:
             try:
-                probe.check(operation, x=tensor, axes=axis, instance=name, **fields)
+                ran = probe.check(operation, x=tensor, axes=axis, instance=name, **fields).run
             except InvalidRequest as error:
                 refusals.append(str(error))
+            else:
+                probe.require(ran.instance == name, f"{name}: {ran.instance} ran in its place")
         probe.require(len(refusals) < 2, f"{name} is listed, but refused: {refusals}")
 
 

@@ -24,8 +24,18 @@ def residual_and_gamma(probe: Probe) -> None:
 def groups(probe: Probe, shape: tuple[int, ...], count: int, axis: int, dtype: DType) -> None:
     gamma, beta = (normal(probe.rng, (shape[axis],), dtype) for _ in range(2))
     fields: dict[str, Any] = {"groups": count, "channel_axis": axis, "gamma": gamma, "beta": beta}
-    for kind, rows in data.for_norms(probe.rng, Layout(shape, (1,)).rows, dtype):
-        probe.check("groupnorm", kind, x=rows.reshape(shape).astype(dtype.numpy), **fields)
+    at = axis % len(shape)
+    split = (*shape[:at], count, shape[at] // count, *shape[at + 1 :])
+    layout = Layout(split, tuple(other for other in range(1, len(split)) if other != at))
+
+    def check(kinds: data.Kinds, **more: Any) -> None:
+        for kind, rows in kinds:
+            x = layout.arrange(rows, dtype).reshape(shape)
+            probe.check("groupnorm", kind, x=x, **fields, **more)
+
+    check(data.for_norms(probe.rng, layout.rows, dtype))
+    check(data.for_norms_without_epsilon(probe.rng, layout.rows, dtype), epsilon=0.0)
+    check(data.non_finite(probe.rng, normal(probe.rng, layout.rows)))
     check_repeatable(probe, "groupnorm", x=normal(probe.rng, shape, dtype), **fields)
 
 

@@ -95,7 +95,7 @@ def index_widths(probe: Probe) -> None:
         x[0, length - 1] = -9
         probe.check("reduce", x=x[:, :length], **fields)
         if width is not IndicesType.INDICES_64BIT:
-            probe.check_refusal("reduce", "", x=x, **fields)
+            probe.check_refusal("reduce", f"last index is {length}", x=x, **fields)
 
 
 @cases.case
@@ -174,6 +174,6 @@ def empty(probe: Probe) -> None:
     for op in Op:
         probe.check("reduce", "no slices", x=x, op=op, axes=0)
         if op in EXTREMES:
-            probe.check_refusal("reduce", "", x=x, op=op, axes=1)
+            probe.check_refusal("reduce", "empty", x=x, op=op, axes=1)
         else:
             probe.check("reduce", "empty slices", x=x, op=op, axes=1)
