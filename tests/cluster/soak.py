@@ -9,14 +9,14 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import httpx
 
-from tests.cluster.callers import Caller
+from tests.cluster.callers import TIMEOUT_S, TLS, Caller
 from tests.servers import Server
 
 CALLERS = 32
@@ -25,7 +25,9 @@ WARM_UP_ROUNDS = 2
 MALFORMED_SHARE = 0.1
 TOKEN = "soak"
 MIB = 2**20
+SETTLE_S = 30
 
+DEVICE_SLACK = MIB
 POOL_SLACK = 48 * MIB
 """Pools keep their largest crowd's buffers, and chance may bring a larger crowd at any time."""
 
@@ -60,6 +62,9 @@ def soak(server, requests, time_limit_s, say=lambda line: None):
                 outcome.faults.append(f"{request.__name__}: {type(error).__name__}: {error}")
         return sent
 
+    with watching(server):
+        own_sockets = sockets(server)
+
     with ThreadPoolExecutor(CALLERS) as pool:
         for index in range(ROUNDS):
             turns = range(index * CALLERS, (index + 1) * CALLERS)
@@ -67,10 +72,13 @@ def soak(server, requests, time_limit_s, say=lambda line: None):
             with ExitStack() as stack:
                 callers = [stack.enter_context(Caller(server.url, TOKEN, turn)) for turn in turns]
                 outcome.sent += sum(pool.map(call, callers, counts), Counter())
-            outcome.usage.append(usage := idle_usage(server))
+            with watching(server) as watcher:
+                outcome.usage.append(usage := idle_usage(server, watcher, own_sockets))
+                pooled = gauge(watcher, "device_memory_pooled_bytes")
             say(
                 f"{outcome.sent.total():>9,} requests: {usage.memory / MIB:.1f} MiB, "
-                f"{usage.device_memory / MIB:.1f} MiB in use on the device, "
+                f"{usage.device_memory / MIB:.1f} MiB in use on the device "
+                f"and {pooled / MIB:.1f} MiB idle in its pool, "
                 f"{usage.descriptors} descriptors, {usage.threads} threads"
             )
 
@@ -80,22 +88,50 @@ def soak(server, requests, time_limit_s, say=lambda line: None):
     return outcome
 
 
-def idle_usage(server):
-    """What the server holds once it has noticed that every caller has left."""
-    process = Path("/proc", str(server.process.pid))
-    descriptors, before = len(list((process / "fd").iterdir())), None
-    while descriptors != before:
-        time.sleep(0.2)
-        before, descriptors = descriptors, len(list((process / "fd").iterdir()))
-    status = dict(re.findall(r"(\w+):\s+(\d+)", (process / "status").read_text()))
-    with server.client() as ks:
-        device_memory = ks.device()["memory_used_bytes"]
-    return Usage(int(status["VmRSS"]) * 1024, device_memory, descriptors, int(status["Threads"]))
+@contextmanager
+def watching(server):
+    """A new connection. Once it has a reply, the server has accepted all that came before it."""
+    headers = {"authorization": f"Bearer {TOKEN}"}
+    with httpx.Client(base_url=server.url, headers=headers, timeout=TIMEOUT_S, verify=TLS) as http:
+        http.get("/healthz")
+        yield http
+
+
+def gauge(watcher, name):
+    return float(re.search(rf"^kernelserve_{name} (.*)", watcher.get("/metrics").text, re.M)[1])
+
+
+def open_files(server):
+    for descriptor in Path(f"/proc/{server.process.pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            yield str(descriptor.readlink())
+
+
+def sockets(server):
+    return sum(name.startswith("socket:") for name in open_files(server))
+
+
+def idle_usage(server, watcher, own_sockets):
+    """What the server holds once every caller has gone. What it never lets go of is growth."""
+    deadline = time.monotonic() + SETTLE_S
+    while time.monotonic() < deadline and (
+        sockets(server) > own_sockets
+        or gauge(watcher, "requests_in_progress")
+        or gauge(watcher, "device_memory_used_bytes") > DEVICE_SLACK
+    ):
+        time.sleep(0.01)
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    counts = {name: int(count) for name, count in re.findall(r"(\w+):\s+(\d+)", status)}
+    device_memory = int(gauge(watcher, "device_memory_used_bytes"))
+    descriptors = len(list(open_files(server))) - 1  # the watcher's
+    return Usage(counts["VmRSS"] * 1024, device_memory, descriptors, counts["Threads"])
 
 
 def server_errors(server):
     """A caller that has left cannot see a 500, but the metrics and the log do."""
-    metrics = httpx.get(f"{server.url}/metrics", headers={"authorization": f"Bearer {TOKEN}"}).text
+    with watching(server) as watcher:
+        metrics = watcher.get("/metrics").text
+    server.stop()  # which writes out the last of its log
     if 'status="200"' not in metrics:
         yield "the metrics count no requests by status"
     yield from re.findall(r'.*status="5\d\d".*', metrics)
@@ -104,7 +140,7 @@ def server_errors(server):
 
 def growth(usage):
     warm, last = usage[0], usage[-1]
-    slack = Usage(memory=POOL_SLACK, device_memory=MIB, descriptors=0, threads=CALLERS)
+    slack = Usage(memory=POOL_SLACK, device_memory=DEVICE_SLACK, descriptors=0, threads=CALLERS)
     for name, start, end, allowed in zip(Usage._fields, warm, last, slack, strict=True):
         if end > start + allowed:
             yield f"{name} grew from {start:,} to {end:,} after warm-up"
