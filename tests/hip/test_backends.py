@@ -106,6 +106,24 @@ def test_after_a_fatal_fault_readiness_fails_and_the_process_exits(
     assert server.wait() == 70
 
 
+def test_whoever_drops_a_program_does_not_wait_for_its_unloading(python, gfx942, cache_dir):
+    script = f"""if True:
+        import threading
+        from pathlib import Path
+        from kernelserve_kernels.cache import KernelCache
+        from kernelserve_kernels.devices import gpu, open_device
+
+        cache_dir = Path({str(cache_dir)!r})
+        device = open_device("hip", cache_dir)
+        driver = type(device._driver)
+        unload = driver.unload
+        driver.unload = lambda *call: (unload(*call), print(threading.current_thread().name))
+        KernelCache(cache_dir, device.compiler, device.load).program(gpu.GATE)
+        device.close()
+    """
+    assert python(gfx942, "-c", script).split() == ["janitor"]
+
+
 def test_a_gpu_that_is_not_there_is_a_start_up_error(serve):
     with pytest.raises(ServerFailed, match="hip:1: there is no GPU 1: 1 found"):
         serve(device="hip:1")

@@ -172,7 +172,8 @@ class GpuDevice:
             except DriverError:
                 self._release(self._driver.unload, module)
                 raise
-        weakref.finalize(program, self._unload, module, binary).atexit = False
+        unload = partial(self._unload, module, binary)
+        weakref.finalize(program, self._janitor.submit, unload).atexit = False
         return program
 
     def _unload(self, module: Handle, binary: bytes) -> None:
