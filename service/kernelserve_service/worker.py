@@ -1,9 +1,8 @@
 """The device's work: one job at a time, in the order of arrival, and watched for a hang."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -21,13 +20,12 @@ class DeviceWorker:
         self._timeout_s = timeout_s
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="device")
         self._unfinished: set[Future[Any]] = set()
-        self._loans = 0
         self._deadline: float | None = None
         self._recent_s: dict[int, float] = {}  # a moving average for each power of two of work
 
     @property
     def is_idle(self) -> bool:
-        return not (self._unfinished or self._loans)
+        return not self._unfinished
 
     @property
     def is_hung(self) -> bool:
@@ -41,15 +39,6 @@ class DeviceWorker:
         """
         recent_s = self._recent_s.get(work_bytes.bit_length(), _UNTRIED_S)
         return work_bytes <= _SMALL_WORK and recent_s < _QUICK_S and self.is_idle
-
-    @contextmanager
-    def lending_the_device(self) -> Iterator[None]:
-        """While another thread uses the device, work in place might have to wait for it."""
-        self._loans += 1
-        try:
-            yield
-        finally:
-            self._loans -= 1
 
     def submit(self, work: Callable[[], T], work_bytes: int) -> Future[T]:
         future = self._thread.submit(self.run, work, work_bytes)

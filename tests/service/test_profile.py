@@ -2,7 +2,17 @@
 
 import json
 
-from tests.service.support import assert_error, assert_serves, get, post, stream, strict_json
+from tests.service.support import (
+    Wire,
+    after,
+    assert_error,
+    assert_serves,
+    get,
+    post,
+    stream,
+    strict_json,
+    whole,
+)
 
 STREAM = {"accept": "application/x-ndjson"}
 PROBLEM = {"operation": "reduce", "shape": [64, 64], "fields": {"op": "sum", "axes": 1}}
@@ -38,3 +48,11 @@ def test_a_mistake_has_its_status_even_when_a_stream_is_asked_for(server):
     body = json.dumps(PROBLEM | {"instances": ["no-such"]})
     reply = post(f"{server.url}/v1/profile", content=body, headers=STREAM)
     assert_error(reply, 422, "invalid_request", "no-such")
+
+
+def test_a_kernel_that_hangs_while_the_data_is_made_is_noticed(start_server):
+    hang = "import time, kernelserve_kernels.devices.cpu as cpu"
+    hang += "; cpu.CpuDevice.run = lambda *_: time.sleep(600)"
+    server = start_server(prefix=after(hang), kernel_timeout_s=0.1)
+    with Wire(server, whole("/v1/profile", PROBLEM)):
+        assert server.wait(60) == 70

@@ -46,14 +46,6 @@ def test_only_small_work_that_has_proved_quick_runs_in_place(worker, clock):
     assert not passes_the_queue
 
 
-def test_nothing_runs_in_place_while_another_thread_has_the_device(worker, clock):
-    for _ in range(20):
-        worker.run(taking(clock, 1e-4), KIB)
-    with worker.lending_the_device():
-        assert not worker.should_run_in_place(KIB)
-    assert worker.should_run_in_place(KIB)
-
-
 def test_one_slow_job_sends_its_size_back_to_the_thread(worker, clock):
     for seconds in [*[1e-4] * 20, 0.01]:
         worker.run(taking(clock, seconds), KIB)

@@ -32,11 +32,13 @@ async def _profile(exchange: Exchange) -> Reply | LinesReply:
     work_bytes = profile.work_bytes * passes_of(request.request())
     check_work(exchange, work_bytes)
     exchange.reserve(profile.peak_bytes)
+    turn_bytes = work_bytes * _RUNS_OF_A_SLOW_CANDIDATE
     # Before a stream starts, so that a failure to set up has its own status.
-    with node.worker.lending_the_device():  # to make the data
-        await compile_off_device(exchange, profile.compile_next)
+    await compile_off_device(exchange, profile.compile_set_up)
+    await on_device(exchange, profile.make_data, turn_bytes, "kernel", is_slow=True)
+    await compile_off_device(exchange, profile.compile_next)
 
-    steps = _measure(exchange, profile, work_bytes * _RUNS_OF_A_SLOW_CANDIDATE)
+    steps = _measure(exchange, profile, turn_bytes)
     if NDJSON in exchange.header(b"accept").lower():
         return LinesReply(_lines(exchange, steps))
     return json_reply([step async for step in steps][-1])
