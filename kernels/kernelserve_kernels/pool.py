@@ -5,6 +5,7 @@ import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
+from time import monotonic
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from kernelserve_kernels.devices.base import Bytes, Memory
 
 _SMALLEST_BLOCK = 256
 _MOST_IDLE_BLOCKS = 4096
+_MOST_IDLE_S = 60  # or a pool would keep, for each size, all that its busiest moment needed
 _CACHE_LINE = 64
 _MAPPED_FROM = 128 << 10
 _HUGE_PAGE = 2 << 20
@@ -24,6 +26,11 @@ class Block(NamedTuple):
     size: int
     owner: object = None
     """What keeps the memory alive, where the garbage collector frees it."""
+
+
+class _Idle(NamedTuple):
+    size: int
+    since: float
 
 
 class Lease:
@@ -71,6 +78,7 @@ def memory_of(data: object) -> Memory | None:
 class Pool:
     """Keeps up to `idle_limit` bytes of returned blocks, and drops the longest idle first.
 
+    It has no timer: blocks that have been idle for too long go when the next one comes back.
     `acquire` gives a block of a size, or raises `OutOfMemory`. `release` must not raise.
     """
 
@@ -88,7 +96,7 @@ class Pool:
         self._capacity, self._idle_limit = capacity, idle_limit
         self._lock = threading.Lock()
         self._returned: deque[Block] = deque()
-        self._idle: OrderedDict[int, Block] = OrderedDict()  # by address, oldest first
+        self._idle: OrderedDict[int, _Idle] = OrderedDict()  # by address, oldest first
         self._idle_by_size: dict[int, deque[Block]] = {}
         self.used_bytes = 0
         self.idle_bytes = 0
@@ -160,7 +168,7 @@ class Pool:
             self._drop(surplus)
 
     def _sort_returned(self, idle_limit: int) -> list[Block]:
-        surplus = []
+        surplus, now = [], monotonic()
         while self._returned:
             block = self._returned.popleft()
             self.used_bytes -= block.size
@@ -168,10 +176,13 @@ class Pool:
                 surplus.append(block)
                 continue
             self.idle_bytes += block.size
-            self._idle[block.address] = block
+            self._idle[block.address] = _Idle(block.size, now)
             self._idle_by_size.setdefault(block.size, deque()).append(block)
-        while self.idle_bytes > idle_limit or len(self._idle) > _MOST_IDLE_BLOCKS:
+        while self._idle:
             oldest = next(iter(self._idle.values()))
+            has_room = self.idle_bytes <= idle_limit and len(self._idle) <= _MOST_IDLE_BLOCKS
+            if has_room and now - oldest.since <= _MOST_IDLE_S:
+                break
             surplus.append(self._forget(self._idle_by_size[oldest.size].popleft()))
         return surplus
 

@@ -29,7 +29,7 @@ SETTLE_S = 30
 
 DEVICE_SLACK = MIB
 POOL_SLACK = 48 * MIB
-"""Pools keep their largest crowd's buffers, and chance may bring a larger crowd at any time."""
+"""Pools keep the buffers of a minute's largest crowd, and chance may bring a larger one."""
 
 
 class Usage(NamedTuple):

@@ -65,6 +65,19 @@ def test_blocks_are_aligned_whole_and_not_much_too_large(nbytes):
     assert nbytes <= pool.used_bytes <= nbytes + max(256, nbytes // 16)
 
 
+def test_what_only_a_burst_needed_goes_after_a_minute(monkeypatch):
+    clock = [0]
+    monkeypatch.setattr("kernelserve_kernels.pool.monotonic", lambda: clock[0])
+    allocator = Allocator()
+    pool = allocator.pool()
+    burst = [pool.take(size) for size in (KIB, KIB, KIB, 8 * KIB)]
+    del burst
+    for clock[0], kept in ((30, 11 * KIB), (60, 11 * KIB), (61, KIB), (1000, KIB)):
+        pool.take(KIB)
+        assert pool.idle_bytes == sum(allocator.live.values()) == kept
+    assert allocator.attempts == 4
+
+
 def test_idle_memory_is_bounded_and_the_oldest_goes_first():
     allocator = Allocator()
     pool = allocator.pool(idle_limit=100 * KIB)
