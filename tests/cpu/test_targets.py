@@ -42,10 +42,13 @@ class AlsoForAvx512(HostCompiler):
         return super().compile(source)
 
 
-@pytest.fixture(params=["sse2", "16 lanes", "zig", "neon"])
+@pytest.fixture(params=["sse2", "16 lanes", "zig", "gcc 11", "neon"])
 def machine(request, cache_dir, tmp_path, monkeypatch):
     if request.param == "zig":
         monkeypatch.setenv("CXX", shlex.join(zig()))
+        return Native(HostCompiler(find_toolchain()), cache_dir)
+    if request.param == "gcc 11":  # the compiler of Ubuntu 22.04 and RHEL 9
+        monkeypatch.setenv("CXX", shutil.which("g++-11") or pytest.skip("needs Debian's g++-11"))
         return Native(HostCompiler(find_toolchain()), cache_dir)
     if not IS_X86:
         pytest.skip("this is for an x86-64 host")

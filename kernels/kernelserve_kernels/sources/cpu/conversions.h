@@ -107,24 +107,23 @@ template <int N> KS_INLINE Vec<u16, N> narrow_to_bf16(Vec<f32, N> x) {
 KS_INLINE Vec<u16, 16> narrow_to_bf16(Vec<f32, 8> first, Vec<f32, 8> second) {
   using Halves = Vec<u16, 16>;
   using Words = Vec<u64, 4>;
-  const auto lows_then_highs = [](Vec<f32, 8> x) KS_LAMBDA {
-    return Words(__builtin_shufflevector(Halves(x), Halves(x), 0, 2, 4, 6, 1, 3, 5, 7,
-                                         8, 10, 12, 14, 9, 11, 13, 15));
-  };
+  using LowsThenHighs = Lanes<0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15>;
   Vec<f32, 8> has_nan;
   asm("vcmpunordps %2, %1, %0" : "=x"(has_nan) : "x"(first), "x"(second));
   if (__builtin_expect(__builtin_ia32_movmskps256(has_nan), 0)) {
-    return Halves(__builtin_shufflevector(Vec<u64, 2>(narrow_to_bf16<8>(first)),
-                                          Vec<u64, 2>(narrow_to_bf16<8>(second)), 0, 1, 2, 3));
+    const auto a = Vec<u64, 2>(narrow_to_bf16<8>(first));
+    const auto b = Vec<u64, 2>(narrow_to_bf16<8>(second));
+    return Halves(Words{a[0], a[1], b[0], b[1]});
   }
-  const Words a = lows_then_highs(first), b = lows_then_highs(second);
-  const auto low = Halves(__builtin_shufflevector(a, b, 0, 4, 2, 6));
-  const auto high = Halves(__builtin_shufflevector(a, b, 1, 5, 3, 7));
+  const auto a = Words(shuffle<LowsThenHighs>(Halves(first), Halves{}));
+  const auto b = Words(shuffle<LowsThenHighs>(Halves(second), Halves{}));
+  const auto low = Halves(shuffle<Lanes<0, 4, 2, 6>>(a, b));
+  const auto high = Halves(shuffle<Lanes<1, 5, 3, 7>>(a, b));
   // The top bit of this average is the carry out of `low + 0x7fff + (high & 1)`.
   Halves average = (high & 1) | 0x7ffe;
   asm("vpavgw %1, %0, %0" : "+x"(average) : "x"(low));
   const auto rounded = Words(high + (average >> 15));
-  return Halves(__builtin_shufflevector(rounded, rounded, 0, 2, 1, 3));
+  return Halves(shuffle<Lanes<0, 2, 1, 3>>(rounded, rounded));
 }
 #endif
 

@@ -42,8 +42,18 @@ template <class V, int... LANE> KS_INLINE Integers<V> lane_numbers() {
 // Lane `i` of the result is lane `Pick::source(i)` of `a` and `b` laid end to end.
 template <class Pick, class V, int... LANE> KS_INLINE V shuffle(V a, V b) {
   if constexpr (sizeof...(LANE) < lanes<V>) return shuffle<Pick, V, LANE..., sizeof...(LANE)>(a, b);
+#if defined(__clang__)
   else return __builtin_shufflevector(a, b, Pick::source(LANE)...);
+#else  // GCC has Clang's spelling only from version 12
+  else return __builtin_shuffle(a, b, decltype(a == b){Pick::source(LANE)...});
+#endif
 }
+
+// A `Pick` that lists its sources.
+template <int... SOURCES> struct Lanes {
+  static constexpr int LIST[] = {SOURCES...};
+  static constexpr int source(int lane) { return LIST[lane]; }
+};
 
 template <class V, class Function> KS_INLINE V each_lane(V x, Function function) {
   for (int lane = 0; lane < lanes<V>; ++lane) x[lane] = function(x[lane]);
