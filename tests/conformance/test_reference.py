@@ -138,3 +138,11 @@ def test_a_failure_shows_its_first_wrong_elements():
     comparison = compare(f32([0, 0], [0, 7]), Expected(DType.FLOAT32, np.zeros((2, 2)), 0.5))
     assert comparison.fault == "1 of 4 elements are wrong\n  [1, 1]: got 7.0, expected 0.0 +/- 0.5"
     assert (comparison.max_error, comparison.bound_share) == (7, 14)
+
+
+@pytest.mark.parametrize("op", ["max", "amax"])
+def test_a_signalling_nan_is_skipped_like_any_other(op):
+    x = np.tile(np.linspace(2, 0.1, 16, dtype=np.float16), (3, 1))
+    x.view(np.uint16)[:, 14] = 0x7C01
+    expected = expect("reduce", x=x, op=op, axes=1, nan_propagation="NOT_PROPAGATE_NAN")
+    assert expected["y"].value.tolist() == [2, 2, 2]

@@ -126,7 +126,9 @@ def _extreme(terms: Estimate, op: Op, propagate_nan: bool) -> tuple[Estimate, Ar
     if propagate_nan or keys.size == 0:
         where = _first_best(keys, op)
     else:
-        best = (np.fmin if op is Op.MIN else np.fmax).reduce(keys, axis=1, keepdims=True)
+        # Not `fmax`, which forgets the best so far when it meets a signalling NaN.
+        worst, best_of = (np.inf, np.min) if op is Op.MIN else (-np.inf, np.max)
+        best = best_of(np.where(np.isnan(keys), worst, keys), axis=1, keepdims=True)
         where = (keys == best).argmax(1)
     if terms.is_exact:
         return Estimate(_pick(keys, where)), where, None
