@@ -12,7 +12,7 @@ from kernelserve_kernels.problems import Reduction
 
 
 class Instance(NamedTuple):
-    """Every instance runs every problem: rows that cannot be packed go one by one."""
+    """Every instance runs every problem. Rows that it cannot take together go one by one."""
 
     plan: Literal["packed", "interleaved", "rows", "columns"]
     split: bool
@@ -34,6 +34,7 @@ _BEST_PACKED = 128
 _FOLDED_WIDTH = 512
 _PARTIAL_WORDS = 3
 _BYTES_PER_PARTIAL = 1024  # of input, which holds scratch memory under 2.5% of it
+_MOST_FLOAT64_STEPS = 2**19  # of a part: a float64 total has no wider type to absorb its drift
 
 
 class _Layout(NamedTuple):
@@ -86,10 +87,16 @@ def candidates(problem: Reduction) -> list[str]:
     return names
 
 
+def reads_whole_vectors(problem: Reduction) -> bool:
+    """Whether the default instance finds a vector's elements side by side."""
+    return _layout(problem, INSTANCES[candidates(problem)[0]].plan).stride == 1
+
+
 def add_launches(plan: Plan, problem: Reduction, instance: Instance) -> None:
     layout = _layout(problem, instance.plan)
     slices = problem.y.size
     parts = _parts(problem, layout, least=2) if instance.split else 1
+    parts = max(parts, _accurate_parts(problem, layout.steps))
     part_length = tasks.divide_up(layout.steps, parts)
     if parts > 1:
         parts = tasks.divide_up(layout.steps, part_length)
@@ -138,9 +145,9 @@ def _inner(kept: tuple[Axis, ...], reduced: tuple[Axis, ...]) -> int:
 def _layout(problem: Reduction, plan: str) -> _Layout:
     kept, reduced = _axes(problem)
     if plan != "columns":
-        return _Layout(
-            "rows" if plan == "packed" and not _can_pack(reduced) else plan, kept, reduced
-        )
+        is_whole = _accurate_parts(problem, problem.length) == 1
+        fits = _can_pack(reduced) if plan == "packed" else is_whole
+        return _Layout(plan if fits else "rows", kept, reduced)
     inner = _inner(kept, reduced)
     if inner > 1:
         reduced = reduced[:-1]
@@ -163,6 +170,12 @@ def _parts(problem: Reduction, layout: _Layout, least: int) -> int:
         wanted = min(wanted, layout.steps // 128)
     affordable = problem.length * problem.x.dtype.itemsize // _BYTES_PER_PARTIAL
     return max(1, min(max(wanted, least), affordable, layout.steps))
+
+
+def _accurate_parts(problem: Reduction, steps: int) -> int:
+    """The fewest parts that keep a sum within its bound, whatever the instance."""
+    is_float64 = problem.y.dtype is DType.FLOAT64
+    return max(1, tasks.divide_up(steps, _MOST_FLOAT64_STEPS)) if is_float64 else 1
 
 
 def _kernel(problem: Reduction, layout: _Layout) -> Kernel:
