@@ -35,6 +35,8 @@ def hard_rows(length, dtype):
         at * 0.1,
         np.where(at < 32, 1e3, noise),  # misleads the first guess at the mean
         *(np.where(at == spike, 1e4 / 3, 0) for spike in (0, 5, length - 1)),
+        np.where(at == 3, 0.9, 0) + np.where(at == 40, 5, 0),  # a mean far below the spread
+        np.where(at == 3, 1e12 * limits.tiny, 0),
         *(np.where(at == length // 2, special, noise) for special in (np.nan, np.inf)),
         noise,
     ]
@@ -49,6 +51,30 @@ def test_hard_rows(native, dtype, length, instance):
         x, axes = x.T.copy(), (0,)
     for epsilon in (1e-5, 0.0, 1e-60):
         normalize(native, x, axes, instance, epsilon=epsilon)
+
+
+@pytest.mark.parametrize("norm", [Norm.LAYER, Norm.RMS])
+def test_no_epsilon_is_so_large_that_it_hides_a_nan(native, norm):
+    x = np.zeros((1, 300), "float32")
+    x[0, 7] = np.nan
+    assert np.isnan(normalize(native, x, (1,), norm=norm, epsilon=1e15)["inv_std"]).all()
+
+
+@pytest.mark.parametrize(("members", "dtype"), [(3, "float32"), (10, "float32"), (64, "float64")])
+def test_hard_groups_of_neighbouring_columns(native, members, dtype):
+    for positions in (100, 300):
+        rows = hard_rows(positions * members, dtype)
+        x = rows.reshape(2, -1, positions, members).transpose(0, 2, 1, 3).copy()
+        gamma = random((1, 1, *x.shape[2:]), dtype)
+        for epsilon in (1e-5, 0.0):
+            normalize(native, x, (1, 3), "cpu_columns", gamma=gamma, epsilon=epsilon, stats=False)
+
+
+def test_asking_for_statistics_changes_no_bit_of_a_row(native):
+    for length in (48, 4000, 70001):
+        x = hard_rows(length, "float32")
+        alone = normalize(native, x, (1,), stats=False)["y"]
+        np.testing.assert_array_equal(alone, normalize(native, x, (1,))["y"])
 
 
 def test_hard_rows_in_the_other_norms(native):
@@ -74,3 +100,13 @@ def test_a_row_has_the_same_bits_in_any_company(native, length):
 @pytest.mark.parametrize("instance", ["cpu_rows", "cpu_interleaved", "cpu_columns"])
 def test_a_long_sum_of_equal_terms_does_not_drift(native, instance):
     reduce(native, np.full((3_000_001, 1), 0.1, "float32"), (0,), instance)
+
+
+@pytest.mark.parametrize(
+    ("instance", "length"),
+    [("cpu_rows", 2**29), ("cpu_interleaved", 2**27), ("cpu_columns", 2**25)],
+)
+def test_nor_does_one_in_float64(cpu_ks, instance, length):
+    with cpu_ks.put(np.array([0.1])) as term:
+        mean = cpu_ks.reduce(term.broadcast_to((length,)), "avg", instance=instance)
+    assert mean == pytest.approx(0.1, rel=1e-12, abs=0)

@@ -7,7 +7,7 @@ depend on the number of rows, change no bit of the result.
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from kernelserve._dtypes import DType
-from kernelserve_kernels.descriptor import Axis, split_axes
+from kernelserve_kernels.descriptor import Axis, merge_axes, split_axes
 from kernelserve_kernels.plan import Kernel, Plan
 from kernelserve_kernels.planners.cpu import tasks
 from kernelserve_kernels.problems import Normalization
@@ -40,14 +40,23 @@ INSTANCES = {instance.name: instance for instance in _LISTED}
 _OPERANDS = ("X", "RESIDUAL", "GAMMA", "BETA", "Y")
 _PART = 32768  # elements, as in normalize_rows.cpp
 _UNROLLED = range(16, 65, 16)  # rows of a few whole vectors, whose loops cost more than their work
-_SUMMARY_WORDS = 3
+_SUMMARY_WORDS = 4
 _WHOLE_SLICES, _MEASURE_PARTS, _EMIT_PARTS = range(3)
 _LINE_BYTES = 64
 _TILE_BYTES = 512  # of accumulators, as in normalize_columns.cpp
+_LARGEST_GROUP = _TILE_BYTES // 8
+
+
+class _Layout(NamedTuple):
+    """A problem as a kernel walks it. `group_size` is explained in normalize_columns.cpp."""
+
+    kept: tuple[Axis, ...]
+    reduced: tuple[Axis, ...]
+    group_size: int = 1
 
 
 def candidates(problem: Normalization, facts: "Facts") -> list[str]:
-    kept, reduced = _axes(problem)
+    kept, reduced, group_size = _column_layout(problem)
     slices = problem.x.size // problem.length
     across, along = kept[-1], reduced[-1]
     by_row = ["packed" if problem.length <= tasks.LONGEST_PACKED else "rows"]
@@ -55,7 +64,9 @@ def candidates(problem: Normalization, facts: "Facts") -> list[str]:
         # Splitting reads a row from memory twice, where one core may find it in its cache again.
         is_scarce = slices < 4 * facts.compute_units
         by_row = ["split", "rows"] if is_scarce else ["rows", "split"]
-    if along.strides[0] == 1 or across.strides[-1] != 1:
+    if group_size > 1:
+        plans = ["columns", *by_row]
+    elif along.strides[0] == 1 or across.strides[-1] != 1:
         plans = by_row
     else:
         plans = ["columns", *by_row] if across.length >= 4 else [*by_row, "columns"]
@@ -68,10 +79,11 @@ def candidates(problem: Normalization, facts: "Facts") -> list[str]:
 
 
 def add_launches(plan: Plan, problem: Normalization, instance: Instance, facts: "Facts") -> None:
-    kept, reduced = _axes(problem)
-    slices = problem.x.size // problem.length
+    layout = _column_layout(problem) if instance.plan == "columns" else _Layout(*_axes(problem))
+    length = problem.length // layout.group_size
+    slices = problem.x.size // length
     itemsize = problem.x.dtype.itemsize
-    parts = tasks.divide_up(problem.length, _PART)
+    parts = tasks.divide_up(length, _PART)
     partials = None
 
     if instance.plan == "split" and parts > 1:
@@ -84,17 +96,19 @@ def add_launches(plan: Plan, problem: Normalization, instance: Instance, facts: 
         source, phases, multiple = "rows", [_WHOLE_SLICES], 1
         if instance.plan == "columns":
             share = slices // facts.compute_units // 32 * 32
-            source, multiple = "columns", min(max(share, 32), _TILE_BYTES // problem.acc.itemsize)
-        elif instance.plan == "packed" and problem.length <= tasks.LONGEST_PACKED:
+            width = min(max(share, 32, layout.group_size), _TILE_BYTES // problem.acc.itemsize)
+            source, multiple = "columns", width - width % layout.group_size
+        elif instance.plan == "packed" and length <= tasks.LONGEST_PACKED:
             source, multiple = "packed", 32
-        each = tasks.slices_per_task(slices, problem.length * itemsize, multiple)
+        each = tasks.slices_per_task(slices, length * itemsize, multiple)
         blocks = tasks.divide_up(slices, each)
 
-    kernel = _kernel(problem, source, instance.streaming)
+    kernel = _kernel(problem, layout, source, instance.streaming)
     inputs = (problem.x, problem.residual, problem.gamma, problem.beta)
     outputs = (problem.y, problem.sum, problem.mean, problem.inv_std)
     constants = (float(problem.epsilon), problem.post.words)
-    sizes = (problem.length, slices, each, tasks.axes_arguments(kept, reduced))
+    axes = tasks.axes_arguments(layout.kept, layout.reduced)
+    sizes = (length, slices, each, layout.group_size, axes)
     for phase in phases:
         plan.launch(kernel, (phase, inputs, outputs, constants, partials, sizes), blocks)
 
@@ -105,8 +119,26 @@ def _axes(problem: Normalization) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
     return split_axes([operand or problem.y for operand in operands], problem.axes)
 
 
-def _kernel(problem: Normalization, source: str, streaming: bool) -> Kernel:
+def _column_layout(problem: Normalization) -> _Layout:
+    """A short last axis, which would leave vectors nearly empty, joins the kept one before it."""
     kept, reduced = _axes(problem)
+    across, members = kept[-1], reduced[-1]
+    channels = merge_axes([across, members])
+    is_grouped = (
+        problem.length > tasks.LONGEST_PACKED
+        and members.length <= _LARGEST_GROUP
+        and members.strides[0] == 1
+        and across.length > 1
+        and len(channels) == 1
+        and problem.inv_std is None  # The kernel would write one for each member.
+    )
+    if not is_grouped:
+        return _Layout(kept, reduced)
+    return _Layout((*kept[:-1], *channels), reduced[:-1], members.length)
+
+
+def _kernel(problem: Normalization, layout: _Layout, source: str, streaming: bool) -> Kernel:
+    kept, reduced, group_size = layout
     along, is_flat = (kept if source == "columns" else reduced)[-1], len(reduced) == 1
     is_short = source == "packed" and is_flat and along.strides[-1] == 1
     steps = zip(_OPERANDS, along.strides, strict=True)
@@ -122,8 +154,10 @@ def _kernel(problem: Normalization, source: str, streaming: bool) -> Kernel:
         HAS_RESIDUAL=problem.residual is not None,
         HAS_GAMMA=problem.gamma is not None,
         HAS_BETA=problem.beta is not None,
+        HAS_MEAN=problem.mean is not None,
         STREAMING=streaming,
         LENGTH=problem.length if is_short and problem.length in _UNROLLED else 0,
         FLAT=is_flat,
+        GROUPED=group_size > 1,
         **{f"{operand}_STEP": tasks.step(stride) for operand, stride in steps},
     )

@@ -1,9 +1,9 @@
 // What the normalization kernels share. Each stages values where they stay in the cache, measures
 // them there, and emits the results, so only staging and emitting know of strides and operands.
 //
-// Parameters: Norm, X, Y, Acc, Gamma, Beta, Post, HAS_RESIDUAL, HAS_GAMMA, HAS_BETA, STREAMING,
-// FLAT (there is one reduced axis), LENGTH (of rows that are a few whole vectors, or else 0),
-// and for each operand its step along the vectors, as in X_STEP.
+// Parameters: Norm, X, Y, Acc, Gamma, Beta, Post, HAS_RESIDUAL, HAS_GAMMA, HAS_BETA, HAS_MEAN,
+// STREAMING, FLAT (there is one reduced axis), LENGTH (of rows that are a few whole vectors, or
+// else 0), GROUPED, and for each operand its step along the vectors, as in X_STEP.
 #pragma once
 #include "common/functions.h"
 #include "cpu/axes.h"
@@ -26,9 +26,11 @@ struct Args {
   Post post;
   Summary<f64>* partials;
   i64 length, slices, slices_per_task;
+  i64 group_size;  // see normalize_columns.cpp
   i64 kept_rank, reduced_rank;
   Axis<OPERANDS> axes[24];  // the kept axes and then the reduced; the unused ones are not passed
 
+  KS_INLINE i64 members() const { return GROUPED ? group_size : 1; }
   KS_INLINE Axes<OPERANDS> kept() const { return {axes, kept_rank}; }
   KS_INLINE Axes<OPERANDS> reduced() const { return {axes + kept_rank, reduced_rank}; }
 };
@@ -131,6 +133,7 @@ template <class... Count> KS_INLINE V load_staged(const X* x, Count... used) {
 
 // What the kernels' blocks have in common: `count` staged values of each slice.
 template <class Block, class T = Acc> struct Staged {
+  static constexpr bool REPORTS_MEAN = HAS_MEAN;
   T* values;
   i64 count;
 
@@ -173,16 +176,17 @@ KS_INLINE Pass<V, Term> pass_over(T* values, i64 spacing, i64 count, int tail, V
 }
 
 KS_INLINE Summary<f64> lane_of_summary(const Summary<V>& summary, int lane) {
-  return {summary.shift[lane], summary.offset[lane], summary.spread[lane]};
+  return {summary.shift[lane], summary.offset[lane], summary.spread[lane], summary.mean[lane]};
 }
 
 // The offset takes up what rounding the shift loses.
 KS_INLINE Summary<Acc> narrowed(Summary<f64> summary) {
   const Acc shift = Acc(summary.shift);
-  return {shift, Acc((summary.shift - shift) + summary.offset), Acc(summary.spread)};
+  const Acc offset = Acc((summary.shift - shift) + summary.offset);
+  return {shift, offset, Acc(summary.spread), Acc(summary.mean)};
 }
 
 KS_INLINE void write_statistics(const Args& args, i64 slice, const Transform<V>& lanes, int count) {
-  if (args.mean) store_first(args.mean + slice, lanes.shift + lanes.offset, count);
+  if (HAS_MEAN) store_first(args.mean + slice, lanes.mean, count);
   if (args.inv_std) store_first(args.inv_std + slice, lanes.scale, count);
 }

@@ -1,5 +1,8 @@
 // Normalizes a tile of neighbouring slices at a time, with vectors along the last kept axis.
 // Slices that fit in a block are read once. Longer ones are measured block by block and read again.
+//
+// With GROUPED, what is normalized together is a group of neighbouring slices, such as the channels
+// of a channels-last groupnorm. Each is measured alone, and then takes its group's summary.
 #include "cpu/normalize_rescaled.h"
 
 constexpr int WIDTH = 512 / sizeof(Acc), VECTORS = WIDTH / LANES;
@@ -42,6 +45,14 @@ struct Tile {
       summaries[at] = Norm::measure<V>(Columns{{staged[0] + at * LANES, end - begin}});
   }
 
+  KS_INLINE void share_within_groups(Summary<f64>* totals) const {
+    for (Summary<f64>* group = totals; group < totals + width; group += args.members()) {
+      for (i64 at = 1; at < args.members(); ++at)
+        *group = Norm::merge(*group, group[at], 1 / f64(at + 1));
+      for (i64 at = 1; at < args.members(); ++at) group[at] = *group;
+    }
+  }
+
   // Blocks are merged into parts and parts into totals, so that neither sequence is long.
   KS_INLINE void measure_blocks() {
     Summary<f64> parts[WIDTH], totals[WIDTH];
@@ -57,11 +68,12 @@ struct Tile {
         totals[at] = start == 0 ? parts[at] : Norm::merge(totals[at], parts[at], part_weight);
       }
     }
+    if constexpr (GROUPED) share_within_groups(totals);
     for (i64 at = 0; at < width; ++at) {
       const Summary<Acc> total = narrowed(totals[at]);
       Summary<V>& lanes = summaries[at / LANES];
       lanes.shift[at % LANES] = total.shift, lanes.offset[at % LANES] = total.offset;
-      lanes.spread[at % LANES] = total.spread;
+      lanes.spread[at % LANES] = total.spread, lanes.mean[at % LANES] = total.mean;
     }
   }
 
@@ -81,7 +93,7 @@ struct Tile {
   }
 
   KS_INLINE void normalize(i64 slice) {
-    const bool is_staged = args.length <= BLOCK;
+    const bool is_staged = !GROUPED && args.length <= BLOCK;
     if (is_staged) measure_block(0, args.length);
     else measure_blocks();
     Integers<V> is_accurate[VECTORS];
@@ -105,11 +117,12 @@ extern "C" void kernel(const Args* arguments, i64 task) {
   const Args& args = *arguments;
   const i64 begin = task * args.slices_per_task;
   const i64 end = smaller(begin + args.slices_per_task, args.slices);
+  const i64 widest = WIDTH - WIDTH % args.members();
   Tile tile(args);
   args.kept().each_run({}, begin, end, [&](Place run, i64 slice, i64 count) KS_LAMBDA {
-    for (i64 done = 0; done < count; done += WIDTH) {
+    for (i64 done = 0; done < count; done += widest) {
       tile.origin = run.moved(args.kept().last().strides, done);
-      tile.width = smaller<i64>(count - done, WIDTH);
+      tile.width = smaller<i64>(count - done, widest);
       tile.normalize(slice + done);
     }
   });

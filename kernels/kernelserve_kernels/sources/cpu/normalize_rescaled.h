@@ -7,7 +7,8 @@
 #define KS_SELDOM static __attribute__((noinline, cold))
 
 KS_SELDOM f64 value_at(const Args& args, const Place& origin, i64 position, Place& place) {
-  place = args.reduced().divide(position, origin);
+  const Place member = origin.moved(args.kept().last().strides, position % args.members());
+  place = args.reduced().divide(position / args.members(), member);
   const f64 x = convert<f64>(args.x[place.of[AT_X]]);
   if constexpr (!HAS_RESIDUAL) return x;
   else return convert<f64>(convert<X>(x + convert<f64>(args.residual[place.of[AT_RESIDUAL]])));
@@ -30,18 +31,19 @@ KS_SELDOM f64 sum_of(const Args& args, const Place& origin, i64 begin, i64 end, 
 KS_SELDOM void normalize_rescaled(const Args& args, i64 slice) {
   const Place origin = args.kept().divide(slice, {});
   Place place;
-  f64 top = 0;
-  for (i64 at = 0; at < args.length; ++at)
-    top = larger(top, magnitude(value_at(args, origin, at, place)));
-  const int exponent = larger(-1000, smaller(int(bit_cast<u64>(top) >> 52) - 1023, 1000));
+  const i64 length = args.length * args.members();
+  u64 top = 0;  // As bits, magnitudes keep their order, and NaN is above them all.
+  for (i64 at = 0; at < length; ++at)
+    top = larger(top, bit_cast<u64>(magnitude(value_at(args, origin, at, place))));
+  const int exponent = larger(-1000, smaller(int(top >> 52) - 1023, 1000));
   const f64 scale = bit_cast<f64>(u64(1023 - exponent) << 52);
   const auto mean_of = [&](f64 shift, bool squared) {
-    return sum_of(args, origin, 0, args.length, scale, shift, squared) / f64(args.length);
+    return sum_of(args, origin, 0, length, scale, shift, squared) / f64(length);
   };
 
   f64 shift = 0, offset = 0, mean = 0;
   if constexpr (Norm::IS_CENTRED) {
-    const bool is_finite = top <= LARGEST<f64>;
+    const bool is_finite = bit_cast<f64>(top) <= LARGEST<f64>;
     const f64 first = is_finite ? value_at(args, origin, 0, place) * scale : 0;
     shift = first + mean_of(first, false), offset = mean_of(shift, false);
     mean = (is_finite ? shift + offset : shift) / scale;
@@ -52,10 +54,10 @@ KS_SELDOM void normalize_rescaled(const Args& args, i64 slice) {
   // Where epsilon is all that counts, it need not have survived the scaling.
   if (deviation == 0 || root_epsilon * scale > LARGEST<f64>) inv_std = 1 / root_epsilon;
   if (deviation == 0 && args.epsilon > 0) divisor = 1;
-  if (args.mean) args.mean[slice] = Acc(mean);
+  if (HAS_MEAN) args.mean[slice] = Acc(mean);
   if (args.inv_std) args.inv_std[slice] = Acc(inv_std);
 
-  for (i64 at = 0; at < args.length; ++at) {
+  for (i64 at = 0; at < length; ++at) {
     f64 y = (value_at(args, origin, at, place) * scale - shift - offset) / divisor;
     if constexpr (HAS_GAMMA) y *= convert<f64>(args.gamma[place.of[AT_GAMMA]]);
     if constexpr (HAS_BETA) y += convert<f64>(args.beta[place.of[AT_BETA]]);
@@ -69,6 +71,7 @@ KS_INLINE void repair(const Args& args, i64 slice, Integers<V> is_accurate, int 
     if (all_lanes(is_accurate)) return;
     finish_streaming();
     for (int lane = 0; lane < count; ++lane)
-      if (!is_accurate[lane]) normalize_rescaled(args, slice + lane);
+      if (!is_accurate[lane] && (slice + lane) % args.members() == 0)
+        normalize_rescaled(args, slice + lane);
   }
 }

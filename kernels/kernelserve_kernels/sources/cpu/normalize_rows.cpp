@@ -99,7 +99,8 @@ struct Slice {
       total = part == 0 ? next : Norm::merge(total, next, f64(end - begin) / f64(end));
     }
     const Summary<Acc> narrow = narrowed(total);
-    return {splat<V>(narrow.shift), splat<V>(narrow.offset), splat<V>(narrow.spread)};
+    return {splat<V>(narrow.shift), splat<V>(narrow.offset), splat<V>(narrow.spread),
+            splat<V>(narrow.mean)};
   }
 
   // Writes the positions [begin, end), and the statistics if they start the slice.

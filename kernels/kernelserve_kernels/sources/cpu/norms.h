@@ -9,10 +9,11 @@ template <class T> struct Summary {
   T shift;   // near the mean, or the maximum
   T offset;  // from the shift to the mean
   T spread;  // the variance, the mean square, or the sum of exponentials
+  T mean;    // only where it is an output
 };
 
 template <class V> struct Transform {
-  V shift, offset, scale;
+  V shift, offset, scale, mean;
   Integers<V> is_accurate;
 };
 
@@ -95,9 +96,17 @@ struct LayerNorm {
       const V offset = sums.first * block.share();
       const V variance = multiply_add(-offset, offset, sums.second * block.share());
       const auto is_far = offset * offset * 4 > variance;
-      if (retries == 0 || all_lanes(~is_far)) return {shift, offset, variance};
+      if (retries == 0 || all_lanes(~is_far))
+        return {shift, offset, variance, refined_mean(block, shift + offset)};
       shift = is_far ? shift + offset : shift;
     }
+  }
+
+  // That mean is accurate beside the spread, which is all that y needs. As an output it must be so
+  // beside the mean magnitude, which is far smaller in a sparse slice.
+  template <class V, class Block> static KS_INLINE V refined_mean(const Block& block, V mean) {
+    if constexpr (!Block::REPORTS_MEAN) return V{};
+    else return multiply_add(block.template pass<Differences>(mean).first, block.share(), mean);
   }
 
   // `weight` is b's share of the elements.
@@ -105,7 +114,8 @@ struct LayerNorm {
     const f64 distance = (b.shift - a.shift) + (b.offset - a.offset);
     const f64 offset = a.offset + distance * weight, shift = a.shift + offset;
     const f64 between = distance * distance * weight * (1 - weight);
-    return {shift, (a.shift - shift) + offset, a.spread + (b.spread - a.spread) * weight + between};
+    return {shift, (a.shift - shift) + offset, a.spread + (b.spread - a.spread) * weight + between,
+            a.mean + (b.mean - a.mean) * weight};
   }
 
   template <class V> static KS_INLINE Transform<V> finish(Summary<V> summary, f64 epsilon) {
@@ -114,7 +124,8 @@ struct LayerNorm {
     constexpr T SMALLEST = is_same<T, f32> ? 0x1p-100 : 0x1p-960;
     const V variance = summary.spread + T(epsilon);
     const auto is_accurate = (variance >= SMALLEST) & (variance <= LARGEST<T>);
-    return {summary.shift, summary.offset, 1 / square_root(variance), Integers<V>(is_accurate)};
+    const V scale = 1 / square_root(variance);
+    return {summary.shift, summary.offset, scale, summary.mean, Integers<V>(is_accurate)};
   }
 
   // What `measure` leaves in the place of a value, for one that was staged again.
@@ -129,7 +140,7 @@ struct RmsNorm : LayerNorm {
   static constexpr bool IS_CENTRED = false;
 
   template <class V, class Block> static KS_INLINE Summary<V> measure(const Block& block) {
-    return {V{}, V{}, block.template pass<RawSquares>(V{}).first * block.share()};
+    return {V{}, V{}, block.template pass<RawSquares>(V{}).first * block.share(), V{}};
   }
 
   template <class V> static KS_INLINE V apply(V x, V, V, V scale) { return x * scale; }
@@ -142,18 +153,18 @@ template <bool LOG> struct Exponential {
 
   template <class V, class Block> static KS_INLINE Summary<V> measure(const Block& block) {
     const V top = block.template pass<Maximum>(V{}).first;
-    return {top, V{}, block.template pass<Exponentials<REPLACES>>(top).first};
+    return {top, V{}, block.template pass<Exponentials<REPLACES>>(top).first, V{}};
   }
 
   static KS_INLINE Summary<f64> merge(Summary<f64> a, Summary<f64> b, f64) {
     const Summary<f64> high = a.shift < b.shift ? b : a, low = a.shift < b.shift ? a : b;
-    return {high.shift, 0, high.spread + low.spread * __builtin_exp(low.shift - high.shift)};
+    return {high.shift, 0, high.spread + low.spread * __builtin_exp(low.shift - high.shift), 0};
   }
 
   template <class V> static KS_INLINE Transform<V> finish(Summary<V> summary, f64) {
     const auto always = splat<Integers<V>>(-1);
-    if constexpr (!LOG) return {summary.shift, V{}, 1 / summary.spread, always};
-    else return {summary.shift, each_lane(summary.spread, logarithm), V{}, always};
+    if constexpr (!LOG) return {summary.shift, V{}, 1 / summary.spread, V{}, always};
+    else return {summary.shift, each_lane(summary.spread, logarithm), V{}, V{}, always};
   }
 
   template <class V> static KS_INLINE V as_measured(V x, V shift) {
