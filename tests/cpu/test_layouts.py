@@ -75,6 +75,23 @@ def test_residual_and_affine_in_mixed_types(native, plan):
         normalize(native, x, (1, 2), instance, residual=residual, gamma=gamma, beta=beta)
 
 
+@pytest.mark.parametrize("norm", [Norm.LAYER, Norm.SOFTMAX])
+def test_a_short_last_axis_joins_the_columns(native, norm):
+    options = {"stats": False} if norm is Norm.LAYER else {}
+    for shape in [(2, 130, 67, 2), (3, 9, 5, 37), (1, 40000, 2, 3), (50, 5, 3, 64)]:
+        normalize(native, random(shape, mean=3), (1, 3), None, norm, **options)
+    normalize(native, random((2, 130, 9, 4))[:, ::-1, 1:], (1, 3), None, norm, **options)
+
+
+def test_large_transposed_views(native):
+    x = random((40, 41, 42)).transpose(2, 1, 0)
+    for axes in [(0,), (1,), (2,), (0, 1, 2)]:
+        normalize(native, x, axes)
+        reduce(native, x, axes)
+        reduce(native, np.rint(x), axes, op="MAX", indices=True)
+    normalize(native, x, (2,), residual=random((42, 40, 41)).transpose(0, 2, 1))
+
+
 @pytest.mark.parametrize("instance", [None, *REDUCTIONS])
 def test_sum(native, instance):
     for x, axes in layouts("float32"):

@@ -5,7 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kernelserve import InvalidRequest, LayernormInstance, LayernormRequest, ReduceRequest
+from kernelserve import (
+    GroupnormRequest,
+    InvalidRequest,
+    LayernormInstance,
+    LayernormRequest,
+    ReduceRequest,
+)
 from kernelserve._dtypes import DType
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.operations import candidates, plan_request
@@ -63,6 +69,21 @@ def test_a_thousand_shapes_share_a_few_kernels(model, fields):
     shapes = (65536 ** np.random.default_rng(0).random((1000, 2))).astype(int).tolist()
     plans = (plan(model, shape, axes=1, **fields).plan for shape in shapes)
     assert len({launch.kernel for each in plans for launch in each.launches}) <= 12
+
+
+def test_a_channels_last_groupnorm_has_its_vectors_along_the_channels():
+    planned = plan(GroupnormRequest, (2, 64, 64, 320), groups=32, channel_axis=-1)
+    assert dict(planned.plan.launches[0].kernel.parameters)["GROUPED"]
+
+
+@pytest.mark.parametrize(("axes", "is_copied"), [(0, False), (1, False), ((0, 1), True)])
+def test_a_transposed_view_is_copied_only_if_no_vector_could_be_loaded(axes, is_copied):
+    request = ReduceRequest(
+        x={"id": "x", "view": [{"permute": [1, 0]}]}, op="max", indices=1, axes=axes
+    )
+    x = Descriptor.contiguous("x", DType.FLOAT16, (512, 512))
+    buffers = plan_request(PLANNER, request, {"x": x}).plan.buffers
+    assert any(name.startswith("gathered") for name in buffers) == is_copied
 
 
 def test_a_reduction_is_planned_alike_on_any_number_of_cores():

@@ -20,6 +20,7 @@ _MAX_RANK = 12
 _SHALLOW_RANK = 4
 _THREADS = 256
 _MAX_BLOCKS = (2**32 - 1) // _THREADS
+_CPU_PATCH_SIDE = 128
 _MIN_TRANSPOSED_LENGTH = 16  # of both axes; shorter ones would leave most of a patch empty
 
 
@@ -78,6 +79,11 @@ class _Patches(NamedTuple):
         return cls(f"Transposed<X, {side}, {_SHALLOW_RANK}>", words, prod(counts))
 
 
+def is_transposed(tensor: Descriptor) -> bool:
+    """Whether a copy of the tensor would be made in patches, and so quickly."""
+    return _Patches.of(View.of(tensor), _CPU_PATCH_SIDE) is not None
+
+
 class Elementwise(Protocol):
     def map(self, plan: Plan, problem: Map) -> None: ...
 
@@ -105,7 +111,7 @@ class CpuElementwise:
         self._cached_bytes = cached_bytes
 
     def map(self, plan: Plan, problem: Map) -> None:
-        patches = _Patches.of(problem.x, side=128)
+        patches = _Patches.of(problem.x, side=_CPU_PATCH_SIDE)
         parameters, arguments = _describe(problem, patches)
         task_size = 2**16 if problem.only_moves else 2**13
         touched_bytes = problem.y.size * problem.x.dtype.itemsize + problem.y.nbytes

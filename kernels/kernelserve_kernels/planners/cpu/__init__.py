@@ -1,14 +1,18 @@
 """Plans for the CPU. Row lengths and strides are arguments, so few problems cost a compile."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from kernelserve._errors import InvalidRequest
 from kernelserve._instances import LayernormInstance
+from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.plan import Plan
 from kernelserve_kernels.planners.cpu import normalizations, reductions, tasks
-from kernelserve_kernels.planners.elementwise import CpuElementwise
+from kernelserve_kernels.planners.elementwise import CpuElementwise, is_transposed
 from kernelserve_kernels.problems import Normalization, Reduction
+from kernelserve_kernels.stages import View
+from kernelserve_kernels.views import GATHER_SIZE, gather
 
 if TYPE_CHECKING:
     from kernelserve_kernels.devices.base import Facts
@@ -24,6 +28,7 @@ class CpuPlanner(CpuElementwise):
     def normalize(
         self, plan: Plan, problem: Normalization, instance: str | LayernormInstance | None
     ) -> str:
+        problem = self._dense_normalization(plan, problem)
         if instance is None:
             name = normalizations.candidates(problem, self._facts)[0]
         else:
@@ -32,6 +37,7 @@ class CpuPlanner(CpuElementwise):
         return name
 
     def reduce(self, plan: Plan, problem: Reduction, instance: str | None) -> str:
+        problem = self._dense_reduction(plan, problem)
         if instance is None:
             name = reductions.candidates(problem)[0]
         else:
@@ -45,8 +51,22 @@ class CpuPlanner(CpuElementwise):
 
     def candidates(self, problem: Normalization | Reduction) -> list[str]:
         if isinstance(problem, Reduction):
-            return reductions.candidates(problem)
-        return normalizations.candidates(problem, self._facts)
+            return reductions.candidates(self._dense_reduction(Plan(), problem))
+        return normalizations.candidates(self._dense_normalization(Plan(), problem), self._facts)
+
+    def _dense_normalization(self, plan: Plan, problem: Normalization) -> Normalization:
+        residual = problem.residual and self._untransposed(plan, problem.residual)
+        return replace(problem, x=self._untransposed(plan, problem.x), residual=residual)
+
+    def _dense_reduction(self, plan: Plan, problem: Reduction) -> Reduction:
+        if reductions.reads_whole_vectors(problem):
+            return problem
+        return replace(problem, x=self._untransposed(plan, problem.x))
+
+    def _untransposed(self, plan: Plan, tensor: Descriptor) -> Descriptor:
+        """A copy in patches takes a fraction of the time of filling vectors lane by lane."""
+        is_worth_it = tensor.size >= GATHER_SIZE and all(tensor.strides) and is_transposed(tensor)
+        return gather(self, plan, View.of(tensor)) if is_worth_it else tensor
 
 
 def _known(instance: str | LayernormInstance, listed: Mapping[str, object]) -> str:
