@@ -17,7 +17,7 @@ from kernelserve_kernels.compilers.process import run_compiler, scratch_director
 _NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
 _FLAGS = (
     *("-std=c++17", "-fPIC", "-shared", "-pipe", "-g0", "-fno-exceptions", "-fno-rtti"),
-    # These change no value. Nothing may reorder arithmetic, or assume that it is finite.
+    # Products may be fused, but nothing may reorder arithmetic or assume that it is finite.
     *("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-ffp-contract=fast"),
     # Kernels have many names in common, and each must mean its own.
     *("-fno-semantic-interposition", "-Wl,-Bsymbolic"),
@@ -26,6 +26,8 @@ _GCC_FLAGS = (
     *("-fno-gnu-unique", "-nodefaultlibs", "-lc", "-lgcc"),
     # Threading turns a function's few selects into many branches, which vectorise badly.
     "-fno-thread-jumps",
+    # A short loop that straddles two cache lines can cost a kernel a fifth of its speed.
+    "-falign-loops=64",
 )
 # By the macro that announces it: an instruction set, and the float32 lanes of its vectors.
 _VECTOR_UNITS = {
