@@ -165,13 +165,16 @@ def test_a_view_that_does_not_fit_is_refused(cpu_ks, transform, complaint):
     assert refusal.value.field == "x"
 
 
-def test_only_what_strides_cannot_say_is_gathered_and_only_once(engine):
+def test_only_what_strides_cannot_say_or_read_quickly_is_gathered_and_only_once(engine):
     def planned(*view, request=LayernormRequest, **fields):
         x = Operand(np.zeros((512, 512), np.float32), parse_view(view))
         return launches(engine.prepare(request(x=x, **fields)))
 
     pad, flatten = {"pad": {"widths": [[1, 1], [1, 1]]}}, {"reshape": [2, -1]}
-    assert "elementwise" not in planned({"slice": [{"step": -2}]}, TRANSPOSE, {"merge": [0]})
+    backwards, few = ({"slice": [{"step": step}]} for step in (-2, -8))
+    assert "elementwise" not in planned(backwards, {"merge": [0]})
+    assert "elementwise" not in planned(few, TRANSPOSE, {"merge": [0]})
+    assert planned(backwards, TRANSPOSE, {"merge": [0]}).count("elementwise") == 1  # large
     assert planned({"slice": [None, {"step": 2}]}).count("elementwise") == 1  # no unit stride
     assert planned(TRANSPOSE, pad, flatten, TRANSPOSE, pad).count("elementwise") == 1
     assert planned(TRANSPOSE, pad, flatten, request=MapRequest, steps=["exp"]) == ["elementwise"]
