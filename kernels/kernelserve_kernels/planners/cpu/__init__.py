@@ -59,14 +59,17 @@ class CpuPlanner(CpuElementwise):
         return replace(problem, x=self._untransposed(plan, problem.x), residual=residual)
 
     def _dense_reduction(self, plan: Plan, problem: Reduction) -> Reduction:
-        if reductions.reads_whole_vectors(problem):
+        if not _repays_a_copy(problem.x) or reductions.reads_whole_vectors(problem):
             return problem
         return replace(problem, x=self._untransposed(plan, problem.x))
 
     def _untransposed(self, plan: Plan, tensor: Descriptor) -> Descriptor:
-        """A copy in patches takes a fraction of the time of filling vectors lane by lane."""
-        is_worth_it = tensor.size >= GATHER_SIZE and all(tensor.strides) and is_transposed(tensor)
-        return gather(self, plan, View.of(tensor)) if is_worth_it else tensor
+        return gather(self, plan, View.of(tensor)) if _repays_a_copy(tensor) else tensor
+
+
+def _repays_a_copy(tensor: Descriptor) -> bool:
+    """A copy in patches takes a fraction of the time of filling vectors lane by lane."""
+    return tensor.size >= GATHER_SIZE and all(tensor.strides) and is_transposed(tensor)
 
 
 def _known(instance: str | LayernormInstance, listed: Mapping[str, object]) -> str:
