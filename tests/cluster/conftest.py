@@ -1,5 +1,4 @@
 import os
-import re
 import shutil
 import socket
 import subprocess
@@ -12,6 +11,7 @@ import pytest
 
 from kernelserve import Client
 from tests.cluster.callers import TIMEOUT_S, TLS
+from tests.cluster.soak import gauge
 from tests.servers import Server
 from tests.service.support import eventually
 
@@ -75,8 +75,7 @@ class Cluster(ExitStack):
 
     def in_progress(self, name):
         """From the replica itself, so that asking is no load for the balancer to count."""
-        metrics = self._http.get(f"{self.replicas[name].url}/metrics").text
-        return float(re.search(r"^kernelserve_requests_in_progress (.*)", metrics, re.M)[1])
+        return gauge(self._http, "requests_in_progress", self.replicas[name].url)
 
     def _reaches(self, name):
         return self.get("/v1/device", replica=name).status_code == 200

@@ -97,8 +97,8 @@ def watching(server):
         yield http
 
 
-def gauge(watcher, name):
-    return float(re.search(rf"^kernelserve_{name} (.*)", watcher.get("/metrics").text, re.M)[1])
+def gauge(http, name, url=""):
+    return float(re.search(rf"^kernelserve_{name} (.*)", http.get(f"{url}/metrics").text, re.M)[1])
 
 
 def open_files(server):

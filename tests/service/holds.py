@@ -4,12 +4,13 @@ The server imports this module too. Each `hold_` function changes it before it s
 """
 
 import os
-import sys
 import time
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+
+from tests.service.support import after
 
 _POLL_S = 0.01
 
@@ -43,13 +44,12 @@ class Hold:
 
 def holding(**holds):
     """A prefix for a server. Each keyword names a function below, and gives it its `Hold`."""
-    program = [
-        f"import sys; sys.path.append({str(Path(__file__).parents[2])!r})",
+    changes = [
+        f"sys.path.append({str(Path(__file__).parents[2])!r})",
         "from tests.service.holds import *",
         *(f"hold_{name}(Hold({str(hold.folder)!r}))" for name, hold in holds.items()),
-        "from kernelserve_service.cli import main; del sys.argv[:3]; main()",
     ]
-    return [sys.executable, "-c", "\n".join(program)]
+    return after("; ".join(changes))
 
 
 def hold_jobs(hold):
