@@ -14,7 +14,7 @@ from benchmarks.kernels import costs, ours, peers, report
 from benchmarks.kernels.cases import CPU_SHRINK, Case, all_cases
 from benchmarks.kernels.measure import Arena
 from benchmarks.kernels.results import Results
-from kernelserve._errors import KernelServeError
+from kernelserve_api.errors import KernelServeError
 from kernelserve_kernels.cache import default_directory
 from kernelserve_kernels.devices.machine import thread_count
 from kernelserve_kernels.engine import Engine

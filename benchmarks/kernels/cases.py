@@ -7,7 +7,7 @@ from itertools import product
 from math import prod
 from pathlib import Path
 
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 
 EPSILON = 1e-5
 GROUPS = 32

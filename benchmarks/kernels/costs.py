@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.kernels import ours
 from benchmarks.kernels.cases import Case
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 from kernelserve_kernels.engine import Engine
 
 _FIRST_REQUESTS = (

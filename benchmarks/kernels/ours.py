@@ -10,8 +10,8 @@ import torch
 from benchmarks.kernels.cases import EPSILON, GROUPS, Case
 from benchmarks.kernels.data import Tensor, Tensors
 from benchmarks.kernels.timing import Timed
-from kernelserve._dtypes import DType
-from kernelserve._requests import MapRequest, OperationRequest, operation_named
+from kernelserve_api.dtypes import DType
+from kernelserve_api.requests import MapRequest, OperationRequest, operation_named
 from kernelserve_kernels.devices.base import Memory
 from kernelserve_kernels.engine import Engine
 from kernelserve_kernels.jobs import DeviceTensor, Job

@@ -4,8 +4,8 @@ from kernelserve._client.batch import AsyncBatch, Batch, Placeholder
 from kernelserve._client.clients import AsyncClient, Client
 from kernelserve._client.remote import AsyncRemoteTensor, RemoteTensor
 from kernelserve._client.transfers import Transfer
-from kernelserve._enums import IndicesType, NanPropagation, ReduceTensorIndices, ReduceTensorOp
-from kernelserve._errors import (
+from kernelserve_api.enums import IndicesType, NanPropagation, ReduceTensorIndices, ReduceTensorOp
+from kernelserve_api.errors import (
     DeviceError,
     InvalidRequest,
     KernelServeError,
@@ -15,9 +15,9 @@ from kernelserve._errors import (
     Unauthorized,
     Unavailable,
 )
-from kernelserve._instances import LayernormInstance
-from kernelserve._printing import format_array
-from kernelserve._replies import (
+from kernelserve_api.instances import LayernormInstance
+from kernelserve_api.printing import format_array
+from kernelserve_api.replies import (
     BatchResult,
     Instance,
     Profile,
@@ -27,7 +27,7 @@ from kernelserve._replies import (
     Run,
     Summary,
 )
-from kernelserve._requests import (
+from kernelserve_api.requests import (
     BatchRequest,
     GroupnormRequest,
     LayernormRequest,

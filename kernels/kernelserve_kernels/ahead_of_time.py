@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.devices.base import Facts
 from kernelserve_kernels.devices.gpu import GATE

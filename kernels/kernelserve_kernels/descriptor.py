@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple, Self
 
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 
 BUFFER_ALIGNMENT = 16
 """Every buffer starts at a multiple of this many bytes, so a plan can tell what is aligned."""

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Self
 
-from kernelserve._errors import KernelServeError
-from kernelserve._replies import Instance, Summary
-from kernelserve._requests import BatchRequest, OperationRequest, operation_named
-from kernelserve._tensors import Array, Operand, to_operand
+from kernelserve_api.errors import KernelServeError
+from kernelserve_api.replies import Instance, Summary
+from kernelserve_api.requests import BatchRequest, OperationRequest, operation_named
+from kernelserve_api.tensors import Array, Operand, to_operand
 from kernelserve_kernels import summaries
 from kernelserve_kernels.cache import KernelCache
 from kernelserve_kernels.devices import open_device

@@ -8,9 +8,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from kernelserve._dtypes import DType
-from kernelserve._replies import Run
-from kernelserve._tensors import Array, Operand
+from kernelserve_api.dtypes import DType
+from kernelserve_api.replies import Run
+from kernelserve_api.tensors import Array, Operand
 from kernelserve_kernels.cache import KernelCache, Tier, slowest
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.devices.base import Device, Memory, Program

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelserve._errors import OutOfMemory
+from kernelserve_api.errors import OutOfMemory
 from kernelserve_kernels.devices.base import Bytes, Memory
 
 _SMALLEST_BLOCK = 256

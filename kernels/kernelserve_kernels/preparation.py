@@ -7,11 +7,11 @@ from functools import cache
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
-from kernelserve._dtypes import DType
-from kernelserve._errors import InvalidRequest, KernelServeError, brief
-from kernelserve._requests import OperationRequest
-from kernelserve._tensors import Array, Operand, Ref, Resident
-from kernelserve._views import Transform, view_shape
+from kernelserve_api.dtypes import DType
+from kernelserve_api.errors import InvalidRequest, KernelServeError, brief
+from kernelserve_api.requests import OperationRequest
+from kernelserve_api.tensors import Array, Operand, Ref, Resident
+from kernelserve_api.views import Transform, view_shape
 from kernelserve_kernels.cache import KernelCache
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.jobs import DeviceTensor, Job, Resolve, Slot, Step

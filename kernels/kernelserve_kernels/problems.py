@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from math import prod
 
-from kernelserve._dtypes import DType
-from kernelserve._enums import ReduceTensorOp
+from kernelserve_api.dtypes import DType
+from kernelserve_api.enums import ReduceTensorOp
 from kernelserve_kernels.descriptor import Descriptor
 
 

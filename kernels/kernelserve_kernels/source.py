@@ -4,7 +4,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 from kernelserve_kernels.plan import Kernel, Parameter
 
 SOURCES = Path(__file__).with_name("sources")

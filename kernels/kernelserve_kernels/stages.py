@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple, Self
 
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 from kernelserve_kernels.descriptor import Descriptor, row_major_strides
 
 

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Mapping
 
-from kernelserve._dtypes import DType
-from kernelserve._enums import ReduceTensorOp as Op
-from kernelserve._printing import format_number
-from kernelserve._replies import Summary
-from kernelserve._tensors import Array
+from kernelserve_api.dtypes import DType
+from kernelserve_api.enums import ReduceTensorOp as Op
+from kernelserve_api.printing import format_number
+from kernelserve_api.replies import Summary
+from kernelserve_api.tensors import Array
 from kernelserve_kernels.operations import Planned
 from kernelserve_kernels.operations.chains import step
 from kernelserve_kernels.operations.workspace import Workspace

@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from kernelserve._errors import InvalidRequest
+from kernelserve_api.errors import InvalidRequest
 from kernelserve_kernels.descriptor import Descriptor, split_axes
 from kernelserve_kernels.devices.base import Facts
 from kernelserve_kernels.operations.workspace import Problem

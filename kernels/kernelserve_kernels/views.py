@@ -6,8 +6,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from kernelserve._errors import InvalidRequest
-from kernelserve._views import Broadcast, Pad, Permute, Slice, Transform, view_shape
+from kernelserve_api.errors import InvalidRequest
+from kernelserve_api.views import Broadcast, Pad, Permute, Slice, Transform, view_shape
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.plan import Plan
 from kernelserve_kernels.planners.elementwise import MAX_DEPTH, Elementwise, Map

@@ -3,7 +3,7 @@
 Only the event loop calls this module, so it needs no locks.
 """
 
-from kernelserve._errors import Unavailable
+from kernelserve_api.errors import Unavailable
 from kernelserve_service.settings import Settings
 
 

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kernelserve._errors import InvalidRequest, NotFound, brief
+from kernelserve_api.errors import InvalidRequest, NotFound, brief
 from kernelserve_service.http.exchange import EXCHANGE
 from kernelserve_service.http.gate import Gate
 from kernelserve_service.http.openapi import document

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from kernelserve._errors import DeviceError, InvalidRequest, KernelServeError
+from kernelserve_api.errors import DeviceError, InvalidRequest, KernelServeError
 
 _STOP_TIMEOUT_S = 10
 _PRIVATE = {

@@ -3,9 +3,9 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-from kernelserve._errors import Unavailable
-from kernelserve._formats import Limits
-from kernelserve._tensors import Operand, Resident
+from kernelserve_api.errors import Unavailable
+from kernelserve_api.formats import Limits
+from kernelserve_api.tensors import Operand, Resident
 from kernelserve_kernels.engine import Engine
 from kernelserve_kernels.jobs import DeviceTensor
 from kernelserve_service.admission import Admission

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import TypeVar
 
-from kernelserve._replies import Run
-from kernelserve._requests import OperationRequest
-from kernelserve._tensors import Array, Encoding, Resident
+from kernelserve_api.replies import Run
+from kernelserve_api.requests import OperationRequest
+from kernelserve_api.tensors import Array, Encoding, Resident
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.jobs import DeviceTensor, Job
 from kernelserve_service.http.exchange import Exchange, Phase

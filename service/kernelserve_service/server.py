@@ -20,7 +20,7 @@ from typing import NoReturn
 import uvicorn
 import uvloop
 
-from kernelserve._errors import InvalidRequest
+from kernelserve_api.errors import InvalidRequest
 from kernelserve_service import logs
 from kernelserve_service.app import create_app
 from kernelserve_service.http.protocol import HEAD_TIMEOUT_S, choose_protocol

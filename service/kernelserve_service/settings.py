@@ -7,8 +7,8 @@ from platformdirs import user_cache_path
 from pydantic import ByteSize, Field, FilePath, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from kernelserve._errors import InvalidRequest, LimitExceeded
-from kernelserve._functions import MAX_CHAIN_LENGTH
+from kernelserve_api.errors import InvalidRequest, LimitExceeded
+from kernelserve_api.functions import MAX_CHAIN_LENGTH
 
 ENV_PREFIX = "KERNELSERVE_"
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from kernelserve._errors import NotFound, OutOfMemory
+from kernelserve_api.errors import NotFound, OutOfMemory
 from kernelserve_kernels.jobs import DeviceTensor
 
 _REMEMBERED_ENDINGS = 16_384

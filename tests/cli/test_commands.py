@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from kernelserve._requests import OPERATIONS
+from kernelserve_api.requests import OPERATIONS
 from kernelserve_kernels.reference import compare, expect
 from kernelserve_service.cli import display
 from tests.servers import clean_environment

@@ -13,7 +13,7 @@ import httpx
 import numpy as np
 
 from kernelserve import Client, NotFound
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 from kernelserve_kernels.reference import compare, expect
 
 LENGTH = 256

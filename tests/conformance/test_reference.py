@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 from kernelserve_kernels.reference import Expected, compare, expect
 from kernelserve_service.harness import data
 

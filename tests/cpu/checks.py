@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from kernelserve._dtypes import DType
-from kernelserve._enums import ReduceTensorOp
+from kernelserve_api.dtypes import DType
+from kernelserve_api.enums import ReduceTensorOp
 from kernelserve_kernels.operations.chains import step
 from kernelserve_kernels.plan import Plan
 from kernelserve_kernels.planners.elementwise import CpuElementwise, Map

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 from kernelserve_kernels.cache import KernelCache
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.devices.base import Facts

@@ -12,7 +12,7 @@ from kernelserve import (
     LayernormRequest,
     ReduceRequest,
 )
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.operations import candidates, plan_request
 from kernelserve_kernels.planners.cpu import CpuPlanner

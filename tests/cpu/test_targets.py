@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 from kernelserve_kernels.compilers.host import HostCompiler, find_toolchain
 from kernelserve_kernels.problems import Norm
 from tests.cpu.checks import normalize, random, reduce, swish

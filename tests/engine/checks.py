@@ -4,7 +4,7 @@ from math import prod
 
 import numpy as np
 
-from kernelserve._requests import OPERATIONS
+from kernelserve_api.requests import OPERATIONS
 from kernelserve_kernels.reference import compare, expect
 
 MAX_SIZE = 5000

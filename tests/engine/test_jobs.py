@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from kernelserve import InvalidRequest, MapRequest
-from kernelserve._requests import BatchRequest
-from kernelserve._tensors import Operand
-from kernelserve._views import parse_view
+from kernelserve_api.requests import BatchRequest
+from kernelserve_api.tensors import Operand
+from kernelserve_api.views import parse_view
 from kernelserve_kernels import preparation
 from tests.engine.checks import assert_same_bits
 from tests.service.support import post

@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from kernelserve._functions import FUNCTION_NAMES, MAX_CHAIN_LENGTH
+from kernelserve_api.functions import FUNCTION_NAMES, MAX_CHAIN_LENGTH
 from tests.engine.checks import assert_same_bits, check
 
 UNSIGNED = {np.float32: np.uint32, np.float64: np.uint64}

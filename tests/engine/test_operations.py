@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kernelserve import InvalidRequest, LimitExceeded
-from kernelserve._requests import OPERATIONS
+from kernelserve_api.requests import OPERATIONS
 from tests.engine.checks import check
 
 X = np.ones((2, 4, 6), np.float32)

@@ -14,9 +14,9 @@ import pytest
 from rich.console import Console
 
 from kernelserve import DeviceError, InvalidRequest, LayernormRequest, ReduceRequest
-from kernelserve import _replies as replies
-from kernelserve._dtypes import DType
-from kernelserve._requests import ProfileRequest
+from kernelserve_api import replies
+from kernelserve_api.dtypes import DType
+from kernelserve_api.requests import ProfileRequest
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.devices.base import Facts
 from kernelserve_kernels.operations import plan_request, plan_views

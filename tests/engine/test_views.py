@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from kernelserve import InvalidRequest, LayernormRequest, MapRequest
-from kernelserve._tensors import Operand
-from kernelserve._views import parse_view
+from kernelserve_api.tensors import Operand
+from kernelserve_api.views import parse_view
 from kernelserve_kernels.planners.elementwise import MAX_DEPTH
 from tests.engine.checks import assert_same_bits, check, random_view
 

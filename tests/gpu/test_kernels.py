@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kernelserve import DeviceError, LayernormInstance, LayernormRequest, ReduceRequest
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 from kernelserve_kernels.compilers.nvrtc import NvrtcCompiler
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.operations import plan_request

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernelserve import InvalidRequest, LayernormRequest, LimitExceeded, ReduceRequest
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.devices.base import Facts
 from kernelserve_kernels.operations import plan_request

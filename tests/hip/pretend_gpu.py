@@ -18,7 +18,7 @@ import traceback
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelserve._errors import DeviceError, OutOfMemory
+from kernelserve_api.errors import DeviceError, OutOfMemory
 from kernelserve_kernels.cache import KernelCache
 from kernelserve_kernels.compilers import code_object
 from kernelserve_kernels.devices import open_device

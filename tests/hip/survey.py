@@ -12,8 +12,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
-from kernelserve._dtypes import DType
-from kernelserve._functions import FUNCTION_NAMES
+from kernelserve_api.dtypes import DType
+from kernelserve_api.functions import FUNCTION_NAMES
 from kernelserve_kernels import ahead_of_time
 from kernelserve_kernels.ahead_of_time import Typical
 from kernelserve_kernels.cache import KernelCache

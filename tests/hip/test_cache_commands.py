@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kernelserve import InvalidRequest, MapRequest
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 from kernelserve_kernels import ahead_of_time
 from kernelserve_kernels.devices.base import Facts
 from kernelserve_kernels.planners.gpu import GpuPlanner

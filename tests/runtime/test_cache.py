@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kernelserve._errors import DeviceError, KernelServeError
+from kernelserve_api.errors import DeviceError, KernelServeError
 from kernelserve_kernels.cache import KernelCache, slowest
 from kernelserve_kernels.plan import Kernel
 from kernelserve_kernels.store import FOLDER, Store

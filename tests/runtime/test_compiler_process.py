@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from kernelserve._errors import DeviceError
+from kernelserve_api.errors import DeviceError
 from kernelserve_kernels.compilers.process import run_compiler
 
 

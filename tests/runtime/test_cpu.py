@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kernelserve._errors import DeviceError, InvalidRequest
+from kernelserve_api.errors import DeviceError, InvalidRequest
 from kernelserve_kernels.compilers.host import HostCompiler, find_toolchain
 from kernelserve_kernels.devices import machine, open_device
 from kernelserve_kernels.devices.base import Call

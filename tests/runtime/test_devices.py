@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kernelserve._errors import DeviceError, OutOfMemory
+from kernelserve_api.errors import DeviceError, OutOfMemory
 from kernelserve_kernels.cache import KernelCache
 from kernelserve_kernels.devices import open_device
 from kernelserve_kernels.devices.base import Call

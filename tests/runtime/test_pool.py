@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from kernelserve._errors import OutOfMemory
+from kernelserve_api.errors import OutOfMemory
 from kernelserve_kernels.pool import Pool, host_block, memory_of, view
 
 KIB = 1024

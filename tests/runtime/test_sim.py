@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kernelserve._errors import DeviceError
+from kernelserve_api.errors import DeviceError
 from kernelserve_kernels.devices import open_device
 from kernelserve_kernels.devices.base import Call
 from tests.runtime.kernels import build, fetch, launch, pack, put

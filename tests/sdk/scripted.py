@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from kernelserve import Run
-from kernelserve._formats import Format, json_text, safetensors, write_reply
+from kernelserve_api.formats import Format, json_text, safetensors, write_reply
 
 RUN = Run(device="cpu", instance="scripted", cache="memory", kernel_ms=0)
 

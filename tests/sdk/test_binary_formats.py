@@ -20,8 +20,8 @@ from kernelserve import (
     ReduceRequest,
     Run,
 )
-from kernelserve._dtypes import DType
-from kernelserve._formats import (
+from kernelserve_api.dtypes import DType
+from kernelserve_api.formats import (
     Format,
     fields_from_text,
     npy,
@@ -33,7 +33,7 @@ from kernelserve._formats import (
     write_reply,
     write_request,
 )
-from kernelserve._tensors import Resident
+from kernelserve_api.tensors import Resident
 
 SHAPES = [(), (0,), (3,), (2, 0, 3), (3, 5), (2, 3, 4)]
 NPY_DTYPES = [dtype for dtype in DType if dtype is not DType.BFLOAT16]

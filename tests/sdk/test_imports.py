@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 HTTP = ("httpx", "fastapi", "starlette", "uvicorn")
-SDK_ONLY = ("kernelserve._client", "kernelserve._transport", "kernelserve._formats")
+SDK_ONLY = ("kernelserve._client", "kernelserve._transport", "kernelserve_api.formats")
 
 
 def imports(folder):

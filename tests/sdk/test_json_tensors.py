@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from kernelserve import InvalidRequest, LimitExceeded, ReduceRequest, Run
-from kernelserve._dtypes import DType
-from kernelserve._formats import (
+from kernelserve_api.dtypes import DType
+from kernelserve_api.formats import (
     Format,
     Limits,
     json_text,
@@ -19,7 +19,7 @@ from kernelserve._formats import (
     request_format,
     write_reply,
 )
-from kernelserve._tensors import to_operand
+from kernelserve_api.tensors import to_operand
 
 
 def read(body, **limits):

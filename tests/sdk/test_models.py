@@ -27,8 +27,8 @@ from kernelserve import (
     ReduceTensorOp,
     format_array,
 )
-from kernelserve._formats import Format, read_request, write_request, write_tensor
-from kernelserve._requests import OPERATIONS, ProfileRequest, PutRequest
+from kernelserve_api.formats import Format, read_request, write_request, write_tensor
+from kernelserve_api.requests import OPERATIONS, ProfileRequest, PutRequest
 
 MODELS = [*OPERATIONS.values(), BatchRequest, ProfileRequest, PutRequest]
 INSTANCE = {

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from kernelserve._requests import OPERATIONS
+from kernelserve_api.requests import OPERATIONS
 from tests.service.support import assert_error, get, post
 
 triton = pytest.importorskip("tritonclient.http", reason="needs tritonclient[http]")

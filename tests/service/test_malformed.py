@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from kernelserve._requests import BatchRequest, ProfileRequest, PutRequest
+from kernelserve_api.requests import BatchRequest, ProfileRequest, PutRequest
 from tests.service.support import SUM, Wire, head, post, strict_json, whole
 
 HOSTILE = [None, True, -1, 2**64, 10**300, 1.5, float("nan"), "", "\ud800", [], [[]], {}, {"": 0}]

@@ -7,12 +7,12 @@ import numpy as np
 
 from kernelserve._client.operations import Operations, one_or_all
 from kernelserve._client.viewable import Viewable
-from kernelserve._errors import InvalidRequest, KernelServeError, brief
-from kernelserve._fields import replaced
-from kernelserve._replies import BatchResult, Run
-from kernelserve._requests import BatchRequest, OperationRequest, Step
-from kernelserve._tensors import Array, Operand, Ref
-from kernelserve._views import view_shape
+from kernelserve_api.errors import InvalidRequest, KernelServeError, brief
+from kernelserve_api.fields import replaced
+from kernelserve_api.replies import BatchResult, Run
+from kernelserve_api.requests import BatchRequest, OperationRequest, Step
+from kernelserve_api.tensors import Array, Operand, Ref
+from kernelserve_api.views import view_shape
 
 Wanted: TypeAlias = "Placeholder | Sequence[Placeholder]"
 KeepWanted: TypeAlias = "bool | Wanted | None"

@@ -9,11 +9,12 @@ from pydantic import TypeAdapter
 from pydantic_core import from_json
 
 from kernelserve._client.transfers import check_progress
-from kernelserve._errors import InvalidRequest, NotFound, brief, error_from_json
-from kernelserve._fields import mapping
-from kernelserve._formats import Body, Format, json_text, read_reply, safetensors, write_request
-from kernelserve._formats.replies import resident_from_json
-from kernelserve._replies import (
+from kernelserve_api.errors import InvalidRequest, NotFound, brief, error_from_json
+from kernelserve_api.fields import mapping
+from kernelserve_api.formats import Body, Format, json_text, read_reply, safetensors, write_request
+from kernelserve_api.formats.replies import resident_from_json
+from kernelserve_api.pytorch import to_torch
+from kernelserve_api.replies import (
     BatchResult,
     Error,
     InstanceList,
@@ -24,10 +25,9 @@ from kernelserve._replies import (
     Run,
     Summary,
 )
-from kernelserve._requests import BatchRequest, OperationRequest, ProfileRequest, PutRequest
-from kernelserve._tensors import Array, Handle, Operand, Ref, Resident
-from kernelserve._torch import to_torch
-from kernelserve._views import Transform, view_to_json
+from kernelserve_api.requests import BatchRequest, OperationRequest, ProfileRequest, PutRequest
+from kernelserve_api.tensors import Array, Handle, Operand, Ref, Resident
+from kernelserve_api.views import Transform, view_to_json
 
 T = TypeVar("T")
 

@@ -15,9 +15,9 @@ from kernelserve._client.operations import Operations, TensorLike, one_or_all
 from kernelserve._client.remote import AsyncRemoteTensor, RemoteTensor
 from kernelserve._client.senders import AsyncSender, Sender
 from kernelserve._client.transfers import Progress
-from kernelserve._errors import InvalidRequest, brief
-from kernelserve._replies import BatchResult, Instances, Profile, ProfileProgress, Result
-from kernelserve._requests import BatchRequest, OperationRequest
+from kernelserve_api.errors import InvalidRequest, brief
+from kernelserve_api.replies import BatchResult, Instances, Profile, ProfileProgress, Result
+from kernelserve_api.requests import BatchRequest, OperationRequest
 
 
 class Client(Operations[Any]):

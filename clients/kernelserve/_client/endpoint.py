@@ -11,7 +11,7 @@ import httpx
 
 from kernelserve._client.calls import REPLICA_HEADER, Call
 from kernelserve._client.transfers import Upload
-from kernelserve._errors import InvalidRequest, brief
+from kernelserve_api.errors import InvalidRequest, brief
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 DEFAULT_TIMEOUT_S = 300.0

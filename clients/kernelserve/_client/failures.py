@@ -7,7 +7,7 @@ import httpx
 from pydantic_core import from_json
 
 from kernelserve._client.calls import Answer, Call
-from kernelserve._errors import KernelServeError, Unavailable, brief, error_from_json
+from kernelserve_api.errors import KernelServeError, Unavailable, brief, error_from_json
 
 T = TypeVar("T")
 

@@ -6,10 +6,10 @@ from typing import Any, Generic, TypeAlias, TypedDict, TypeVar, Unpack
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from kernelserve._enums import IndicesType, NanPropagation, ReduceTensorIndices, ReduceTensorOp
-from kernelserve._instances import LayernormInstance
-from kernelserve._replies import Instance
-from kernelserve._requests import (
+from kernelserve_api.enums import IndicesType, NanPropagation, ReduceTensorIndices, ReduceTensorOp
+from kernelserve_api.instances import LayernormInstance
+from kernelserve_api.replies import Instance
+from kernelserve_api.requests import (
     GroupnormRequest,
     LayernormRequest,
     MapRequest,
@@ -18,7 +18,7 @@ from kernelserve._requests import (
     RmsnormRequest,
     SoftmaxRequest,
 )
-from kernelserve._tensors import Handle
+from kernelserve_api.tensors import Handle
 
 R = TypeVar("R")
 

@@ -9,11 +9,11 @@ import numpy as np
 from kernelserve._client import calls
 from kernelserve._client.senders import AsyncSender, Sender
 from kernelserve._client.viewable import Viewable
-from kernelserve._dtypes import DType
-from kernelserve._errors import KernelServeError, NotFound
-from kernelserve._replies import Summary
-from kernelserve._tensors import Array, Operand, Resident
-from kernelserve._views import Pad, Transform
+from kernelserve_api.dtypes import DType
+from kernelserve_api.errors import KernelServeError, NotFound
+from kernelserve_api.replies import Summary
+from kernelserve_api.tensors import Array, Operand, Resident
+from kernelserve_api.views import Pad, Transform
 
 SenderT = TypeVar("SenderT", Sender, AsyncSender)
 

@@ -13,13 +13,13 @@ from kernelserve._client.endpoint import Endpoint
 from kernelserve._client.failures import Attempts, parse
 from kernelserve._client.memory import ReplyMemory
 from kernelserve._client.transfers import Chunks, Download, Lines, Progress, Upload, check_progress
-from kernelserve._errors import InvalidRequest, OutOfMemory, brief
 from kernelserve._transport import (
     AsyncDirectStream,
     AsyncDirectTransport,
     DirectStream,
     DirectTransport,
 )
+from kernelserve_api.errors import InvalidRequest, OutOfMemory, brief
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple, cast
 
 import httpx
 
-from kernelserve._errors import InvalidRequest, brief
-from kernelserve._formats.buffers import Part
+from kernelserve_api.errors import InvalidRequest, brief
+from kernelserve_api.formats.buffers import Part
 
 _DIRECT_SLICE = 4 << 20
 _COPIED_SLICE = 256 << 10

@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from kernelserve._errors import InvalidRequest, brief
-from kernelserve._fields import at_most
-from kernelserve._tensors import Handle, Operand
-from kernelserve._views import (
+from kernelserve_api.errors import InvalidRequest, brief
+from kernelserve_api.fields import at_most
+from kernelserve_api.tensors import Handle, Operand
+from kernelserve_api.views import (
     MAX_VIEW_LENGTH,
     Broadcast,
     Pad,

@@ -5,7 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from kernelserve._errors import DeviceError
+from kernelserve_api.errors import DeviceError
 from kernelserve_kernels.compilers.process import run_compiler, scratch_directory
 
 _FLAGS = ("-O3", "-std=c++17", "-fuse-cuid=none")

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from kernelserve._errors import DeviceError
+from kernelserve_api.errors import DeviceError
 from kernelserve_kernels.compilers.process import run_compiler, scratch_directory
 
 _NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"

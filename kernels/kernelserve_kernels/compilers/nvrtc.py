@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kernelserve._errors import DeviceError
+from kernelserve_api.errors import DeviceError
 from kernelserve_kernels.compilers.process import compile_failed
 
 # NVRTC has a cache of its own, which would start the driver and keep a second copy of each kernel.

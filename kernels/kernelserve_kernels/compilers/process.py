@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from kernelserve._errors import DeviceError
+from kernelserve_api.errors import DeviceError
 
 TIME_LIMIT_S = 300
 _LOG_CHARACTERS = 4000

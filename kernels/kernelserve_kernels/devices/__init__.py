@@ -5,7 +5,7 @@ import logging
 import re
 from pathlib import Path
 
-from kernelserve._errors import DeviceError, InvalidRequest, OutOfMemory
+from kernelserve_api.errors import DeviceError, InvalidRequest, OutOfMemory
 from kernelserve_kernels.devices.base import Device
 
 # Each backend is a module here with an `open_device(number, cache_dir)`. The values are the

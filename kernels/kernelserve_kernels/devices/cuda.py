@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from kernelserve._errors import DeviceError
+from kernelserve_api.errors import DeviceError
 from kernelserve_kernels.compilers.nvrtc import NvrtcCompiler
 from kernelserve_kernels.devices.base import Device, Facts
 from kernelserve_kernels.devices.driver import Handle, check_number, checked

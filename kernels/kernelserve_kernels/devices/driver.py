@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeAlias
 
-from kernelserve._errors import DeviceError
+from kernelserve_api.errors import DeviceError
 from kernelserve_kernels.devices.base import Compiler, Facts
 
 Handle: TypeAlias = Any

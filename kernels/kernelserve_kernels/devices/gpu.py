@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from kernelserve._errors import DeviceError, OutOfMemory
+from kernelserve_api.errors import DeviceError, OutOfMemory
 from kernelserve_kernels.cache import KernelCache
 from kernelserve_kernels.devices import machine
 from kernelserve_kernels.devices.base import Bytes, Call, Device, Memory, Program, check_range

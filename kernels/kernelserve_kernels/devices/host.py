@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kernelserve._errors import DeviceError
+from kernelserve_api.errors import DeviceError
 from kernelserve_kernels.compilers.host import find_toolchain
 from kernelserve_kernels.devices import machine
 from kernelserve_kernels.devices.base import Bytes, Memory, check_range

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from kernelserve._errors import DeviceError
+from kernelserve_api.errors import DeviceError
 
 _ROOT = Path("/")
 _MOST_THREADS = 1024

@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from kernelserve._errors import DeviceError
+from kernelserve_api.errors import DeviceError
 from kernelserve_kernels.cache import KernelCache
 from kernelserve_kernels.compilers.host import HostCompiler, Toolchain
 from kernelserve_kernels.plan import Kernel

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, cast
 from weakref import WeakValueDictionary
 
-from kernelserve._errors import DeviceError
+from kernelserve_api.errors import DeviceError
 from kernelserve_kernels.compilers.sim import sim_compiler
 from kernelserve_kernels.devices.base import Bytes, Call, Device, Facts, Memory, Program
 from kernelserve_kernels.devices.host import HostDevice

@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from kernelserve import _requests as requests
-from kernelserve._errors import InvalidRequest, LimitExceeded, brief
-from kernelserve._instances import LayernormInstance
+from kernelserve_api import requests
+from kernelserve_api.errors import InvalidRequest, LimitExceeded, brief
+from kernelserve_api.instances import LayernormInstance
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.operations.groupnorm import groupnorm
 from kernelserve_kernels.operations.layernorm import layernorm, rmsnorm

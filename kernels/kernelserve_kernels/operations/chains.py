@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from kernelserve._functions import Function, FunctionName
+from kernelserve_api.functions import Function, FunctionName
 from kernelserve_kernels.problems import Chain
 
 _STEPS: dict[FunctionName, str] = {

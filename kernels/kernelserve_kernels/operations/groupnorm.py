@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from kernelserve._errors import InvalidRequest, brief
-from kernelserve._requests import GroupnormRequest
-from kernelserve._views import resolve_axis
+from kernelserve_api.errors import InvalidRequest, brief
+from kernelserve_api.requests import GroupnormRequest
+from kernelserve_api.views import resolve_axis
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.operations.normalization import normalization
 from kernelserve_kernels.operations.workspace import Workspace

@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
-from kernelserve._errors import InvalidRequest
-from kernelserve._requests import LayernormRequest, RmsnormRequest
-from kernelserve._views import resolve_axes
+from kernelserve_api.errors import InvalidRequest
+from kernelserve_api.requests import LayernormRequest, RmsnormRequest
+from kernelserve_api.views import resolve_axes
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.operations.normalization import normalization
 from kernelserve_kernels.operations.workspace import Workspace

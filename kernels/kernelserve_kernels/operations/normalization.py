@@ -1,6 +1,6 @@
 """The part that layernorm, rmsnorm, groupnorm and softmax have in common."""
 
-from kernelserve._requests import NormRequest
+from kernelserve_api.requests import NormRequest
 from kernelserve_kernels.operations.chains import chain
 from kernelserve_kernels.operations.precision import accumulator, float_result, require_float
 from kernelserve_kernels.operations.workspace import Workspace

@@ -1,8 +1,8 @@
 """The rules about element types that all operations share."""
 
-from kernelserve._dtypes import DType
-from kernelserve._errors import InvalidRequest
-from kernelserve._requests import OperationRequest
+from kernelserve_api.dtypes import DType
+from kernelserve_api.errors import InvalidRequest
+from kernelserve_api.requests import OperationRequest
 
 _FLOATS = ", ".join(dtype for dtype in DType if dtype.is_float)
 

@@ -2,12 +2,12 @@
 
 from math import prod
 
-from kernelserve._dtypes import DType
-from kernelserve._enums import IndicesType, NanPropagation
-from kernelserve._enums import ReduceTensorOp as Op
-from kernelserve._errors import InvalidRequest
-from kernelserve._requests import ReduceRequest
-from kernelserve._views import resolve_axes
+from kernelserve_api.dtypes import DType
+from kernelserve_api.enums import IndicesType, NanPropagation
+from kernelserve_api.enums import ReduceTensorOp as Op
+from kernelserve_api.errors import InvalidRequest
+from kernelserve_api.requests import ReduceRequest
+from kernelserve_api.views import resolve_axes
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.operations.chains import chain
 from kernelserve_kernels.operations.precision import accumulator, float_result

@@ -1,7 +1,7 @@
 """Softmax and its logarithm."""
 
-from kernelserve._requests import SoftmaxRequest
-from kernelserve._views import resolve_axes
+from kernelserve_api.requests import SoftmaxRequest
+from kernelserve_api.views import resolve_axes
 from kernelserve_kernels.operations.normalization import normalization
 from kernelserve_kernels.operations.workspace import Workspace
 from kernelserve_kernels.problems import Norm, Normalization

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 from kernelserve_kernels import views
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.plan import Plan

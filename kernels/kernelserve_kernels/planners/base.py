@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from kernelserve._instances import LayernormInstance
+from kernelserve_api.instances import LayernormInstance
 from kernelserve_kernels.plan import Plan
 from kernelserve_kernels.planners.elementwise import Elementwise
 from kernelserve_kernels.problems import Normalization, Reduction

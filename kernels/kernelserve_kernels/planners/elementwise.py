@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple, Protocol, Self
 
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 from kernelserve_kernels.descriptor import BUFFER_ALIGNMENT, Descriptor, row_major_strides
 from kernelserve_kernels.plan import Arguments, Kernel, Parameter, Plan
 from kernelserve_kernels.problems import Chain

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from kernelserve._dtypes import DType
-from kernelserve._enums import ReduceTensorOp as Op
+from kernelserve_api.dtypes import DType
+from kernelserve_api.enums import ReduceTensorOp as Op
 from kernelserve_kernels.plan import Arguments, Parameter
 from kernelserve_kernels.problems import Reduction
 from kernelserve_kernels.source import cpp_type

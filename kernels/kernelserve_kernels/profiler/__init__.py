@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Self
 
-from kernelserve import _replies as replies
-from kernelserve._errors import DeviceError, InvalidRequest
-from kernelserve._instances import LayernormInstance
-from kernelserve._requests import ProfileRequest
-from kernelserve._tensors import Array
+from kernelserve_api import replies
+from kernelserve_api.errors import DeviceError, InvalidRequest
+from kernelserve_api.instances import LayernormInstance
+from kernelserve_api.requests import ProfileRequest
+from kernelserve_api.tensors import Array
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.devices.base import Memory
 from kernelserve_kernels.engine import Engine

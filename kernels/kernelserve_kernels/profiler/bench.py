@@ -4,9 +4,9 @@ import time
 from collections.abc import Mapping, Sequence
 from statistics import median
 
-from kernelserve._dtypes import DType
-from kernelserve._enums import ReduceTensorOp
-from kernelserve._tensors import Array
+from kernelserve_api.dtypes import DType
+from kernelserve_api.enums import ReduceTensorOp
+from kernelserve_api.tensors import Array
 from kernelserve_kernels.devices.base import Call, Memory
 from kernelserve_kernels.engine import Engine
 from kernelserve_kernels.jobs import DeviceTensor

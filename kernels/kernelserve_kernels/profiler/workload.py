@@ -3,11 +3,16 @@
 from collections.abc import Mapping
 from math import prod
 
-from kernelserve._dtypes import DType
-from kernelserve._enums import ReduceTensorOp as Op
-from kernelserve._requests import GroupnormRequest, OperationRequest, ProfileRequest, ReduceRequest
-from kernelserve._tensors import Array
-from kernelserve._views import resolve_axes, resolve_axis
+from kernelserve_api.dtypes import DType
+from kernelserve_api.enums import ReduceTensorOp as Op
+from kernelserve_api.requests import (
+    GroupnormRequest,
+    OperationRequest,
+    ProfileRequest,
+    ReduceRequest,
+)
+from kernelserve_api.tensors import Array
+from kernelserve_api.views import resolve_axes, resolve_axis
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.planners.elementwise import Noise
 from kernelserve_kernels.reference import Expected, expect

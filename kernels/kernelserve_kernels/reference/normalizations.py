@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 from kernelserve_kernels.reference.estimates import (
     Array,
     Axes,

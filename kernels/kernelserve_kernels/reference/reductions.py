@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from kernelserve._dtypes import DType
-from kernelserve._enums import IndicesType, NanPropagation, ReduceTensorIndices
-from kernelserve._enums import ReduceTensorOp as Op
+from kernelserve_api.dtypes import DType
+from kernelserve_api.enums import IndicesType, NanPropagation, ReduceTensorIndices
+from kernelserve_api.enums import ReduceTensorOp as Op
 from kernelserve_kernels.reference.estimates import (
     Array,
     Axes,

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kernelserve._errors import KernelServeError
+from kernelserve_api.errors import KernelServeError
 from kernelserve_service.cli import cache, check, files, profile, serve
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from kernelserve._errors import InvalidRequest
+from kernelserve_api.errors import InvalidRequest
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kernelserve._errors import InvalidRequest, KernelServeError
+from kernelserve_api.errors import InvalidRequest, KernelServeError
 
 if TYPE_CHECKING:
     from kernelserve_kernels.plan import Kernel
@@ -42,7 +42,7 @@ def build(
     cache_dir: CacheDir = None,
 ) -> None:
     """Compile the common kernels for an AMD GPU. This needs ROCm, but no GPU."""
-    from kernelserve._dtypes import DType
+    from kernelserve_api.dtypes import DType
     from kernelserve_kernels.ahead_of_time import DTYPES, common_kernels
     from kernelserve_kernels.compilers.hiprtc import bare_architecture
     from kernelserve_kernels.operations import OPERATIONS

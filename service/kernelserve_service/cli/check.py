@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kernelserve._errors import InvalidRequest
+from kernelserve_api.errors import InvalidRequest
 from kernelserve_service.cli.atomic import replacing
 from kernelserve_service.cli.connection import CacheDir, Device, Token, Url, connect
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kernelserve._errors import InvalidRequest
+from kernelserve_api.errors import InvalidRequest
 
 if TYPE_CHECKING:
     from kernelserve import Client

@@ -10,8 +10,8 @@ from rich import progress as bars
 from rich.console import Console
 
 from kernelserve import Transfer
-from kernelserve._dtypes import DType
-from kernelserve._tensors import Array
+from kernelserve_api.dtypes import DType
+from kernelserve_api.tensors import Array
 
 MAX_PRINTED_ELEMENTS = 1000
 QUIET_SECONDS = 0.3

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kernelserve._errors import InvalidRequest
-from kernelserve._requests import OPERATIONS, OperationRequest
+from kernelserve_api.errors import InvalidRequest
+from kernelserve_api.requests import OPERATIONS, OperationRequest
 from kernelserve_service.cli.atomic import replacing
 from kernelserve_service.cli.connection import CacheDir, Device, Token, Url, connect
 from kernelserve_service.cli.flags import fields_of, flags_of

@@ -7,10 +7,10 @@ from typing import Any
 import typer
 from pydantic.fields import FieldInfo
 
-from kernelserve._enums import Option, ReduceTensorIndices
-from kernelserve._errors import InvalidRequest
-from kernelserve._formats import fields_from_text
-from kernelserve._requests import OperationRequest
+from kernelserve_api.enums import Option, ReduceTensorIndices
+from kernelserve_api.errors import InvalidRequest
+from kernelserve_api.formats import fields_from_text
+from kernelserve_api.requests import OperationRequest
 
 _NOT_FLAGS = {"x", "keep", "encoding"}
 _CHAIN_HELP = "As in cos,exp,pow:base=2."

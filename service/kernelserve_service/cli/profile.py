@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kernelserve._errors import InvalidRequest, brief
+from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_service.cli.connection import CacheDir, Device, Token, Url, connect
 from kernelserve_service.cli.flags import chain_of
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
     from kernelserve import Client
-    from kernelserve._replies import Profile, ProfileProgress
+    from kernelserve_api.replies import Profile, ProfileProgress
 
 _BAR_WIDTH = 12
 
@@ -59,7 +59,7 @@ def profile(
     """Check and time the kernel instances on a problem, fastest first."""
     from rich.console import Console
 
-    from kernelserve._formats import fields_from_text
+    from kernelserve_api.formats import fields_from_text
 
     named = {"shape": shape, "op": op, "groups": groups}
     named["indices"] = "FLATTENED_INDICES" if indices else None

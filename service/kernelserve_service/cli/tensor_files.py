@@ -15,11 +15,11 @@ from typing import Any, BinaryIO, NamedTuple, Self
 
 import numpy as np
 
-from kernelserve._dtypes import DType
-from kernelserve._errors import InvalidRequest, KernelServeError, brief
-from kernelserve._formats import Format, json_text, npy, safetensors, sniff, write_reply
-from kernelserve._replies import Result
-from kernelserve._tensors import Array, Operand, to_operand
+from kernelserve_api.dtypes import DType
+from kernelserve_api.errors import InvalidRequest, KernelServeError, brief
+from kernelserve_api.formats import Format, json_text, npy, safetensors, sniff, write_reply
+from kernelserve_api.replies import Result
+from kernelserve_api.tensors import Array, Operand, to_operand
 from kernelserve_service.cli.display import heading
 
 FORMATS = ".npy, .npz, .safetensors or .json"

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from kernelserve import InvalidRequest, LayernormInstance, RemoteTensor, Result
-from kernelserve._requests import OPERATIONS
+from kernelserve_api.requests import OPERATIONS
 from kernelserve_kernels.reference import Expected, compare, expect
 from kernelserve_kernels.reference.estimates import Array, dtype_of
 from kernelserve_service.harness.target import Target

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from kernelserve._errors import InvalidRequest
+from kernelserve_api.errors import InvalidRequest
 from kernelserve_kernels.devices.base import Bytes
 from kernelserve_service.http.compression import inflate, is_compressed
 from kernelserve_service.http.exchange import CallerGone, Exchange

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterator
 
-from kernelserve._errors import InvalidRequest
+from kernelserve_api.errors import InvalidRequest
 
 _PACKED_STEP = 64 << 10
 _PIECE = 256 << 10

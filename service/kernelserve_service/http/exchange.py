@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from starlette.types import Receive, Scope
 
-from kernelserve._errors import NotFound
+from kernelserve_api.errors import NotFound
 from kernelserve_service.admission import Ticket
 from kernelserve_service.http.protocol import CONNECTION, Connection
 from kernelserve_service.node import Node

@@ -9,7 +9,7 @@ from traceback import format_exception
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kernelserve._errors import (
+from kernelserve_api.errors import (
     DeviceError,
     KernelServeError,
     NotFound,

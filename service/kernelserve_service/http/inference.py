@@ -7,15 +7,15 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, Field, StrictStr, WithJsonSchema
 
-from kernelserve._dtypes import DType
-from kernelserve._elements import elements_of
-from kernelserve._errors import InvalidRequest, brief, unreadable
-from kernelserve._fields import Model, Shape, at_most, flag, integer, mapping, unknown_field
-from kernelserve._formats import Limits, fields_from_text, json_text
-from kernelserve._replies import AnyNumber, Run
-from kernelserve._requests import OperationRequest
-from kernelserve._requests.base import check_names
-from kernelserve._tensors import Array, bytes_of
+from kernelserve_api.dtypes import DType
+from kernelserve_api.elements import elements_of
+from kernelserve_api.errors import InvalidRequest, brief, unreadable
+from kernelserve_api.fields import Model, Shape, at_most, flag, integer, mapping, unknown_field
+from kernelserve_api.formats import Limits, fields_from_text, json_text
+from kernelserve_api.replies import AnyNumber, Run
+from kernelserve_api.requests import OperationRequest
+from kernelserve_api.requests.base import check_names
+from kernelserve_api.tensors import Array, bytes_of
 
 HEADER_LENGTH = "inference-header-content-length"
 MODEL_VERSION = "1"

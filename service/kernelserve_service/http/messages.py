@@ -9,12 +9,12 @@ from time import perf_counter
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
-from kernelserve import _formats as formats
-from kernelserve._errors import InvalidRequest, OutOfMemory
-from kernelserve._fields import unknown_field
-from kernelserve._formats import Format, json_text
-from kernelserve._requests import Request
-from kernelserve._tensors import Array, Encoding, Resident
+from kernelserve_api import formats
+from kernelserve_api.errors import InvalidRequest, OutOfMemory
+from kernelserve_api.fields import unknown_field
+from kernelserve_api.formats import Format, json_text
+from kernelserve_api.requests import Request
+from kernelserve_api.tensors import Array, Encoding, Resident
 from kernelserve_kernels.devices.base import Bytes
 from kernelserve_kernels.jobs import Job
 from kernelserve_service.http.body import SNIFF_BYTES, check_json_size, read_body

@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from kernelserve._errors import STATUS_OF_CODE
-from kernelserve._replies import Error
+from kernelserve_api.errors import STATUS_OF_CODE
+from kernelserve_api.replies import Error
 from kernelserve_service.http.gate import HEALTH_PATHS
 from kernelserve_service.http.replies import JSON
 from kernelserve_service.http.route import Content, Route, Schema

@@ -10,8 +10,8 @@ from pydantic import BaseModel
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from kernelserve._errors import STATUS_OF_CODE, KernelServeError
-from kernelserve._replies import Run
+from kernelserve_api.errors import STATUS_OF_CODE, KernelServeError
+from kernelserve_api.replies import Run
 from kernelserve_service.http.exchange import EXCHANGE, CallerGone
 
 JSON = "application/json"

@@ -6,8 +6,8 @@ from functools import partial
 from importlib.metadata import version
 from typing import cast
 
-from kernelserve._errors import NotFound, brief, unreadable
-from kernelserve._tensors import Array, Encoding
+from kernelserve_api.errors import NotFound, brief, unreadable
+from kernelserve_api.tensors import Array, Encoding
 from kernelserve_kernels.operations import OPERATIONS, Operation
 from kernelserve_service.http.body import check_json_size, read_body
 from kernelserve_service.http.exchange import Exchange

@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from kernelserve._formats import Format, write_reply
-from kernelserve._replies import BatchReply, OperationReply
-from kernelserve._requests import BatchRequest, OperationRequest
+from kernelserve_api.formats import Format, write_reply
+from kernelserve_api.replies import BatchReply, OperationReply
+from kernelserve_api.requests import BatchRequest, OperationRequest
 from kernelserve_kernels.jobs import Job
 from kernelserve_kernels.operations import OPERATIONS
 from kernelserve_service.http.exchange import Exchange

@@ -3,8 +3,8 @@
 from collections.abc import AsyncIterator
 from functools import partial
 
-from kernelserve import _replies as replies
-from kernelserve._requests import OPERATIONS, ProfileRequest
+from kernelserve_api import replies
+from kernelserve_api.requests import OPERATIONS, ProfileRequest
 from kernelserve_kernels.profiler import Profile
 from kernelserve_service.http.exchange import CallerGone, Exchange
 from kernelserve_service.http.gate import explain

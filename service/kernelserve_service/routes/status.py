@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from kernelserve._errors import Unavailable
+from kernelserve_api.errors import Unavailable
 from kernelserve_service import metrics
 from kernelserve_service.http.exchange import Exchange
 from kernelserve_service.http.replies import Reply, json_reply

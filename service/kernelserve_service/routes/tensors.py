@@ -5,12 +5,12 @@ from functools import partial
 
 from pydantic import RootModel
 
-from kernelserve._errors import InvalidRequest, brief
-from kernelserve._formats import Format, json_text, write_tensor
-from kernelserve._replies import Summary, TensorBase64, TensorData, TensorId
-from kernelserve._requests import PutRequest
-from kernelserve._tensors import Encoding, Operand, Resident, tensor_to_json
-from kernelserve._views import parse_view, view_shape
+from kernelserve_api.errors import InvalidRequest, brief
+from kernelserve_api.formats import Format, json_text, write_tensor
+from kernelserve_api.replies import Summary, TensorBase64, TensorData, TensorId
+from kernelserve_api.requests import PutRequest
+from kernelserve_api.tensors import Encoding, Operand, Resident, tensor_to_json
+from kernelserve_api.views import parse_view, view_shape
 from kernelserve_service.http.exchange import Exchange
 from kernelserve_service.http.messages import (
     BINARY_BODIES,

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from kernelserve._errors import InvalidRequest
-from kernelserve._instances import LayernormInstance
+from kernelserve_api.errors import InvalidRequest
+from kernelserve_api.instances import LayernormInstance
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.plan import Plan
 from kernelserve_kernels.planners.cpu import normalizations, reductions, tasks

@@ -6,7 +6,7 @@ depend on the number of rows, change no bit of the result.
 
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 from kernelserve_kernels.descriptor import Axis, merge_axes, split_axes
 from kernelserve_kernels.plan import Kernel, Plan
 from kernelserve_kernels.planners.cpu import tasks

@@ -3,7 +3,7 @@
 from math import prod
 from typing import Literal, NamedTuple
 
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 from kernelserve_kernels.descriptor import Axis, merge_axes, split_axes
 from kernelserve_kernels.plan import Kernel, Plan
 from kernelserve_kernels.planners import reducers

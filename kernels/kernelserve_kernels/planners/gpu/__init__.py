@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from kernelserve._instances import LayernormInstance
+from kernelserve_api.instances import LayernormInstance
 from kernelserve_kernels.devices.base import Facts
 from kernelserve_kernels.plan import Plan
 from kernelserve_kernels.planners.elementwise import GpuElementwise

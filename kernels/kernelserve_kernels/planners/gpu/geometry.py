@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import gcd, prod
 from typing import Self
 
-from kernelserve._errors import LimitExceeded
+from kernelserve_api.errors import LimitExceeded
 from kernelserve_kernels.descriptor import Axis, Descriptor, merge_axes
 from kernelserve_kernels.plan import Arguments, Kernel, Plan
 

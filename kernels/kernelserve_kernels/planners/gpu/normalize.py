@@ -2,7 +2,7 @@
 
 from math import gcd, inf, sqrt
 
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.devices.base import Facts
 from kernelserve_kernels.plan import Arguments, Kernel, Parameter, Plan

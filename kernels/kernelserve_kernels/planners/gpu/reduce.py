@@ -1,7 +1,7 @@
 """Launches for a reduction: one pass along rows or down columns, and one over partials if split."""
 
-from kernelserve._dtypes import DType
-from kernelserve._errors import InvalidRequest
+from kernelserve_api.dtypes import DType
+from kernelserve_api.errors import InvalidRequest
 from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.devices.base import Facts
 from kernelserve_kernels.plan import Arguments, Kernel, Parameter, Plan

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TypeAlias, TypeVar
 
-from kernelserve._errors import InvalidRequest, brief
+from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_kernels.devices.base import Facts
 from kernelserve_kernels.planners.gpu.geometry import (
     BLOCK,

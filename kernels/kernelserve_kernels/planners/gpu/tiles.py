@@ -6,9 +6,9 @@ from dataclasses import astuple, dataclass, replace
 from itertools import product
 from typing import Self
 
-from kernelserve._dtypes import DType
-from kernelserve._errors import InvalidRequest, brief
-from kernelserve._instances import MAX_TILE, LayernormInstance
+from kernelserve_api.dtypes import DType
+from kernelserve_api.errors import InvalidRequest, brief
+from kernelserve_api.instances import MAX_TILE, LayernormInstance
 from kernelserve_kernels.planners.gpu.geometry import (
     BLOCK,
     VECTOR_BYTES,

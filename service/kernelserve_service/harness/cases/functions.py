@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.random import Generator
 
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 from kernelserve_kernels.reference import expect
 from kernelserve_kernels.reference.estimates import Array, limits, ulp
 from kernelserve_kernels.reference.functions import Step

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from kernelserve import InvalidRequest, LayernormInstance
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 from kernelserve_service.harness import data
 from kernelserve_service.harness.case import Group
 from kernelserve_service.harness.cases.layernorm import hard_data

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 from kernelserve_service.harness import data
 from kernelserve_service.harness.case import Group
 from kernelserve_service.harness.cases.common import LAYOUTS, check_repeatable

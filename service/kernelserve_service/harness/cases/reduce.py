@@ -7,7 +7,7 @@ import numpy as np
 
 from kernelserve import IndicesType, NanPropagation, ReduceTensorIndices
 from kernelserve import ReduceTensorOp as Op
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 from kernelserve_service.harness import data
 from kernelserve_service.harness.case import Group
 from kernelserve_service.harness.cases.common import LAYOUTS, check_repeatable

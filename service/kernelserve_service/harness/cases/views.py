@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelserve._dtypes import DType
+from kernelserve_api.dtypes import DType
 from kernelserve_service.harness.case import Group
 from kernelserve_service.harness.data import normal
 from kernelserve_service.harness.probe import Mirror, Probe

@@ -9,8 +9,8 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, WithJsonSchema
 
-from kernelserve._dtypes import DType
-from kernelserve._errors import InvalidRequest, LimitExceeded, brief
+from kernelserve_api.dtypes import DType
+from kernelserve_api.errors import InvalidRequest, LimitExceeded, brief
 
 ModelT = TypeVar("ModelT", bound="Model")
 

@@ -4,11 +4,11 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
 
-from kernelserve._errors import InvalidRequest, KernelServeError, brief
-from kernelserve._fields import mapping, sequence
-from kernelserve._requests.base import Keep, Request, check_names, names
-from kernelserve._requests.operations import OPERATIONS, OperationRequest, operation_named
-from kernelserve._tensors import MAX_NAME_LENGTH, Encoding, Name, Operand, Ref, Tensor
+from kernelserve_api.errors import InvalidRequest, KernelServeError, brief
+from kernelserve_api.fields import mapping, sequence
+from kernelserve_api.requests.base import Keep, Request, check_names, names
+from kernelserve_api.requests.operations import OPERATIONS, OperationRequest, operation_named
+from kernelserve_api.tensors import MAX_NAME_LENGTH, Encoding, Name, Operand, Ref, Tensor
 
 MAX_STEP_NAME_LENGTH = MAX_NAME_LENGTH // 2
 

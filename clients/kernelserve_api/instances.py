@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from kernelserve._errors import InvalidRequest, brief
-from kernelserve._fields import Integer, Model
+from kernelserve_api.errors import InvalidRequest, brief
+from kernelserve_api.fields import Integer, Model
 
 MAX_TILE = 64
 

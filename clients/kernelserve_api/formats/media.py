@@ -3,9 +3,9 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-from kernelserve._errors import InvalidRequest, brief, unreadable
-from kernelserve._formats import json_text, npy
-from kernelserve._formats.buffers import Buffer, Part
+from kernelserve_api.errors import InvalidRequest, brief, unreadable
+from kernelserve_api.formats import json_text, npy
+from kernelserve_api.formats.buffers import Buffer, Part
 
 
 class Format(StrEnum):

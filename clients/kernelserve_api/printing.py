@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from kernelserve._dtypes import DType
-from kernelserve._torch import from_torch, is_torch
+from kernelserve_api.dtypes import DType
+from kernelserve_api.pytorch import from_torch, is_torch
 
 
 def format_array(name: str, array: Any, *, indexed: bool = False, limit: int | None = 64) -> str:

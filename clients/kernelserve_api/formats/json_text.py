@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pydantic_core
 
-from kernelserve._errors import InvalidRequest, LimitExceeded, brief, unreadable
-from kernelserve._formats.buffers import Buffer
+from kernelserve_api.errors import InvalidRequest, LimitExceeded, brief, unreadable
+from kernelserve_api.formats.buffers import Buffer
 
 DEFAULT_DEPTH = 64
 MAX_CONTAINERS = 1 << 22

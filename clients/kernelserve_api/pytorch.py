@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelserve._dtypes import DType
-from kernelserve._errors import InvalidRequest
+from kernelserve_api.dtypes import DType
+from kernelserve_api.errors import InvalidRequest
 
 
 def is_torch(value: object) -> bool:

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, SupportsIndex, overload
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, WithJsonSchema
 
-from kernelserve._dtypes import DType
-from kernelserve._fields import NON_FINITE
+from kernelserve_api.dtypes import DType
+from kernelserve_api.fields import NON_FINITE
 
 _NUMBER = WithJsonSchema(
     {"anyOf": [{"type": "number"}, {"type": "string", "enum": list(NON_FINITE)}]}

@@ -1,7 +1,7 @@
 """Bodies and files. Readers view their buffer; writers return parts that view their arrays."""
 
-from kernelserve._formats import json_text, npy, safetensors
-from kernelserve._formats.media import (
+from kernelserve_api.formats import json_text, npy, safetensors
+from kernelserve_api.formats.media import (
     Body,
     Format,
     check_content_type,
@@ -9,9 +9,9 @@ from kernelserve._formats.media import (
     request_format,
     sniff,
 )
-from kernelserve._formats.query import fields_from_text
-from kernelserve._formats.replies import read_reply, write_reply, write_tensor
-from kernelserve._formats.requests import Limits, read_request, write_request
+from kernelserve_api.formats.query import fields_from_text
+from kernelserve_api.formats.replies import read_reply, write_reply, write_tensor
+from kernelserve_api.formats.requests import Limits, read_request, write_request
 
 __all__ = [
     "Body",

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelserve._dtypes import DType
-from kernelserve._errors import InvalidRequest, LimitExceeded, brief, unreadable
-from kernelserve._fields import printable
-from kernelserve._fields import shape as checked_shape
-from kernelserve._formats import json_text
-from kernelserve._formats.buffers import Buffer, Part
-from kernelserve._tensors import Array, bytes_of, dense
+from kernelserve_api.dtypes import DType
+from kernelserve_api.errors import InvalidRequest, LimitExceeded, brief, unreadable
+from kernelserve_api.fields import printable
+from kernelserve_api.fields import shape as checked_shape
+from kernelserve_api.formats import json_text
+from kernelserve_api.formats.buffers import Buffer, Part
+from kernelserve_api.tensors import Array, bytes_of, dense
 
 MAX_HEADER_BYTES = 100_000_000
 """The format's own limit."""

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, PlainValidator, SerializeAsAny, WithJsonSchema
 
-from kernelserve._dtypes import DType
-from kernelserve._elements import array_from_elements
-from kernelserve._errors import InvalidRequest, LimitExceeded, brief
-from kernelserve._fields import (
+from kernelserve_api.dtypes import DType
+from kernelserve_api.elements import array_from_elements
+from kernelserve_api.errors import InvalidRequest, LimitExceeded, brief
+from kernelserve_api.fields import (
     MAX_ELEMENTS,
     MAX_RANK,
     NON_FINITE,

@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, PlainSerializer, PlainValidator, StrictStr, WithJsonSchema
 
-from kernelserve._dtypes import DType
-from kernelserve._elements import array_from_elements, elements_of
-from kernelserve._errors import InvalidRequest, brief
-from kernelserve._fields import MAX_RANK, NON_FINITE, DTypeField, Model, Shape, mapping
-from kernelserve._torch import from_torch, is_torch
-from kernelserve._views import Transform, View, view_to_json
+from kernelserve_api.dtypes import DType
+from kernelserve_api.elements import array_from_elements, elements_of
+from kernelserve_api.errors import InvalidRequest, brief
+from kernelserve_api.fields import MAX_RANK, NON_FINITE, DTypeField, Model, Shape, mapping
+from kernelserve_api.pytorch import from_torch, is_torch
+from kernelserve_api.views import Transform, View, view_to_json
 
 MAX_NAME_LENGTH = 256
 

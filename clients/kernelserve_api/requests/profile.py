@@ -5,17 +5,17 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
-from kernelserve._dtypes import DType
-from kernelserve._errors import InvalidRequest, brief
-from kernelserve._fields import DTypeField, Flag, Shape, at_most, finite, mapping, sequence
-from kernelserve._requests.base import Request
-from kernelserve._requests.operations import (
+from kernelserve_api.dtypes import DType
+from kernelserve_api.errors import InvalidRequest, brief
+from kernelserve_api.fields import DTypeField, Flag, Shape, at_most, finite, mapping, sequence
+from kernelserve_api.requests.base import Request
+from kernelserve_api.requests.operations import (
     OPERATIONS,
     NormInstance,
     OperationRequest,
     operation_named,
 )
-from kernelserve._tensors import Ref
+from kernelserve_api.tensors import Ref
 
 MAX_PROFILED_INSTANCES = 1024
 

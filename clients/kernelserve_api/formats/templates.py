@@ -7,12 +7,12 @@ import threading
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple, Self
 
-from kernelserve._fields import replaced
-from kernelserve._formats.buffers import Buffer
-from kernelserve._formats.safetensors import Entry
-from kernelserve._requests import BatchRequest, Request
-from kernelserve._tensors import Operand
-from kernelserve._views import Transform
+from kernelserve_api.fields import replaced
+from kernelserve_api.formats.buffers import Buffer
+from kernelserve_api.formats.safetensors import Entry
+from kernelserve_api.requests import BatchRequest, Request
+from kernelserve_api.tensors import Operand
+from kernelserve_api.views import Transform
 
 MAX_HEADER_BYTES = 32 << 10
 MAX_TEMPLATES = 64

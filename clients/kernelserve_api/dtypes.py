@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from kernelserve._errors import InvalidRequest, brief
+from kernelserve_api.errors import InvalidRequest, brief
 
 
 class DType(StrEnum):

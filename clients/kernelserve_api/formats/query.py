@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from kernelserve._errors import InvalidRequest, brief
-from kernelserve._fields import printable
-from kernelserve._formats import json_text
-from kernelserve._requests import OPERATIONS
+from kernelserve_api.errors import InvalidRequest, brief
+from kernelserve_api.fields import printable
+from kernelserve_api.formats import json_text
+from kernelserve_api.requests import OPERATIONS
 
 _LISTS = {"axes", "pre", "post", "steps", "keep", "outputs", "shape"}
 _FLAGS = {

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelserve._dtypes import DType
-from kernelserve._errors import InvalidRequest, brief
-from kernelserve._fields import MAX_RANK, NON_FINITE
+from kernelserve_api.dtypes import DType
+from kernelserve_api.errors import InvalidRequest, brief
+from kernelserve_api.fields import MAX_RANK, NON_FINITE
 
 _EXACT_INTEGERS = 2**53
 """float64 holds every integer below this."""

@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from pydantic import BeforeValidator
 
-from kernelserve._errors import InvalidRequest, brief
-from kernelserve._fields import Model, sequence
-from kernelserve._tensors import Operand, Tensor
+from kernelserve_api.errors import InvalidRequest, brief
+from kernelserve_api.fields import Model, sequence
+from kernelserve_api.tensors import Operand, Tensor
 
 
 def names(value: object) -> tuple[str, ...]:

@@ -1,8 +1,8 @@
 """The request models, which the SDK and the service share."""
 
-from kernelserve._requests.base import PutRequest, Request
-from kernelserve._requests.batch import BatchRequest, Step
-from kernelserve._requests.operations import (
+from kernelserve_api.requests.base import PutRequest, Request
+from kernelserve_api.requests.batch import BatchRequest, Step
+from kernelserve_api.requests.operations import (
     OPERATIONS,
     GroupnormRequest,
     LayernormRequest,
@@ -14,7 +14,7 @@ from kernelserve._requests.operations import (
     SoftmaxRequest,
     operation_named,
 )
-from kernelserve._requests.profile import ProfileRequest
+from kernelserve_api.requests.profile import ProfileRequest
 
 __all__ = [
     "OPERATIONS",

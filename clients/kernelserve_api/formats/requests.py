@@ -6,17 +6,23 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from kernelserve._errors import InvalidRequest, KernelServeError, LimitExceeded, brief, unreadable
-from kernelserve._fields import at_most, printable
-from kernelserve._formats import json_text, npy, safetensors
-from kernelserve._formats.buffers import Buffer
-from kernelserve._formats.media import Body, Format, sniff
-from kernelserve._formats.query import fields_from_text
-from kernelserve._formats.templates import MAX_HEADER_BYTES, Template, Templates
-from kernelserve._functions import MAX_CHAIN_LENGTH
-from kernelserve._requests import BatchRequest, OperationRequest, ProfileRequest, Request
-from kernelserve._tensors import Array, Operand, Ref, operand_to_json
-from kernelserve._views import parse_view, view_to_json
+from kernelserve_api.errors import (
+    InvalidRequest,
+    KernelServeError,
+    LimitExceeded,
+    brief,
+    unreadable,
+)
+from kernelserve_api.fields import at_most, printable
+from kernelserve_api.formats import json_text, npy, safetensors
+from kernelserve_api.formats.buffers import Buffer
+from kernelserve_api.formats.media import Body, Format, sniff
+from kernelserve_api.formats.query import fields_from_text
+from kernelserve_api.formats.templates import MAX_HEADER_BYTES, Template, Templates
+from kernelserve_api.functions import MAX_CHAIN_LENGTH
+from kernelserve_api.requests import BatchRequest, OperationRequest, ProfileRequest, Request
+from kernelserve_api.tensors import Array, Operand, Ref, operand_to_json
+from kernelserve_api.views import parse_view, view_to_json
 
 RequestT = TypeVar("RequestT", bound=Request)
 

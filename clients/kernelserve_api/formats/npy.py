@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from kernelserve._dtypes import DType
-from kernelserve._errors import InvalidRequest, brief, unreadable
-from kernelserve._fields import shape as checked_shape
-from kernelserve._formats.buffers import Buffer, Part
-from kernelserve._tensors import Array, bytes_of, dense
+from kernelserve_api.dtypes import DType
+from kernelserve_api.errors import InvalidRequest, brief, unreadable
+from kernelserve_api.fields import shape as checked_shape
+from kernelserve_api.formats.buffers import Buffer, Part
+from kernelserve_api.tensors import Array, bytes_of, dense
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 65_535

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, ValidationInfo
 
-from kernelserve._errors import InvalidRequest
-from kernelserve._fields import Finite, Model, at_most, sequence
+from kernelserve_api.errors import InvalidRequest
+from kernelserve_api.fields import Finite, Model, at_most, sequence
 
 MAX_CHAIN_LENGTH = 64
 """Each step's constant is a kernel argument, and the room for those is small."""

@@ -5,14 +5,14 @@ from typing import Any
 
 import pydantic_core
 
-from kernelserve._dtypes import DType
-from kernelserve._elements import elements_of
-from kernelserve._formats import npy, safetensors
-from kernelserve._formats.buffers import Buffer, Part
-from kernelserve._formats.json_text import dumps
-from kernelserve._formats.media import Body, Format
-from kernelserve._replies import Run
-from kernelserve._tensors import Array, Encoding, Resident, tensor_to_json
+from kernelserve_api.dtypes import DType
+from kernelserve_api.elements import elements_of
+from kernelserve_api.formats import npy, safetensors
+from kernelserve_api.formats.buffers import Buffer, Part
+from kernelserve_api.formats.json_text import dumps
+from kernelserve_api.formats.media import Body, Format
+from kernelserve_api.replies import Run
+from kernelserve_api.tensors import Array, Encoding, Resident, tensor_to_json
 
 _SLICE = 3 << 14
 """Elements written at a time, which bounds both memory and the wait of other threads.

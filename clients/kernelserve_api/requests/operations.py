@@ -4,16 +4,16 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
-from kernelserve._dtypes import DType
-from kernelserve._enums import IndicesType, NanPropagation, ReduceTensorIndices, ReduceTensorOp
-from kernelserve._errors import InvalidRequest, brief
-from kernelserve._fields import Axes, DTypeField, Finite, Flag, Integer, finite, integer
-from kernelserve._functions import Function, Functions
-from kernelserve._instances import LayernormInstance
-from kernelserve._replies import Instance
-from kernelserve._requests.base import Keep, Request, check_names
-from kernelserve._tensors import Encoding, Name, Tensor
-from kernelserve._views import Lengths, resolve_axes
+from kernelserve_api.dtypes import DType
+from kernelserve_api.enums import IndicesType, NanPropagation, ReduceTensorIndices, ReduceTensorOp
+from kernelserve_api.errors import InvalidRequest, brief
+from kernelserve_api.fields import Axes, DTypeField, Finite, Flag, Integer, finite, integer
+from kernelserve_api.functions import Function, Functions
+from kernelserve_api.instances import LayernormInstance
+from kernelserve_api.replies import Instance
+from kernelserve_api.requests.base import Keep, Request, check_names
+from kernelserve_api.tensors import Encoding, Name, Tensor
+from kernelserve_api.views import Lengths, resolve_axes
 
 MAX_INSTANCE_NAME_LENGTH = 1024
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import GetCoreSchemaHandler, GetJsonSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
-from kernelserve._errors import InvalidRequest, brief
+from kernelserve_api.errors import InvalidRequest, brief
 
 _ALIASES = {"SUM": "ADD", "PROD": "MUL", "MEAN": "AVG"}
 

@@ -1,0 +1,1 @@
+"""The contract that the SDK and the service share. Programs import its names from `kernelserve`."""
