@@ -15,11 +15,11 @@ from benchmarks.kernels.cases import CPU_SHRINK, Case, all_cases
 from benchmarks.kernels.measure import Arena
 from benchmarks.kernels.results import Results
 from kernelserve_api.errors import KernelServeError
-from kernelserve_kernels.cache import default_directory
 from kernelserve_kernels.devices.machine import thread_count
 from kernelserve_kernels.engine import Engine
-from kernelserve_kernels.preparation import PlanCache
-from kernelserve_kernels.tuning import Tuning
+from kernelserve_kernels.engine.builder import PlanCache
+from kernelserve_kernels.engine.tuning import Tuning
+from kernelserve_kernels.jit.cache import default_directory
 
 _COPY_ELEMENTS = 1 << 27
 _STATISTICS: dict[str, Callable[[Iterable[float]], float]] = {"median": median, "minimum": min}

@@ -14,7 +14,7 @@ from kernelserve_api.dtypes import DType
 from kernelserve_api.requests import MapRequest, OperationRequest, operation_named
 from kernelserve_kernels.devices.base import Memory
 from kernelserve_kernels.engine import Engine
-from kernelserve_kernels.jobs import DeviceTensor, Job
+from kernelserve_kernels.engine.run import DeviceTensor, Job
 
 
 class _Foreign(NamedTuple):

@@ -7,7 +7,7 @@ from kernelserve_api.errors import Unavailable
 from kernelserve_api.formats import Limits
 from kernelserve_api.tensors import Operand, Resident
 from kernelserve_kernels.engine import Engine
-from kernelserve_kernels.jobs import DeviceTensor
+from kernelserve_kernels.engine.run import DeviceTensor
 from kernelserve_service.admission import Admission
 from kernelserve_service.metrics import Metrics
 from kernelserve_service.parsers import ParserProcesses

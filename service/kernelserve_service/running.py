@@ -8,8 +8,8 @@ from typing import TypeVar
 from kernelserve_api.replies import Run
 from kernelserve_api.requests import OperationRequest
 from kernelserve_api.tensors import Array, Encoding, Resident
-from kernelserve_kernels.descriptor import Descriptor
-from kernelserve_kernels.jobs import DeviceTensor, Job
+from kernelserve_kernels.engine.run import DeviceTensor, Job
+from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_service.http.exchange import Exchange, Phase
 
 T = TypeVar("T")

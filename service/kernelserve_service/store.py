@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from kernelserve_api.errors import NotFound, OutOfMemory
-from kernelserve_kernels.jobs import DeviceTensor
+from kernelserve_kernels.engine.run import DeviceTensor
 
 _REMEMBERED_ENDINGS = 16_384
 _PREFIX_BYTES = 4

@@ -4,12 +4,12 @@ import numpy as np
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.enums import ReduceTensorOp
+from kernelserve_kernels.ir.plan import Plan
+from kernelserve_kernels.ir.problems import Chain, Norm, Normalization, Reduction
+from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.operations.chains import step
-from kernelserve_kernels.plan import Plan
 from kernelserve_kernels.planners.elementwise import CpuElementwise, Map
-from kernelserve_kernels.problems import Chain, Norm, Normalization, Reduction
 from kernelserve_kernels.reference import compare, expect
-from kernelserve_kernels.stages import View
 from tests.cpu.machines import PLANNER, Inputs
 
 OPERATIONS = {

@@ -1,6 +1,6 @@
 import pytest
 
-from kernelserve_kernels.compilers.host import HostCompiler, find_toolchain
+from kernelserve_kernels.jit.compilers.host import HostCompiler, find_toolchain
 from tests.cpu.machines import Native
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kernelserve_kernels.problems import Norm, Normalization, Reduction
+from kernelserve_kernels.ir.problems import Norm, Normalization, Reduction
 from tests.cpu.checks import normalize, random, reduce, swish
 from tests.cpu.machines import PLANNER
 

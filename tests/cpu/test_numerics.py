@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kernelserve_kernels.problems import Norm
+from kernelserve_kernels.ir.problems import Norm
 from tests.cpu.checks import normalize, random, reduce
 
 # Each is a length and an instance: packed, one block, several blocks, several parts, columns.

@@ -13,7 +13,7 @@ from kernelserve import (
     ReduceRequest,
 )
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels.descriptor import Descriptor
+from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.operations import candidates, plan_request
 from kernelserve_kernels.planners.cpu import CpuPlanner
 from tests.cpu.machines import FACTS, PLANNER

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels.compilers.host import HostCompiler, find_toolchain
-from kernelserve_kernels.problems import Norm
+from kernelserve_kernels.ir.problems import Norm
+from kernelserve_kernels.jit.compilers.host import HostCompiler, find_toolchain
 from tests.cpu.checks import normalize, random, reduce, swish
 from tests.cpu.machines import Emulated, Native
 

@@ -10,7 +10,7 @@ from kernelserve import InvalidRequest, MapRequest
 from kernelserve_api.requests import BatchRequest
 from kernelserve_api.tensors import Operand
 from kernelserve_api.views import parse_view
-from kernelserve_kernels import preparation
+from kernelserve_kernels.engine import builder as preparation
 from tests.engine.checks import assert_same_bits
 from tests.service.support import post
 

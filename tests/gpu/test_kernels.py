@@ -5,10 +5,10 @@ import pytest
 
 from kernelserve import DeviceError, LayernormInstance, LayernormRequest, ReduceRequest
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels.compilers.nvrtc import NvrtcCompiler
-from kernelserve_kernels.descriptor import Descriptor
+from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.jit.compilers.nvrtc import NvrtcCompiler
+from kernelserve_kernels.jit.source import render
 from kernelserve_kernels.operations import plan_request
-from kernelserve_kernels.source import render
 from tests.engine.checks import check
 from tests.gpu.test_planner import PLANNER
 from tests.servers import DEVICES

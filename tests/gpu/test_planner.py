@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from kernelserve import InvalidRequest, LayernormRequest, LimitExceeded, ReduceRequest
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.devices.base import Facts
+from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.operations import plan_request
 from kernelserve_kernels.planners.gpu import GpuPlanner
 from kernelserve_kernels.planners.gpu.geometry import divisor

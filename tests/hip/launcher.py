@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from kernelserve_kernels.compilers.host import HostCompiler, find_toolchain
+from kernelserve_kernels.jit.compilers.host import HostCompiler, find_toolchain
 
 HERE = Path(__file__).parent
 

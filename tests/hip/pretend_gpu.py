@@ -19,11 +19,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelserve_api.errors import DeviceError, OutOfMemory
-from kernelserve_kernels.cache import KernelCache
-from kernelserve_kernels.compilers import code_object
 from kernelserve_kernels.devices import open_device
 from kernelserve_kernels.devices.base import Call
-from kernelserve_kernels.plan import Kernel
+from kernelserve_kernels.ir.plan import Kernel
+from kernelserve_kernels.jit.cache import KernelCache
+from kernelserve_kernels.jit.compilers import code_object
 
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE, INVALID_CONTEXT = 1, 2, 101, 201
 NO_BINARY, INVALID_HANDLE, NOT_FOUND, NOT_READY = 209, 400, 500, 600

@@ -14,12 +14,12 @@ from dataclasses import asdict
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.functions import FUNCTION_NAMES
-from kernelserve_kernels import ahead_of_time
-from kernelserve_kernels.ahead_of_time import Typical
-from kernelserve_kernels.cache import KernelCache
-from kernelserve_kernels.compilers import code_object
-from kernelserve_kernels.compilers.hiprtc import HiprtcCompiler
 from kernelserve_kernels.devices.machine import thread_count
+from kernelserve_kernels.jit.cache import KernelCache
+from kernelserve_kernels.jit.compilers import code_object
+from kernelserve_kernels.jit.compilers.hiprtc import HiprtcCompiler
+from kernelserve_kernels.profiler import ahead_of_time
+from kernelserve_kernels.profiler.ahead_of_time import Typical
 from tests.hip.disassembler import mnemonics
 
 F16, BF16, F32, F64 = DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64

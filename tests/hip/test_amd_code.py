@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from kernelserve_kernels.source import SOURCES
+from kernelserve_kernels.jit.source import SOURCES
 
 WAVE_SIZES = {"gfx90a": 64, "gfx942": 64, "gfx1100": 32, "gfx1201": 32}
 # These read only the few partial results of other kernels.

@@ -110,7 +110,7 @@ def test_whoever_drops_a_program_does_not_wait_for_its_unloading(python, gfx942,
     script = f"""if True:
         import threading
         from pathlib import Path
-        from kernelserve_kernels.cache import KernelCache
+        from kernelserve_kernels.jit.cache import KernelCache
         from kernelserve_kernels.devices import gpu, open_device
 
         cache_dir = Path({str(cache_dir)!r})

@@ -11,18 +11,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kernelserve_api.errors import DeviceError, KernelServeError
-from kernelserve_kernels.cache import KernelCache, slowest
-from kernelserve_kernels.plan import Kernel
-from kernelserve_kernels.store import FOLDER, Store
+from kernelserve_kernels.ir.plan import Kernel
+from kernelserve_kernels.jit.cache import KernelCache, slowest
+from kernelserve_kernels.jit.disk import FOLDER, Store
 from kernelserve_service.cli import cache as commands
 
 # Prints the tier that served a kernel, and what the kernel then returned.
 PROCESS = """
 import ctypes, sys, time
-from kernelserve_kernels.cache import KernelCache
-from kernelserve_kernels.compilers.host import HostCompiler, find_toolchain
+from kernelserve_kernels.jit.cache import KernelCache
+from kernelserve_kernels.jit.compilers.host import HostCompiler, find_toolchain
 from kernelserve_kernels.devices.native import Library
-from kernelserve_kernels.plan import Kernel
+from kernelserve_kernels.ir.plan import Kernel
 
 class Stalled(HostCompiler):
     def compile(self, source):
@@ -95,7 +95,7 @@ def test_a_kernel_is_compiled_once_and_kept_beside_its_source(directory, kernel,
     assert tier_after_restart(directory, kernel(), "a newer compiler") == "compiled"
     assert program.binary in [path.read_bytes() for path in directory.rglob("*.cpp")]
 
-    monkeypatch.setattr("kernelserve_kernels.cache.render", None)
+    monkeypatch.setattr("kernelserve_kernels.jit.cache.render", None)
     assert cache.warm(kernel()) is program
     assert cache.program(kernel()) == (program, "memory")
     assert cache.describe()["served"] == {"memory": 1, "disk": 0, "compiled": 1}

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from kernelserve_api.errors import DeviceError
-from kernelserve_kernels.compilers.process import run_compiler
+from kernelserve_kernels.jit.compilers.process import run_compiler
 
 
 def test_a_compiler_that_runs_out_of_time_takes_its_children_with_it(tmp_path, monkeypatch):

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from kernelserve_api.errors import DeviceError, InvalidRequest
-from kernelserve_kernels.compilers.host import HostCompiler, find_toolchain
 from kernelserve_kernels.devices import machine, open_device
 from kernelserve_kernels.devices.base import Call
+from kernelserve_kernels.jit.compilers.host import HostCompiler, find_toolchain
 from tests.runtime.kernels import build, fetch, launch, pack, put
 
 STEP = """

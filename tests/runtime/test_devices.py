@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from kernelserve_api.errors import DeviceError, OutOfMemory
-from kernelserve_kernels.cache import KernelCache
 from kernelserve_kernels.devices import open_device
 from kernelserve_kernels.devices.base import Call
-from kernelserve_kernels.plan import Kernel
+from kernelserve_kernels.ir.plan import Kernel
+from kernelserve_kernels.jit.cache import KernelCache
 from tests.runtime.kernels import fetch, pack, put
 
 APPEND_DIGIT = Kernel.of(str(Path(__file__).with_name("append_digit.hip")))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kernelserve_api.errors import OutOfMemory
-from kernelserve_kernels.pool import Pool, host_block, memory_of, view
+from kernelserve_kernels.devices.pool import Pool, host_block, memory_of, view
 
 KIB = 1024
 
@@ -67,7 +67,7 @@ def test_blocks_are_aligned_whole_and_not_much_too_large(nbytes):
 
 def test_what_only_a_burst_needed_goes_after_a_minute(monkeypatch):
     clock = [0]
-    monkeypatch.setattr("kernelserve_kernels.pool.monotonic", lambda: clock[0])
+    monkeypatch.setattr("kernelserve_kernels.devices.pool.monotonic", lambda: clock[0])
     allocator = Allocator()
     pool = allocator.pool()
     burst = [pool.take(size) for size in (KIB, KIB, KIB, 8 * KIB)]

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kernelserve_kernels.compilers.host import find_toolchain
+from kernelserve_kernels.jit.compilers.host import find_toolchain
 from tests.servers import Server
 from tests.service.holds import Hold, holding
 from tests.service.support import (

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import cast
 
-from kernelserve_kernels.compilers.host import HostCompiler
-from kernelserve_kernels.descriptor import BUFFER_ALIGNMENT
 from kernelserve_kernels.devices import machine
 from kernelserve_kernels.devices.base import Bytes, Call, Device, Facts, Memory, Program
 from kernelserve_kernels.devices.host import HostDevice
 from kernelserve_kernels.devices.native import Library
+from kernelserve_kernels.devices.pool import view
+from kernelserve_kernels.ir.descriptor import BUFFER_ALIGNMENT
+from kernelserve_kernels.jit.compilers.host import HostCompiler
 from kernelserve_kernels.planners.cpu import CpuPlanner
-from kernelserve_kernels.pool import view
 
 
 class _Program(Library):

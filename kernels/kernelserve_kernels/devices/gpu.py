@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import Any, cast
 
 from kernelserve_api.errors import DeviceError, OutOfMemory
-from kernelserve_kernels.cache import KernelCache
 from kernelserve_kernels.devices import machine
 from kernelserve_kernels.devices.base import Bytes, Call, Device, Memory, Program, check_range
 from kernelserve_kernels.devices.driver import Driver, DriverError, Handle
 from kernelserve_kernels.devices.janitor import Janitor
-from kernelserve_kernels.plan import Kernel
+from kernelserve_kernels.devices.pool import Block, Lease, Pool, memory_of, view
+from kernelserve_kernels.ir.plan import Kernel
+from kernelserve_kernels.jit.cache import KernelCache
 from kernelserve_kernels.planners.gpu import GpuPlanner
-from kernelserve_kernels.pool import Block, Lease, Pool, memory_of, view
 
 GATE = Kernel.of("timing/gate.hip")
 

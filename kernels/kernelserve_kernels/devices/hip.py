@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from kernelserve_kernels.compilers.hiprtc import (
+from kernelserve_kernels.devices.base import Device, Facts
+from kernelserve_kernels.devices.driver import Handle, check_number, checked
+from kernelserve_kernels.devices.gpu import open_gpu
+from kernelserve_kernels.jit.compilers.hiprtc import (
     HiprtcCompiler,
     bare_architecture,
     hip_runtime,
     rocm_version,
 )
-from kernelserve_kernels.devices.base import Device, Facts
-from kernelserve_kernels.devices.driver import Handle, check_number, checked
-from kernelserve_kernels.devices.gpu import open_gpu
 
 # HIP reports the L2 cache alone. Behind it these have an Infinity Cache, of at most this many MiB.
 _INFINITY_CACHE_MIB = {

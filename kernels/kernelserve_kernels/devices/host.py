@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from kernelserve_api.errors import DeviceError
-from kernelserve_kernels.compilers.host import find_toolchain
 from kernelserve_kernels.devices import machine
 from kernelserve_kernels.devices.base import Bytes, Memory, check_range
 from kernelserve_kernels.devices.native import Threads
-from kernelserve_kernels.pool import Pool, host_block, view
+from kernelserve_kernels.devices.pool import Pool, host_block, view
+from kernelserve_kernels.jit.compilers.host import find_toolchain
 
 
 class HostDevice:

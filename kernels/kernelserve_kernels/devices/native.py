@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from kernelserve_api.errors import DeviceError
-from kernelserve_kernels.cache import KernelCache
-from kernelserve_kernels.compilers.host import HostCompiler, Toolchain
-from kernelserve_kernels.plan import Kernel
+from kernelserve_kernels.ir.plan import Kernel
+from kernelserve_kernels.jit.cache import KernelCache
+from kernelserve_kernels.jit.compilers.host import HostCompiler, Toolchain
 
 _STEP = struct.Struct("Pqq")
 

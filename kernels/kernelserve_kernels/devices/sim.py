@@ -14,12 +14,12 @@ from typing import Any, cast
 from weakref import WeakValueDictionary
 
 from kernelserve_api.errors import DeviceError
-from kernelserve_kernels.compilers.sim import sim_compiler
 from kernelserve_kernels.devices.base import Bytes, Call, Device, Facts, Memory, Program
 from kernelserve_kernels.devices.host import HostDevice
 from kernelserve_kernels.devices.native import Library, support_library
+from kernelserve_kernels.devices.pool import Lease, view
+from kernelserve_kernels.jit.compilers.sim import sim_compiler
 from kernelserve_kernels.planners.gpu import GpuPlanner
-from kernelserve_kernels.pool import Lease, view
 
 _POISON = 0xFF
 _MAX_THREADS = 1024

@@ -12,19 +12,19 @@ from typing import Any, TypeAlias
 from kernelserve_api import requests
 from kernelserve_api.errors import InvalidRequest, LimitExceeded, brief
 from kernelserve_api.instances import LayernormInstance
-from kernelserve_kernels.descriptor import Descriptor
+from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.ir.plan import Plan
+from kernelserve_kernels.ir.problems import Normalization, Reduction
 from kernelserve_kernels.operations.groupnorm import groupnorm
 from kernelserve_kernels.operations.layernorm import layernorm, rmsnorm
 from kernelserve_kernels.operations.map import map_
 from kernelserve_kernels.operations.reduce import reduce
 from kernelserve_kernels.operations.softmax import softmax
 from kernelserve_kernels.operations.workspace import Problem, Workspace
-from kernelserve_kernels.plan import Plan
 from kernelserve_kernels.planners import elementwise
 from kernelserve_kernels.planners.base import Planner
 from kernelserve_kernels.planners.elementwise import Map
-from kernelserve_kernels.problems import Normalization, Reduction
-from kernelserve_kernels.views import compose
+from kernelserve_kernels.planners.gathers import compose
 
 EMPTY = "empty"
 """The instance that an empty problem reports. It accepts any, since none of them runs."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from kernelserve_api.functions import Function, FunctionName
-from kernelserve_kernels.problems import Chain
+from kernelserve_kernels.ir.problems import Chain
 
 _STEPS: dict[FunctionName, str] = {
     "abs": "Abs",

@@ -6,10 +6,10 @@ from dataclasses import replace
 from kernelserve_api.errors import InvalidRequest
 from kernelserve_api.requests import LayernormRequest, RmsnormRequest
 from kernelserve_api.views import resolve_axes
-from kernelserve_kernels.descriptor import Descriptor
+from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.ir.problems import Norm, Normalization
 from kernelserve_kernels.operations.normalization import normalization
 from kernelserve_kernels.operations.workspace import Workspace
-from kernelserve_kernels.problems import Norm, Normalization
 
 
 def layernorm(request: LayernormRequest, work: Workspace) -> Normalization | None:

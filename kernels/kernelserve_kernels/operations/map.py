@@ -5,7 +5,7 @@ from kernelserve_kernels.operations.chains import chain
 from kernelserve_kernels.operations.precision import accumulator, float_result, require_float
 from kernelserve_kernels.operations.workspace import Workspace
 from kernelserve_kernels.planners.elementwise import Map
-from kernelserve_kernels.views import within_reach
+from kernelserve_kernels.planners.gathers import within_reach
 
 
 def map_(request: MapRequest, work: Workspace) -> Map:

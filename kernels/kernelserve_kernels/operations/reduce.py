@@ -8,11 +8,11 @@ from kernelserve_api.enums import ReduceTensorOp as Op
 from kernelserve_api.errors import InvalidRequest
 from kernelserve_api.requests import ReduceRequest
 from kernelserve_api.views import resolve_axes
-from kernelserve_kernels.descriptor import Descriptor
+from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.ir.problems import Reduction
 from kernelserve_kernels.operations.chains import chain
 from kernelserve_kernels.operations.precision import accumulator, float_result
 from kernelserve_kernels.operations.workspace import Workspace
-from kernelserve_kernels.problems import Reduction
 
 _INDEX_TYPES = {
     IndicesType.INDICES_8BIT: DType.INT8,

@@ -2,9 +2,9 @@
 
 from kernelserve_api.requests import SoftmaxRequest
 from kernelserve_api.views import resolve_axes
+from kernelserve_kernels.ir.problems import Norm, Normalization
 from kernelserve_kernels.operations.normalization import normalization
 from kernelserve_kernels.operations.workspace import Workspace
-from kernelserve_kernels.problems import Norm, Normalization
 
 
 def softmax(request: SoftmaxRequest, work: Workspace) -> Normalization:

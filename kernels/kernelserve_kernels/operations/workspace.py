@@ -7,13 +7,13 @@ from typing import TypeAlias
 import numpy as np
 
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels import views
-from kernelserve_kernels.descriptor import Descriptor
-from kernelserve_kernels.plan import Plan
+from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.ir.plan import Plan
+from kernelserve_kernels.ir.problems import Normalization, Reduction
+from kernelserve_kernels.ir.views import View
+from kernelserve_kernels.planners import gathers as views
 from kernelserve_kernels.planners.base import Planner
 from kernelserve_kernels.planners.elementwise import Map
-from kernelserve_kernels.problems import Normalization, Reduction
-from kernelserve_kernels.stages import View
 
 Problem: TypeAlias = Normalization | Reduction | Map
 

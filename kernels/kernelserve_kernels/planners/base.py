@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from kernelserve_api.instances import LayernormInstance
-from kernelserve_kernels.plan import Plan
+from kernelserve_kernels.ir.plan import Plan
+from kernelserve_kernels.ir.problems import Normalization, Reduction
 from kernelserve_kernels.planners.elementwise import Elementwise
-from kernelserve_kernels.problems import Normalization, Reduction
 
 
 class Planner(Elementwise, Protocol):

@@ -5,10 +5,10 @@ from math import prod
 from typing import NamedTuple, Protocol, Self
 
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels.descriptor import BUFFER_ALIGNMENT, Descriptor, row_major_strides
-from kernelserve_kernels.plan import Arguments, Kernel, Parameter, Plan
-from kernelserve_kernels.problems import Chain
-from kernelserve_kernels.stages import Extent, View
+from kernelserve_kernels.ir.descriptor import BUFFER_ALIGNMENT, Descriptor, row_major_strides
+from kernelserve_kernels.ir.plan import Arguments, Kernel, Parameter, Plan
+from kernelserve_kernels.ir.problems import Chain
+from kernelserve_kernels.ir.views import Extent, View
 
 INSTANCE = "elementwise"
 """The name of the only instance."""

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.enums import ReduceTensorOp as Op
-from kernelserve_kernels.plan import Arguments, Parameter
-from kernelserve_kernels.problems import Reduction
-from kernelserve_kernels.source import cpp_type
+from kernelserve_kernels.ir.plan import Arguments, Parameter
+from kernelserve_kernels.ir.problems import Reduction
+from kernelserve_kernels.jit.source import cpp_type
 
 _ARITHMETIC = {
     Op.ADD: "Add",

@@ -12,19 +12,19 @@ from kernelserve_api.errors import DeviceError, InvalidRequest
 from kernelserve_api.instances import LayernormInstance
 from kernelserve_api.requests import ProfileRequest
 from kernelserve_api.tensors import Array
-from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.devices.base import Memory
 from kernelserve_kernels.engine import Engine
+from kernelserve_kernels.engine.routines import Routine
+from kernelserve_kernels.engine.tuning import key_of
+from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.operations import Planned, candidates, plan_views
 from kernelserve_kernels.operations.workspace import Workspace
 from kernelserve_kernels.planners.elementwise import Map
+from kernelserve_kernels.planners.gathers import gather
 from kernelserve_kernels.profiler.bench import Bench
 from kernelserve_kernels.profiler.workload import Workload
 from kernelserve_kernels.reference import Expected, compare
-from kernelserve_kernels.routines import Routine
-from kernelserve_kernels.stages import View
-from kernelserve_kernels.tuning import key_of
-from kernelserve_kernels.views import gather
 
 _REFERENCE_BYTES_PER_ELEMENT = 32
 

@@ -9,12 +9,12 @@ from kernelserve_api.enums import ReduceTensorOp
 from kernelserve_api.tensors import Array
 from kernelserve_kernels.devices.base import Call, Memory
 from kernelserve_kernels.engine import Engine
-from kernelserve_kernels.jobs import DeviceTensor
+from kernelserve_kernels.engine.routines import Routine
+from kernelserve_kernels.engine.run import DeviceTensor
+from kernelserve_kernels.ir.plan import Plan
+from kernelserve_kernels.ir.problems import Reduction
 from kernelserve_kernels.operations import Planned
-from kernelserve_kernels.plan import Plan
 from kernelserve_kernels.planners.elementwise import Map, Noise
-from kernelserve_kernels.problems import Reduction
-from kernelserve_kernels.routines import Routine
 
 MIN_REPEATS, MAX_REPEATS = 3, 25
 REPEAT_FOR_S = 0.2

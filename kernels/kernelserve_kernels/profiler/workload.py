@@ -13,10 +13,10 @@ from kernelserve_api.requests import (
 )
 from kernelserve_api.tensors import Array
 from kernelserve_api.views import resolve_axes, resolve_axis
-from kernelserve_kernels.descriptor import Descriptor
+from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.planners.elementwise import Noise
 from kernelserve_kernels.reference import Expected, expect
-from kernelserve_kernels.stages import View
 
 SAMPLE_SIZE = 2**19
 """How many elements of x are checked, unless one slice has more."""

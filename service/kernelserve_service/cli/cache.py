@@ -13,8 +13,8 @@ import typer
 from kernelserve_api.errors import InvalidRequest, KernelServeError
 
 if TYPE_CHECKING:
-    from kernelserve_kernels.plan import Kernel
-    from kernelserve_kernels.store import Store
+    from kernelserve_kernels.ir.plan import Kernel
+    from kernelserve_kernels.jit.disk import Store
 
 CacheDir = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Default: the same as for `serve`.")
@@ -43,9 +43,9 @@ def build(
 ) -> None:
     """Compile the common kernels for an AMD GPU. This needs ROCm, but no GPU."""
     from kernelserve_api.dtypes import DType
-    from kernelserve_kernels.ahead_of_time import DTYPES, common_kernels
-    from kernelserve_kernels.compilers.hiprtc import bare_architecture
+    from kernelserve_kernels.jit.compilers.hiprtc import bare_architecture
     from kernelserve_kernels.operations import OPERATIONS
+    from kernelserve_kernels.profiler.ahead_of_time import DTYPES, common_kernels
 
     architectures = list(dict.fromkeys(map(bare_architecture, arch)))
     for name in architectures:
@@ -59,10 +59,10 @@ def build(
 
 
 def _build(architecture: str, kernels: dict["Kernel", str], directory: Path) -> None:
-    from kernelserve_kernels.cache import KernelCache
-    from kernelserve_kernels.compilers import code_object
-    from kernelserve_kernels.compilers.hiprtc import HiprtcCompiler
     from kernelserve_kernels.devices.machine import thread_count
+    from kernelserve_kernels.jit.cache import KernelCache
+    from kernelserve_kernels.jit.compilers import code_object
+    from kernelserve_kernels.jit.compilers.hiprtc import HiprtcCompiler
 
     cache = KernelCache(directory, HiprtcCompiler(architecture))
     row = "{:>9}  {:>5} {:>5} {:>6} {:>6} {:>7}  {:8}  {:20}  {}".format
@@ -127,7 +127,7 @@ def clear(cache_dir: CacheDir = None) -> None:
 
 def _readable_store(cache_dir: Path | None) -> "Store":
     """A store takes a folder that it cannot read for an empty one, which would mislead here."""
-    from kernelserve_kernels.store import Store
+    from kernelserve_kernels.jit.disk import Store
 
     store = Store(_resolve(cache_dir))
     try:

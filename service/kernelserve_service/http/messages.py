@@ -16,7 +16,7 @@ from kernelserve_api.formats import Format, json_text
 from kernelserve_api.requests import Request
 from kernelserve_api.tensors import Array, Encoding, Resident
 from kernelserve_kernels.devices.base import Bytes
-from kernelserve_kernels.jobs import Job
+from kernelserve_kernels.engine.run import Job
 from kernelserve_service.http.body import SNIFF_BYTES, check_json_size, read_body
 from kernelserve_service.http.exchange import Exchange
 from kernelserve_service.http.route import BINARY, parameter

@@ -5,7 +5,7 @@ from functools import partial
 from kernelserve_api.formats import Format, write_reply
 from kernelserve_api.replies import BatchReply, OperationReply
 from kernelserve_api.requests import BatchRequest, OperationRequest
-from kernelserve_kernels.jobs import Job
+from kernelserve_kernels.engine.run import Job
 from kernelserve_kernels.operations import OPERATIONS
 from kernelserve_service.http.exchange import Exchange
 from kernelserve_service.http.messages import (

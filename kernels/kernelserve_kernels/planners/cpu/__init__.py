@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from kernelserve_api.errors import InvalidRequest
 from kernelserve_api.instances import LayernormInstance
-from kernelserve_kernels.descriptor import Descriptor
-from kernelserve_kernels.plan import Plan
+from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.ir.plan import Plan
+from kernelserve_kernels.ir.problems import Normalization, Reduction
+from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.planners.cpu import normalizations, reductions, tasks
 from kernelserve_kernels.planners.elementwise import CpuElementwise, is_transposed
-from kernelserve_kernels.problems import Normalization, Reduction
-from kernelserve_kernels.stages import View
-from kernelserve_kernels.views import GATHER_SIZE, gather
+from kernelserve_kernels.planners.gathers import GATHER_SIZE, gather
 
 if TYPE_CHECKING:
     from kernelserve_kernels.devices.base import Facts

@@ -7,10 +7,10 @@ depend on the number of rows, change no bit of the result.
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels.descriptor import Axis, merge_axes, split_axes
-from kernelserve_kernels.plan import Kernel, Plan
+from kernelserve_kernels.ir.descriptor import Axis, merge_axes, split_axes
+from kernelserve_kernels.ir.plan import Kernel, Plan
+from kernelserve_kernels.ir.problems import Normalization
 from kernelserve_kernels.planners.cpu import tasks
-from kernelserve_kernels.problems import Normalization
 
 if TYPE_CHECKING:
     from kernelserve_kernels.devices.base import Facts

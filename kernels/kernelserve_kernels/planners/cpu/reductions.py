@@ -4,11 +4,11 @@ from math import prod
 from typing import Literal, NamedTuple
 
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels.descriptor import Axis, merge_axes, split_axes
-from kernelserve_kernels.plan import Kernel, Plan
+from kernelserve_kernels.ir.descriptor import Axis, merge_axes, split_axes
+from kernelserve_kernels.ir.plan import Kernel, Plan
+from kernelserve_kernels.ir.problems import Reduction
 from kernelserve_kernels.planners import reducers
 from kernelserve_kernels.planners.cpu import tasks
-from kernelserve_kernels.problems import Reduction
 
 
 class Instance(NamedTuple):

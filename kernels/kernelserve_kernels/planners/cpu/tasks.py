@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from kernelserve_kernels.descriptor import Axis
-from kernelserve_kernels.plan import Arguments
+from kernelserve_kernels.ir.descriptor import Axis
+from kernelserve_kernels.ir.plan import Arguments
 
 TASK_BYTES = 256 << 10
 """The least input that repays waking another core."""

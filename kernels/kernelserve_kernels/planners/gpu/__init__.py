@@ -6,7 +6,8 @@ from typing import Any
 
 from kernelserve_api.instances import LayernormInstance
 from kernelserve_kernels.devices.base import Facts
-from kernelserve_kernels.plan import Plan
+from kernelserve_kernels.ir.plan import Plan
+from kernelserve_kernels.ir.problems import Normalization, Reduction
 from kernelserve_kernels.planners.elementwise import GpuElementwise
 from kernelserve_kernels.planners.gpu.normalize import NormalizationLaunches
 from kernelserve_kernels.planners.gpu.reduce import ReductionLaunches
@@ -17,7 +18,6 @@ from kernelserve_kernels.planners.gpu.schedules import (
     pinned_schedule,
 )
 from kernelserve_kernels.planners.gpu.tiles import Tile, candidate_tiles, default_tile, listed_tiles
-from kernelserve_kernels.problems import Normalization, Reduction
 
 
 class GpuPlanner(GpuElementwise):

@@ -6,8 +6,8 @@ from math import gcd, prod
 from typing import Self
 
 from kernelserve_api.errors import LimitExceeded
-from kernelserve_kernels.descriptor import Axis, Descriptor, merge_axes
-from kernelserve_kernels.plan import Arguments, Kernel, Plan
+from kernelserve_kernels.ir.descriptor import Axis, Descriptor, merge_axes
+from kernelserve_kernels.ir.plan import Arguments, Kernel, Plan
 
 VECTOR_BYTES = 16
 BLOCK = 256

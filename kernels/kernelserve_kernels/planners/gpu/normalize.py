@@ -3,13 +3,13 @@
 from math import gcd, inf, sqrt
 
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.devices.base import Facts
-from kernelserve_kernels.plan import Arguments, Kernel, Parameter, Plan
+from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.ir.plan import Arguments, Kernel, Parameter, Plan
+from kernelserve_kernels.ir.problems import Norm, Normalization
+from kernelserve_kernels.jit.source import cpp_type
 from kernelserve_kernels.planners.gpu.geometry import BLOCK, Layout, ceil_div, divisor, launch
 from kernelserve_kernels.planners.gpu.tiles import ALONG_K, ALONG_M, MAX_COOPERATING_BLOCKS, Tile
-from kernelserve_kernels.problems import Norm, Normalization
-from kernelserve_kernels.source import cpp_type
 
 _LOOKAHEAD_FROM_LENGTH = 512
 _LOOKAHEAD_BYTES_PER_UNIT = 12 << 10

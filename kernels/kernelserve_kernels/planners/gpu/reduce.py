@@ -2,9 +2,10 @@
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest
-from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.devices.base import Facts
-from kernelserve_kernels.plan import Arguments, Kernel, Parameter, Plan
+from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.ir.plan import Arguments, Kernel, Parameter, Plan
+from kernelserve_kernels.ir.problems import Reduction
 from kernelserve_kernels.planners.gpu.geometry import BLOCK, Layout, ceil_div, divisor, launch
 from kernelserve_kernels.planners.gpu.schedules import (
     ColumnSchedule,
@@ -19,7 +20,6 @@ from kernelserve_kernels.planners.gpu.traversals import (
     SlabTraversal,
 )
 from kernelserve_kernels.planners.reducers import output_arguments, output_parameters, reducer
-from kernelserve_kernels.problems import Reduction
 
 # A slice is split further than its instance asks where a thread would otherwise pass these, which
 # bound the rounding error, and keep a block's sum of bytes within an i32.

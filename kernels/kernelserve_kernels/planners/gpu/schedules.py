@@ -7,6 +7,7 @@ from typing import TypeAlias, TypeVar
 
 from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_kernels.devices.base import Facts
+from kernelserve_kernels.ir.problems import Reduction
 from kernelserve_kernels.planners.gpu.geometry import (
     BLOCK,
     VECTOR_BYTES,
@@ -15,7 +16,6 @@ from kernelserve_kernels.planners.gpu.geometry import (
     clamp,
 )
 from kernelserve_kernels.planners.gpu.traversals import ColumnTraversal, RowTraversal, SlabTraversal
-from kernelserve_kernels.problems import Reduction
 
 _MAX_LOADS = 16
 _COLUMN_WIDTH = 32  # threads side by side

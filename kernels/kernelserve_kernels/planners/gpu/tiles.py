@@ -9,6 +9,7 @@ from typing import Self
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.instances import MAX_TILE, LayernormInstance
+from kernelserve_kernels.ir.problems import Normalization
 from kernelserve_kernels.planners.gpu.geometry import (
     BLOCK,
     VECTOR_BYTES,
@@ -16,7 +17,6 @@ from kernelserve_kernels.planners.gpu.geometry import (
     ceil_power_of_two,
     clamp,
 )
-from kernelserve_kernels.problems import Normalization
 
 ALONG_M, ALONG_K = 0, 1
 MAX_COOPERATING_BLOCKS = 128

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from math import gcd, prod
 from typing import NamedTuple, Self
 
-from kernelserve_kernels.descriptor import row_major_strides
+from kernelserve_kernels.ir.descriptor import row_major_strides
+from kernelserve_kernels.ir.problems import Reduction
 from kernelserve_kernels.planners.gpu.geometry import VECTOR_BYTES, Layout
-from kernelserve_kernels.problems import Reduction
 
 MAX_TERMS = 128
 """How many terms a thread may add up in sequence."""

@@ -3,11 +3,11 @@
 import struct
 from collections.abc import Mapping, Sequence
 
-from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.devices.base import Call, Device, Memory, Program
+from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.ir.plan import Launch
+from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.operations import Planned
-from kernelserve_kernels.plan import Launch
-from kernelserve_kernels.stages import View
 
 
 class _Packer:

@@ -1,7 +1,7 @@
 """Builds GPU source for the simulator, with a call to its checker before every memory access."""
 
-from kernelserve_kernels.compilers.host import HostCompiler, Toolchain
-from kernelserve_kernels.source import expand
+from kernelserve_kernels.jit.compilers.host import HostCompiler, Toolchain
+from kernelserve_kernels.jit.source import expand
 
 # Sanitizers insert the calls, and `sim/checks.h` answers them in place of their runtimes.
 _SANITIZERS = "-fsanitize=kernel-address,alignment,integer-divide-by-zero"

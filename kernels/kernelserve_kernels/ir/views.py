@@ -10,7 +10,7 @@ from math import prod
 from typing import NamedTuple, Self
 
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels.descriptor import Descriptor, row_major_strides
+from kernelserve_kernels.ir.descriptor import Descriptor, row_major_strides
 
 
 class Extent(NamedTuple):

@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from kernelserve_api.errors import DeviceError
-from kernelserve_kernels.compilers.process import run_compiler, scratch_directory
+from kernelserve_kernels.jit.compilers.process import run_compiler, scratch_directory
 
 _NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
 _FLAGS = (

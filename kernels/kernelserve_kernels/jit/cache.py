@@ -13,9 +13,9 @@ from typing import Any, Literal, TypeAlias, get_args
 from platformdirs import user_cache_path
 
 from kernelserve_kernels.devices.base import Compiler, Program
-from kernelserve_kernels.plan import Kernel
-from kernelserve_kernels.source import render
-from kernelserve_kernels.store import DEFAULT_LIMIT_BYTES, Store
+from kernelserve_kernels.ir.plan import Kernel
+from kernelserve_kernels.jit.disk import DEFAULT_LIMIT_BYTES, Store
+from kernelserve_kernels.jit.source import render
 
 Tier: TypeAlias = Literal["memory", "disk", "compiled"]
 """Where a kernel came from, the fastest first."""

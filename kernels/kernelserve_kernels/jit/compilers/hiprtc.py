@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelserve_api.errors import DeviceError
-from kernelserve_kernels.compilers.process import run_compiler, scratch_directory
+from kernelserve_kernels.jit.compilers.process import run_compiler, scratch_directory
 
 _FLAGS = ("-O3", "-std=c++17", "-fuse-cuid=none")
 _CHILD = Path(__file__).with_name("hiprtc_child.py")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from kernelserve_api.errors import DeviceError
-from kernelserve_kernels.compilers.process import compile_failed
+from kernelserve_kernels.jit.compilers.process import compile_failed
 
 # NVRTC has a cache of its own, which would start the driver and keep a second copy of each kernel.
 _FLAGS = ("--std=c++17", "-default-device", "--no-cache")

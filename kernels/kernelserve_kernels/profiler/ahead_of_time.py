@@ -4,12 +4,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels.descriptor import Descriptor
 from kernelserve_kernels.devices.base import Facts
 from kernelserve_kernels.devices.gpu import GATE
 from kernelserve_kernels.devices.hip import wave_size_of
+from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.ir.plan import Kernel
 from kernelserve_kernels.operations import OPERATIONS, plan_request
-from kernelserve_kernels.plan import Kernel
 from kernelserve_kernels.planners.gpu import GpuPlanner
 
 Shape: TypeAlias = tuple[int, ...]

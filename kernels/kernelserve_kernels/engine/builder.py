@@ -12,15 +12,15 @@ from kernelserve_api.errors import InvalidRequest, KernelServeError, brief
 from kernelserve_api.requests import OperationRequest
 from kernelserve_api.tensors import Array, Operand, Ref, Resident
 from kernelserve_api.views import Transform, view_shape
-from kernelserve_kernels.cache import KernelCache
-from kernelserve_kernels.descriptor import Descriptor
-from kernelserve_kernels.jobs import DeviceTensor, Job, Resolve, Slot, Step
+from kernelserve_kernels.engine.routines import Routine
+from kernelserve_kernels.engine.run import DeviceTensor, Job, Resolve, Slot, Step
+from kernelserve_kernels.engine.tuning import Tuning
+from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.jit.cache import KernelCache
 from kernelserve_kernels.operations import Planned, plan_views
 from kernelserve_kernels.operations.workspace import Workspace
 from kernelserve_kernels.planners.base import Planner
-from kernelserve_kernels.routines import Routine
-from kernelserve_kernels.tuning import Tuning
-from kernelserve_kernels.views import compose
+from kernelserve_kernels.planners.gathers import compose
 
 MAX_CACHED_PLANS = 2048
 

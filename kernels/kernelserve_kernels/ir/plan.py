@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Self, TypeAlias
 
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels.descriptor import Descriptor
+from kernelserve_kernels.ir.descriptor import Descriptor
 
 Parameter: TypeAlias = bool | int | DType | str
 """A compile-time parameter. A string is a C++ type, and is never a caller's text."""

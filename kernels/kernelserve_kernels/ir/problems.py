@@ -9,7 +9,7 @@ from math import prod
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.enums import ReduceTensorOp
-from kernelserve_kernels.descriptor import Descriptor
+from kernelserve_kernels.ir.descriptor import Descriptor
 
 
 @dataclass(frozen=True, slots=True)

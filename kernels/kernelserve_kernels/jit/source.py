@@ -5,9 +5,9 @@ from functools import cache
 from pathlib import Path
 
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels.plan import Kernel, Parameter
+from kernelserve_kernels.ir.plan import Kernel, Parameter
 
-SOURCES = Path(__file__).with_name("sources")
+SOURCES = Path(__file__).parents[1] / "sources"
 
 _INCLUDE = re.compile(r'^#include "([^"]+)"\n', re.MULTILINE)
 _PARAMETERS = '#include "parameters.h"\n'

@@ -8,12 +8,12 @@ from kernelserve_api.enums import ReduceTensorOp as Op
 from kernelserve_api.printing import format_number
 from kernelserve_api.replies import Summary
 from kernelserve_api.tensors import Array
+from kernelserve_kernels.ir.problems import Chain, Reduction
+from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.operations import Planned
 from kernelserve_kernels.operations.chains import step
 from kernelserve_kernels.operations.workspace import Workspace
-from kernelserve_kernels.problems import Chain, Reduction
-from kernelserve_kernels.stages import View
-from kernelserve_kernels.views import gather
+from kernelserve_kernels.planners.gathers import gather
 
 EDGE = 3
 """How many elements are shown from each end."""

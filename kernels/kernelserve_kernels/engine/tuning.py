@@ -12,10 +12,10 @@ from typing import Any
 from filelock import FileLock
 
 from kernelserve_api.errors import InvalidRequest
-from kernelserve_kernels.descriptor import Descriptor, split_axes
 from kernelserve_kernels.devices.base import Facts
+from kernelserve_kernels.ir.descriptor import Descriptor, split_axes
+from kernelserve_kernels.ir.problems import Normalization, Reduction
 from kernelserve_kernels.operations.workspace import Problem
-from kernelserve_kernels.problems import Normalization, Reduction
 
 VERSION = 1
 _LOCK_TIMEOUT_S = 10

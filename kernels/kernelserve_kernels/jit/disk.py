@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
-from kernelserve_kernels.compilers.process import TIME_LIMIT_S
+from kernelserve_kernels.jit.compilers.process import TIME_LIMIT_S
 
 FOLDER = "kernels-v1"
 DEFAULT_LIMIT_BYTES = 1 << 30

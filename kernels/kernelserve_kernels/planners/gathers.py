@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from kernelserve_api.errors import InvalidRequest
 from kernelserve_api.views import Broadcast, Pad, Permute, Slice, Transform, view_shape
-from kernelserve_kernels.descriptor import Descriptor
-from kernelserve_kernels.plan import Plan
+from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.ir.plan import Plan
+from kernelserve_kernels.ir.views import Stage, View
 from kernelserve_kernels.planners.elementwise import MAX_DEPTH, Elementwise, Map
-from kernelserve_kernels.stages import Stage, View
 
 GATHER_SIZE = 2**16
 """From this many elements, a tensor with no unit stride is read faster through a dense copy."""

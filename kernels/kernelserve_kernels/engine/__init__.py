@@ -7,17 +7,17 @@ from kernelserve_api.errors import KernelServeError
 from kernelserve_api.replies import Instance, Summary
 from kernelserve_api.requests import BatchRequest, OperationRequest, operation_named
 from kernelserve_api.tensors import Array, Operand, to_operand
-from kernelserve_kernels import summaries
-from kernelserve_kernels.cache import KernelCache
 from kernelserve_kernels.devices import open_device
 from kernelserve_kernels.devices.base import Device
-from kernelserve_kernels.jobs import DeviceTensor, Job, Outcome, Resolve
+from kernelserve_kernels.engine.builder import JobBuilder, PlanCache
+from kernelserve_kernels.engine.run import DeviceTensor, Job, Outcome, Resolve
+from kernelserve_kernels.engine.tuning import Tuning
+from kernelserve_kernels.jit.cache import KernelCache
 from kernelserve_kernels.operations import OPERATIONS, Planned
+from kernelserve_kernels.operations import summary as summaries
 from kernelserve_kernels.operations.workspace import Workspace
 from kernelserve_kernels.planners.elementwise import INSTANCE
-from kernelserve_kernels.preparation import JobBuilder, PlanCache
-from kernelserve_kernels.tuning import Tuning
-from kernelserve_kernels.views import gather
+from kernelserve_kernels.planners.gathers import gather
 
 
 class Engine:

@@ -1,0 +1,1 @@
+"""Plain data that the other folders pass around: layouts, views, problems and plans."""
