@@ -1,4 +1,4 @@
-from kernelserve_service.cli import main
+from kernelserve_cli import main
 
 if __name__ == "__main__":
     main()

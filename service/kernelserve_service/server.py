@@ -21,11 +21,11 @@ import uvicorn
 import uvloop
 
 from kernelserve_api.errors import InvalidRequest
-from kernelserve_service import logs
-from kernelserve_service.app import create_app
+from kernelserve_service.http.app import create_app
 from kernelserve_service.http.protocol import HEAD_TIMEOUT_S, choose_protocol
 from kernelserve_service.node import Node
 from kernelserve_service.settings import Settings
+from kernelserve_service.telemetry import logs
 
 FAULT_EXIT_CODE = 70
 

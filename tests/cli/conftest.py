@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from kernelserve import KernelServeError
-from kernelserve_service.cli import build_app
+from kernelserve_cli import build_app
 
 
 class Program(NamedTuple):

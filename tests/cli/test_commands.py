@@ -14,8 +14,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from kernelserve_api.requests import OPERATIONS
+from kernelserve_cli import display
 from kernelserve_kernels.reference import compare, expect
-from kernelserve_service.cli import display
 from tests.servers import clean_environment
 
 rng = np.random.default_rng(0)

@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from kernelserve import InvalidRequest
-from kernelserve_service.cli.tensor_files import TensorFile
+from kernelserve_cli.tensor_files import TensorFile
 
 X = np.array([[1.0, 5, 2], [7, 0, 7]])
 MAX = "--op max --axes 1 --indices"

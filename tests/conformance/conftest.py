@@ -1,7 +1,7 @@
 import pytest
 
-from kernelserve_service.harness.runner import run_case
-from kernelserve_service.harness.target import Target
+from kernelserve_cli.check.runner import run_case
+from kernelserve_cli.check.target import Target
 
 
 @pytest.fixture(scope="session")

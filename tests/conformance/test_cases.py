@@ -2,7 +2,7 @@
 
 import pytest
 
-from kernelserve_service.harness.cases import CASES
+from kernelserve_cli.check.cases import CASES
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import pytest
 
 import kernelserve_kernels
-from kernelserve_service.harness.cases import CASES, QUICK
+from kernelserve_cli.check.cases import CASES, QUICK
 from tests.servers import clean_environment
 
 NAMES = [case.name for case in CASES]

@@ -6,11 +6,11 @@ from xml.etree import ElementTree
 import pytest
 
 from kernelserve import Client, DeviceError
-from kernelserve_service.harness import report
-from kernelserve_service.harness.case import Case
-from kernelserve_service.harness.cases import select
-from kernelserve_service.harness.runner import run_case, run_cases
-from kernelserve_service.harness.target import Target
+from kernelserve_cli.check import report
+from kernelserve_cli.check.case import Case
+from kernelserve_cli.check.cases import select
+from kernelserve_cli.check.runner import run_case, run_cases
+from kernelserve_cli.check.target import Target
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from kernelserve import IndicesType, NanPropagation, ReduceTensorOp
-from kernelserve_service.harness import data
-from kernelserve_service.harness.case import Case
-from kernelserve_service.harness.cases.reduce import EXTREMES, FLOAT_KINDS
+from kernelserve_cli.check import data
+from kernelserve_cli.check.case import Case
+from kernelserve_cli.check.cases.reduce import EXTREMES, FLOAT_KINDS
 
 SEEDS = range(int(os.environ.get("KERNELSERVE_TEST_EXAMPLES", "10")))
 MAX_ELEMENTS = 100_000

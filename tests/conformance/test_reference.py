@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from kernelserve_api.dtypes import DType
+from kernelserve_cli.check import data
 from kernelserve_kernels.reference import Expected, compare, expect
-from kernelserve_service.harness import data
 
 NAN, INF = np.nan, np.inf
 

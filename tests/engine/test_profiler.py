@@ -17,6 +17,7 @@ from kernelserve import DeviceError, InvalidRequest, LayernormRequest, ReduceReq
 from kernelserve_api import replies
 from kernelserve_api.dtypes import DType
 from kernelserve_api.requests import ProfileRequest
+from kernelserve_cli.profile import print_report
 from kernelserve_kernels.devices.base import Facts
 from kernelserve_kernels.engine.tuning import Tuning
 from kernelserve_kernels.ir.descriptor import Descriptor
@@ -26,7 +27,6 @@ from kernelserve_kernels.operations.workspace import Workspace
 from kernelserve_kernels.planners.gpu import GpuPlanner
 from kernelserve_kernels.profiler import Profile
 from kernelserve_kernels.reference import compare, expect
-from kernelserve_service.cli.profile import print_report
 
 FACTS = Facts("hip:0", "AMD Instinct MI300X", "gfx942", 64, 304, 2**28, 192 * 2**30)
 VERSION_1 = Path(__file__).with_name("fixtures") / "tuning"

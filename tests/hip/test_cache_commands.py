@@ -7,10 +7,10 @@ import pytest
 
 from kernelserve import InvalidRequest, MapRequest
 from kernelserve_api.dtypes import DType
+from kernelserve_cli import cache as commands
 from kernelserve_kernels.devices.base import Facts
 from kernelserve_kernels.planners.gpu import GpuPlanner
 from kernelserve_kernels.profiler import ahead_of_time
-from kernelserve_service.cli import cache as commands
 
 
 def test_a_node_starts_warm_from_a_build(

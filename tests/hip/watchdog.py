@@ -24,7 +24,7 @@ class Watchdog:
         os.truncate(self._clock, seconds)
 
     def install(self):
-        from kernelserve_service import worker
+        from kernelserve_service.node import worker
 
         worker.time = SimpleNamespace(monotonic=lambda: self._clock.stat().st_size)
         hold_fault_grace(self.grace)

@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kernelserve_api.errors import DeviceError, KernelServeError
+from kernelserve_cli import cache as commands
 from kernelserve_kernels.ir.plan import Kernel
 from kernelserve_kernels.jit.cache import KernelCache, slowest
 from kernelserve_kernels.jit.disk import FOLDER, Store
-from kernelserve_service.cli import cache as commands
 
 # Prints the tier that served a kernel, and what the kernel then returned.
 PROCESS = """

@@ -108,7 +108,7 @@ def hold_head_timeout(hold):
 
 def hold_tensor_clock(hold):
     """Tensors do not age during the hold."""
-    from kernelserve_service.store import TensorStore
+    from kernelserve_service.node.residents import TensorStore
 
     now = 0
 

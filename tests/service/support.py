@@ -25,9 +25,9 @@ get, post, request, stream = _shared.get, _shared.post, _shared.request, _shared
 def after(change):
     """A prefix that runs the server once `change` has been made to `protocol` or `worker`."""
     program = (
-        "import sys; from kernelserve_service import worker\n"
+        "import sys; from kernelserve_service.node import worker\n"
         f"from kernelserve_service.http import protocol; {change}\n"
-        "from kernelserve_service.cli import main; del sys.argv[:3]; main()"
+        "from kernelserve_cli import main; del sys.argv[:3]; main()"
     )
     return [sys.executable, "-c", program]
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from kernelserve import Client, Unauthorized
-from kernelserve_service.routes import ROUTES
+from kernelserve_service.http.routes import ROUTES
 from tests.servers import Server
 from tests.service.support import (
     GIB,

@@ -5,7 +5,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings, strategies
 
-from kernelserve_service.routes import ROUTES
+from kernelserve_service.http.routes import ROUTES
 from tests.servers import Server
 from tests.service.support import JSON, get, post
 

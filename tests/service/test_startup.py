@@ -13,8 +13,8 @@ import pytest
 from typer.testing import CliRunner
 
 from kernelserve import InvalidRequest, KernelServeError
+from kernelserve_cli import build_app
 from kernelserve_service import embedded
-from kernelserve_service.cli import build_app
 from kernelserve_service.server import bind, read_token
 from kernelserve_service.settings import Settings, flag
 from tests.servers import START_TIMEOUT_S, ServerFailed, clean_environment

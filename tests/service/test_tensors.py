@@ -8,7 +8,7 @@ import pytest
 import safetensors.numpy
 
 from kernelserve import NotFound, OutOfMemory
-from kernelserve_service.store import TensorStore
+from kernelserve_service.node.residents import TensorStore
 from tests.servers import Server
 from tests.service.holds import Hold, holding
 from tests.service.support import (

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kernelserve_service import worker as module
+from kernelserve_service.node import worker as module
 from tests.service.support import KIB, MIB
 
 

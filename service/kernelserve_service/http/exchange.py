@@ -12,9 +12,9 @@ from typing import Any, Literal, TypeAlias, TypeVar
 from starlette.types import Receive, Scope
 
 from kernelserve_api.errors import NotFound
-from kernelserve_service.admission import Ticket
 from kernelserve_service.http.protocol import CONNECTION, Connection
 from kernelserve_service.node import Node
+from kernelserve_service.node.admission import Ticket
 
 T = TypeVar("T")
 

@@ -17,10 +17,10 @@ from kernelserve_api.errors import (
     Unauthorized,
     Unavailable,
 )
-from kernelserve_service import logs
 from kernelserve_service.http.exchange import EXCHANGE, CallerGone, Exchange
 from kernelserve_service.http.replies import error_reply
 from kernelserve_service.node import Node
+from kernelserve_service.telemetry import logs
 
 HEALTH_PATHS = frozenset({"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"})
 

@@ -20,7 +20,7 @@ from kernelserve_kernels.engine.run import Job
 from kernelserve_service.http.body import SNIFF_BYTES, check_json_size, read_body
 from kernelserve_service.http.exchange import Exchange
 from kernelserve_service.http.route import BINARY, parameter
-from kernelserve_service.parsers import Reader, read_array
+from kernelserve_service.node.parsers import Reader, read_array
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Request)

@@ -1,0 +1,46 @@
+"""The `kernelserve` program. Each command module imports what is slow only when it runs."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from kernelserve_api.errors import KernelServeError
+from kernelserve_cli import cache, files, profile, serve
+from kernelserve_cli.check import command as check
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Layernorm and reductions from compiled, cached kernels.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    app.callback()(_common_options)
+    for commands in (serve, files, profile, check, cache):
+        commands.register(app)
+    return app
+
+
+def main() -> None:
+    try:
+        build_app()(prog_name="kernelserve")
+    except KernelServeError as error:
+        sys.exit(f"error: {error}")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"kernelserve {version('kernelserve')}")
+        raise typer.Exit
+
+
+def _common_options(
+    _: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    pass

@@ -1,0 +1,55 @@
+"""Every case, for `kernelserve check` and for the project's own tests.
+
+Each new combination of operation, types, options and layout costs a compile, while new data is
+nearly free. So the cases cover the combinations pairwise, and give each every kind of data.
+"""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from kernelserve_cli.check.case import Case
+from kernelserve_cli.check.cases import (
+    functions,
+    instances,
+    layernorm,
+    norms,
+    pitfalls,
+    reduce,
+    views,
+)
+
+CASES = tuple(
+    case
+    for module in (instances, layernorm, reduce, pitfalls, norms, functions, views)
+    for case in module.cases
+)
+
+QUICK = (
+    "instances/reference-8x511",
+    "layernorm/odd-rows-float32",
+    "layernorm/split-rows-float32",
+    "layernorm/columns-bfloat16",
+    "layernorm/residual-float16",
+    "reduce/add-odd-rows-float32",
+    "reduce/add-narrow-columns-float32",
+    "reduce/max-split-rows-float32",
+    "reduce/max-columns-float32",
+    "reduce/norm2-*-float64",
+    "reduce/min-*-int8",
+    "reduce/scaled-with-prior",
+    "rmsnorm/odd-rows-*",
+    "groupnorm/channels-first",
+    "softmax/odd-rows-*",
+    "map/fast-chain",
+    "views/pad",
+)
+
+
+def select(patterns: Sequence[str] = (), *, quick: bool = False) -> list[Case]:
+    """The cases whose names hold any of the patterns, in which `*` stands for anything."""
+    return [
+        case
+        for case in CASES
+        if (not quick or any(fnmatchcase(case.name, pattern) for pattern in QUICK))
+        and (not patterns or any(fnmatchcase(case.name, f"*{part}*") for part in patterns))
+    ]

@@ -1,0 +1,166 @@
+"""`kernelserve profile`."""
+
+import math
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kernelserve_api.errors import InvalidRequest, brief
+from kernelserve_cli.connection import CacheDir, Device, Token, Url, connect
+from kernelserve_cli.flags import chain_of
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from kernelserve import Client
+    from kernelserve_api.replies import Profile, ProfileProgress
+
+_BAR_WIDTH = 12
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(profile)
+
+
+def _field(help: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(
+        *names, help=help, metavar=metavar, rich_help_panel="The operation's fields"
+    )
+
+
+def profile(
+    operation: Annotated[str, typer.Argument(help="Such as layernorm or reduce.")],
+    shape: Annotated[str, typer.Option(metavar="4000,2000", help="The shape of x.")],
+    dtype: Annotated[str, typer.Option(help="The type of x.")] = "float32",
+    op: Annotated[str | None, _field("The reduction, such as max.")] = None,
+    axes: Annotated[list[str] | None, _field("The axes that a slice spans.", metavar="0,2")] = None,
+    indices: Annotated[bool, _field("Find the indices too.", "--indices")] = False,
+    groups: Annotated[str | None, _field("For groupnorm.", metavar="N")] = None,
+    steps: Annotated[list[str] | None, _field("For map.", metavar="exp,sqrt")] = None,
+    others: Annotated[
+        list[str] | None, _field("Any other, such as stats=true.", "--field", metavar="NAME=VALUE")
+    ] = None,
+    instances: Annotated[
+        list[str] | None,
+        typer.Option("--instance", metavar="NAME", help="Try only these. May be repeated."),
+    ] = None,
+    save: Annotated[
+        bool, typer.Option("--save", help="Make the winner the node's default for such problems.")
+    ] = False,
+    time_limit_s: Annotated[
+        float | None, typer.Option(help="Start no more instances after this. Default: 60.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    url: Url = None,
+    token: Token = None,
+    device: Device = None,
+    cache_dir: CacheDir = None,
+) -> None:
+    """Check and time the kernel instances on a problem, fastest first."""
+    from rich.console import Console
+
+    from kernelserve_api.formats import fields_from_text
+
+    named = {"shape": shape, "op": op, "groups": groups}
+    named["indices"] = "FLATTENED_INDICES" if indices else None
+    pairs = [(name, text) for name, text in named.items() if text is not None]
+    pairs += [("axes", text) for text in axes or ()]
+    pairs += [("steps", chain_of(text)) for text in steps or ()]
+    fields = fields_from_text([*pairs, *map(_pair, others or ())])
+    lengths = fields.pop("shape")
+    arguments = {
+        "shape": [lengths] if isinstance(lengths, int) else lengths,
+        "dtype": dtype,
+        "fields": fields,
+        "instances": instances,
+        "save": save,
+        "time_limit_s": time_limit_s,
+    }
+
+    with connect(url, token, device, cache_dir) as client:
+        report = _run_with_progress(Console(stderr=True), client, operation, arguments)
+    if as_json:
+        print(report.model_dump_json(indent=2))
+    else:
+        problem = f"{operation} of {dtype} ({shape})"
+        print_report(Console(highlight=False), problem, report, wanted_saving=save)
+    if not all(result.ok for result in report.results):
+        raise typer.Exit(1)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise InvalidRequest(f"--field takes NAME=VALUE, not {brief(text)}")
+    return name, value
+
+
+def _run_with_progress(
+    console: "Console", client: "Client", operation: str, arguments: dict[str, Any]
+) -> "Profile":
+    """A log gets a line for each instance in place of the bar."""
+    from rich import progress as bars
+
+    columns = (bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn())
+    with bars.Progress(
+        *columns,
+        "{task.description}",
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    ) as progress:
+        task = progress.add_task("making the data", total=None)
+
+        def show(step: "ProfileProgress") -> None:
+            progress.update(task, completed=step.done, total=step.total, description=step.instance)
+            if not console.is_terminal:
+                console.out(f"{step.done}/{step.total} {step.instance}")
+
+        return client.profile(operation, progress=show, **arguments)
+
+
+def print_report(
+    console: "Console", problem: str, report: "Profile", *, wanted_saving: bool
+) -> None:
+    from rich.bar import Bar
+    from rich.table import Column, Table
+
+    numbers = (Column(name, justify="right", no_wrap=True) for name in ("ms", "GB/s", "of copy"))
+    table = Table(
+        Column("instance", overflow="fold"),
+        *numbers,
+        Column(min_width=_BAR_WIDTH // 2),
+        Column("error", justify="right", no_wrap=True),
+        box=None,
+        pad_edge=False,
+    )
+    full_scale = max(1.0, *(result.copy_share for result in report.results))
+    for result in report.results:
+        name = result.instance + (" *" if result.instance == report.default else "")
+        if math.isinf(result.kernel_ms):
+            table.add_row(name, "", "", "", "", "FAILED", style="red")
+            continue
+        table.add_row(
+            name,
+            f"{result.kernel_ms:.4g}",
+            f"{result.gb_per_s:,.1f}",
+            f"{result.copy_share:.0%}",
+            Bar(full_scale, 0, result.copy_share, width=_BAR_WIDTH),
+            f"{result.max_error:.1e}" + ("" if result.ok else " WRONG"),
+            style=None if result.ok else "red",
+        )
+    if not console.is_terminal:
+        console.width = 160  # so that a name can be copied from a log in one piece
+    console.out(f"{problem} on {report.device}, which copies at {report.copy_gb_per_s:,.1f} GB/s\n")
+    console.print(table)
+    console.out(f"\n* The default was {report.default}.")
+    if any(math.isinf(result.kernel_ms) for result in report.results):
+        console.out("What FAILED did not compile or launch. The service's log says why.")
+    if not report.complete:
+        console.out("The time limit left some instances untried: raise --time-limit-s.")
+    if report.saved:
+        console.out(f"Saved {report.saved} as the default for such problems.")
+    elif wanted_saving:
+        is_any_right = any(result.ok for result in report.results)
+        why = "this operation has no choice of instance" if is_any_right else "none was right"
+        console.out(f"Nothing was saved: {why}.")

@@ -1,5 +1,0 @@
-"""Every route of the service."""
-
-from kernelserve_service.routes import inference, operations, profile, status, tensors
-
-ROUTES = (*operations.ROUTES, *tensors.ROUTES, *profile.ROUTES, *status.ROUTES, *inference.ROUTES)
