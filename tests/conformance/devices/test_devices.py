@@ -1,0 +1,120 @@
+"""What every device promises. `tests/system/hip` runs this file again on its stand-in GPUs."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from kernelserve_api.errors import DeviceError, OutOfMemory
+from kernelserve_kernels.devices import open_device
+from kernelserve_kernels.devices.base import Call
+from kernelserve_kernels.ir.plan import Kernel
+from kernelserve_kernels.jit.cache import KernelCache
+from tests.conformance.devices.kernels import fetch, pack, put
+
+APPEND_DIGIT = Kernel.of(str(Path(__file__).with_name("append_digit.hip")))
+
+
+@pytest.fixture(scope="module")
+def opened(device, cache_dir):
+    opened = open_device(device, cache_dir)
+    yield opened
+    opened.close()
+    assert opened.fault is None
+
+
+@pytest.fixture(scope="module")
+def cache(opened, cache_dir):
+    return KernelCache(cache_dir, opened.compiler, opened.load)
+
+
+def test_facts_are_filled_in(opened, device):
+    facts = opened.facts
+    assert facts.name in (device, f"{device}:0")
+    assert facts.model.isprintable()
+    assert facts.wave_size in (4, 8, 16, 32, 64)
+    assert facts.compute_units >= 1
+    assert 1 << 16 < facts.cache_bytes < facts.memory_bytes
+
+
+@pytest.mark.parametrize("nbytes", [0, 1, 1000, (4 << 20) + 1, (13 << 20) + 5])
+@pytest.mark.parametrize("source", ["own", "host buffer", "read-only"])
+def test_bytes_survive_a_round_trip(opened, nbytes, source):
+    expected = np.frombuffer(np.random.default_rng(nbytes).bytes(nbytes), np.uint8)
+    data = expected if source == "read-only" else expected.copy()
+    if source == "host buffer":
+        buffer = opened.host_buffer(nbytes + 3)
+        assert buffer.ctypes.data % 64 == 0
+        data = np.frombuffer(memoryview(buffer)[3:], np.uint8)
+        data[:] = expected
+    memory = opened.upload(data)
+    if data.flags.writeable:
+        data[:] = 0
+    assert (memory.nbytes, memory.address % 16) == (nbytes, 0)
+    assert np.array_equal(opened.download(memory, 0, nbytes), expected)
+    third = nbytes // 3
+    assert np.array_equal(opened.download(memory, third, third), expected[third : 2 * third])
+    with pytest.raises(DeviceError, match="outside"):
+        opened.download(memory, 1, nbytes)
+
+
+def test_calls_run_in_order_and_each_block_once_for_many_callers(opened, cache):
+    program, _ = cache.program(APPEND_DIGIT)
+
+    def run(blocks):
+        values = put(opened, np.zeros(blocks + 1, np.int64))
+        time_ms = opened.run([Call(program, blocks, 1, pack(values, digit)) for digit in (1, 2, 3)])
+        assert fetch(opened, values, np.int64).tolist() == [123] * blocks + [0]
+        assert (time_ms > 0) == (blocks > 0)
+
+    with ThreadPoolExecutor(4) as callers:
+        list(callers.map(run, [0, 1, 2, 3, 7, 1000] * 20))
+
+
+def test_a_long_batch_runs_whole(opened, cache):
+    program, _ = cache.program(APPEND_DIGIT)
+    values = put(opened, np.zeros(2000, np.int64))
+    opened.run([Call(program, 1, 1, pack(values.address + 8 * at, at)) for at in range(2000)])
+    assert fetch(opened, values, np.int64).tolist() == list(range(2000))
+
+
+def test_memory_is_counted_and_reused(opened):
+    gc.collect()  # or what earlier tests left could come back in the middle
+    before = opened.describe()["memory_used_bytes"]
+    memory = opened.allocate(3_000_000)
+    address = memory.address
+    assert opened.describe()["memory_used_bytes"] >= before + 3_000_000
+    del memory
+    assert opened.describe()["memory_used_bytes"] <= before
+    assert opened.describe()["memory_pooled_bytes"] >= 3_000_000
+    assert opened.allocate(3_000_000).address == address
+
+
+@pytest.mark.parametrize("nbytes", [1 << 46, 1 << 70])
+def test_too_much_memory_is_refused_and_the_device_works_on(opened, nbytes):
+    for allocate in (opened.allocate, opened.host_buffer):
+        with pytest.raises(OutOfMemory, match="cannot allocate"):
+            allocate(nbytes)
+    assert fetch(opened, put(opened, np.arange(3)), np.int64).tolist() == [0, 1, 2]
+
+
+def test_a_compile_error_carries_the_log(opened):
+    with pytest.raises(DeviceError, match=r"(?s)kernel\.\w+[:(]2\b.*undeclared_thing") as caught:
+        opened.compiler.compile("\nint x = undeclared_thing;")
+    assert caught.value.code == "compile_failed"
+
+
+def test_a_binary_that_is_not_a_kernel_is_an_error(opened):
+    with pytest.raises(DeviceError):
+        opened.load(bytes(4096))
+
+
+def test_a_closed_device_leaves_its_buffers_valid(device, cache_dir):
+    opened = open_device(device, cache_dir)
+    result = fetch(opened, put(opened, np.arange(100_000)), np.int64)
+    opened.close()
+    opened.close()
+    assert opened.describe()["memory_pooled_bytes"] == 0
+    assert result[-1] == 99_999

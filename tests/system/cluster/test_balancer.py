@@ -1,0 +1,128 @@
+"""The shipped HAProxy configuration, before three replicas."""
+
+import socket
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import numpy as np
+import pytest
+
+from kernelserve import KernelServeError, NotFound, Unauthorized
+from tests.service.support import eventually
+from tests.system.cluster.callers import Caller, assert_right, npy
+
+CALLERS = 8
+SDK_CALLS = (Caller.layernorm, Caller.large, Caller.search, Caller.batch)
+
+
+def one_tensor_on_each(cluster, ks):
+    """Idle replicas take turns, so a few uploads reach them all."""
+    rng, tensors = np.random.default_rng(0), {}
+    for _ in range(30):
+        x = rng.standard_normal((20, 256), np.float32)
+        remote = ks.put(x)
+        tensors[remote.replica] = remote, x
+    assert sorted(tensors) == list(cluster.names)
+    return tensors
+
+
+def serving_replicas(cluster, count=12):
+    return Counter(cluster.get("/v1/device").headers["kernelserve-replica"] for _ in range(count))
+
+
+def test_a_tensor_is_reached_on_its_own_replica(cluster):
+    with cluster.client() as ks:
+        for remote, x in one_tensor_on_each(cluster, ks).values():
+            for _ in range(4):
+                kept = ks.layernorm(remote, keep=True)
+                assert_right(kept.numpy(), "layernorm", x=x)
+
+
+def test_tensors_can_be_put_side_by_side(cluster):
+    with cluster.client() as ks:
+        tensors = one_tensor_on_each(cluster, ks)
+        for remote, x in tensors.values():
+            gamma = ks.put(x[0], near=remote)
+            assert_right(ks.layernorm(remote, gamma), "layernorm", x=x, gamma=x[0])
+        (first, _), (second, _), _ = tensors.values()
+        with pytest.raises(KernelServeError, match="replica"):
+            ks.layernorm(first, second[0])
+
+
+def test_a_busy_replica_is_passed_over(cluster):
+    assert set(serving_replicas(cluster)) == set(cluster.names)
+    busy, address = cluster.names[0], httpx.URL(cluster.url)
+    body = npy(np.zeros(2**18, np.float32))
+    head = (
+        f"POST /v1/tensors HTTP/1.1\r\nHost: localhost\r\nKernelserve-Replica: {busy}\r\n"
+        f"Authorization: Bearer {cluster.token}\r\nContent-Length: {len(body)}\r\n\r\n"
+    )
+    with socket.create_connection((address.host, address.port), 30) as slow_upload:
+        slow_upload.sendall(head.encode() + body[:-1])
+        eventually(lambda: cluster.in_progress(busy) == 1)
+        assert set(serving_replicas(cluster)) == set(cluster.names[1:])
+        slow_upload.sendall(body[-1:])
+        assert slow_upload.recv(100).startswith(b"HTTP/1.1 20")
+
+
+def test_refusals_pass_through_in_the_usual_shape(cluster):
+    with cluster.client(token="wrong") as ks, pytest.raises(Unauthorized):
+        ks.layernorm(np.zeros((2048, 2048), np.float32))
+    reply = cluster.get("/v1/device", replica='no"such')
+    assert (reply.status_code, reply.json()["code"]) == (421, "wrong_replica")
+    assert 'no"such' in reply.json()["error"]
+
+
+@pytest.mark.parametrize("signal", ["kill", "terminate"])
+def test_losing_a_replica_under_load_loses_only_its_tensors(cluster, signal):
+    stop, finished = threading.Event(), threading.Semaphore(0)
+
+    def load(seed):
+        with Caller(cluster.url, cluster.token, seed) as caller:
+            while not stop.is_set():
+                caller.pick(SDK_CALLS)(caller)
+                finished.release()
+
+    def await_calls(count):
+        for _ in range(count):
+            assert finished.acquire(timeout=60)
+
+    lost = cluster.names[1]
+    victim = cluster.replicas[lost].process
+    with cluster.client() as ks, ThreadPoolExecutor(CALLERS) as pool:
+        tensors = one_tensor_on_each(cluster, ks)
+        loads = [pool.submit(load, seed) for seed in range(CALLERS)]
+        try:
+            await_calls(100)
+            getattr(victim, signal)()
+            assert victim.wait(30) == (0 if signal == "terminate" else -9)
+            while finished.acquire(blocking=False):
+                pass
+            await_calls(100)
+        finally:
+            stop.set()
+            for result in loads:
+                result.result()
+
+        orphan, _ = tensors.pop(lost)
+        with pytest.raises(NotFound, match=f"{lost} is down"):
+            ks.layernorm(orphan)
+        for remote, x in tensors.values():
+            assert_right(ks.layernorm(remote), "layernorm", x=x)
+
+        cluster.restore()
+        assert set(serving_replicas(cluster)) == set(cluster.names)
+        with pytest.raises(NotFound, match="restart"):
+            orphan.numpy()
+
+
+def test_with_no_replica_left_callers_are_told_to_retry(cluster):
+    for replica in cluster.replicas.values():
+        replica.process.kill()
+        replica.wait()
+    for _ in range(3):
+        reply = cluster.get("/v1/device")
+        assert (reply.status_code, reply.json()["code"]) == (503, "not_ready")
+        assert reply.headers["retry-after"] == "1"

@@ -1,0 +1,106 @@
+"""Compile the default plans of sample requests with the real hiprtc, and print what came out.
+
+    python -m tests.system.hip.survey ARCHITECTURE CACHE_DIR
+
+KERNELSERVE_TEST_FULL_SURVEY=1 adds every default tile and every kernel of `cache build`.
+"""
+
+import json
+import os
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+
+from kernelserve_api.dtypes import DType
+from kernelserve_api.functions import FUNCTION_NAMES
+from kernelserve_kernels.devices.machine import thread_count
+from kernelserve_kernels.jit.cache import KernelCache
+from kernelserve_kernels.jit.compilers import code_object
+from kernelserve_kernels.jit.compilers.hiprtc import HiprtcCompiler
+from kernelserve_kernels.profiler import ahead_of_time
+from kernelserve_kernels.profiler.ahead_of_time import Typical
+from tests.system.hip.disassembler import mnemonics
+
+F16, BF16, F32, F64 = DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64
+ARGMAX = {"op": "MAX", "indices": "FLATTENED_INDICES"}
+PER_CHANNEL = {"gamma": (320,), "beta": (320,)}
+LAST = {"channel_axis": -1}
+TRANSPOSED = [{"permute": [1, 0]}, {"reshape": [-1]}]
+EVERY_FUNCTION = [{"fn": "pow", "base": 2}, {"fn": "pow", "exponent": 3}]
+EVERY_FUNCTION += [name for name in FUNCTION_NAMES if name != "pow"]
+
+
+def affine(operation, rows, length, *others, **fields):
+    tensors = {"x": (rows, length), "gamma": (length,)}
+    tensors |= {name: (length,) if name == "beta" else (rows, length) for name in others}
+    return Typical(operation, tensors, fields)
+
+
+def reduction(shape, axes, **fields):
+    return Typical("reduce", {"x": shape}, {"axes": axes, **fields})
+
+
+# Every kernel file, in the instances that need the most registers.
+SAMPLES = {
+    "aligned layernorm": (affine("layernorm", 4096, 4096, "beta"), F32),
+    "aligned longest layernorm": (affine("layernorm", 4096, 32768, "beta"), BF16),
+    "odd layernorm": (affine("layernorm", 4096, 1023, "beta", "residual", stats=True), F16),
+    "aligned cooperative softmax": (Typical("softmax", {"x": (64, 131072)}), F32),
+    "aligned split rmsnorm": (affine("rmsnorm", 2, 1 << 25), F16),
+    "groupnorm": (Typical("groupnorm", {"x": (2, 320, 64, 64)} | PER_CHANNEL, {"groups": 32}), F16),
+    "groupnorm, channels last": (
+        Typical("groupnorm", {"x": (2, 64, 64, 320)} | PER_CHANNEL, {"groups": 32, **LAST}),
+        F16,
+    ),
+    "aligned row reduction": (reduction((65536, 2048), 1, **ARGMAX), F16),
+    "aligned split column reduction": (reduction((65536, 2048), 0, op="NORM2"), F32),
+    "short slices": (reduction((1 << 20, 3), 1, op="ADD"), F64),
+    "aligned map": (Typical("map", {"x": (1 << 20,)}, {"steps": ["sqrt_rd", "exp"]}), F32),
+    "gather": (Typical("map", {"x": (512, 3)}, {"steps": []}, TRANSPOSED), F16),
+    "transpose": (Typical("map", {"x": (512, 300)}, {"steps": []}, TRANSPOSED), F16),
+    "every function": (Typical("map", {"x": (99,)}, {"steps": EVERY_FUNCTION}), F32),
+    "every function, fast": (
+        Typical("map", {"x": (99,)}, {"steps": EVERY_FUNCTION, "fast": True}),
+        F32,
+    ),
+}
+
+
+def full_survey():
+    for dtype in ahead_of_time.DTYPES:
+        yield from ((request, dtype) for request in ahead_of_time.typical_requests())
+    for dtype in (F16, F32, F64):
+        for power in range(1, 18):
+            for length in (2**power - 1, 2**power, 3 * 2 ** (power - 1)):
+                yield affine("layernorm", 4096, length, "beta"), dtype
+        for length in (1023, 4096, 32768):
+            yield affine("layernorm", 4096, length, "beta", "residual", stats=True), dtype
+            yield Typical("layernorm", {"x": (length, 4096)}, {"axes": 0}), dtype
+    for dtype in (F16, F32, F64, DType.INT8, DType.INT64):
+        for fields in ({"op": "NORM2"}, ARGMAX):
+            for shape in ((1 << 20, 3), (1 << 20, 8), (65536, 1023), (65536, 2048)):
+                yield from ((reduction(shape, axis, **fields), dtype) for axis in (0, 1))
+            yield reduction((256, 128, 56, 56), (0, 2, 3), **fields), dtype
+
+
+def main(architecture, cache_dir):
+    samples = dict(SAMPLES)
+    if os.environ.get("KERNELSERVE_TEST_FULL_SURVEY"):
+        samples |= {request.describe(dtype): (request, dtype) for request, dtype in full_survey()}
+    planners = ahead_of_time.planners_for(architecture)[-1:]
+    kernels = {}
+    for name, sample in samples.items():
+        for kernel in ahead_of_time.kernels_of(*sample, planners):
+            kernels.setdefault(kernel, name)
+    cache = KernelCache(cache_dir, HiprtcCompiler(architecture))
+    with ThreadPoolExecutor(thread_count()) as compilers:
+        for kernel, (binary, _) in zip(kernels, compilers.map(cache.binary, kernels), strict=True):
+            instructions = Counter(mnemonics(binary, architecture))
+            loads = {name: n for name, n in instructions.items() if name.startswith("global_load")}
+            about = {"sample": kernels[kernel], "path": kernel.path, "loads": loads}
+            print(json.dumps(about | asdict(code_object.read(binary))), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

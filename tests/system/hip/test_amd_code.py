@@ -1,0 +1,43 @@
+"""What the real AMD compiler makes of the default instances."""
+
+import json
+
+import pytest
+
+from kernelserve_kernels.jit.source import SOURCES
+
+WAVE_SIZES = {"gfx90a": 64, "gfx942": 64, "gfx1100": 32, "gfx1201": 32}
+# These read only the few partial results of other kernels.
+SECOND_PASSES = ("clear.hip", "combine.hip", "merge.hip")
+
+
+@pytest.fixture(scope="module", params=WAVE_SIZES)
+def kernels(request, python, rocm, cache_dir):
+    lines = python(rocm, "-m", "tests.system.hip.survey", request.param, cache_dir).splitlines()
+    kernels = [json.loads(line) for line in lines]
+    built_for = {(kernel["architecture"], kernel["wave_size"]) for kernel in kernels}
+    assert built_for == {(request.param, WAVE_SIZES[request.param])}
+    return kernels
+
+
+def test_every_kernel_file_compiles(kernels):
+    files = {str(path.relative_to(SOURCES)) for path in SOURCES.rglob("*.hip")}
+    assert {kernel["path"] for kernel in kernels} == files - {"timing/gate.hip"}
+
+
+def test_no_default_instance_spills_or_uses_scratch(kernels):
+    costs = ("vector_spills", "scalar_spills", "scratch_bytes")
+    # A caller's chain can be any length, and its constants then outnumber the scalar registers.
+    bounded = [kernel for kernel in kernels if not kernel["sample"].startswith("every function")]
+    assert [kernel for kernel in bounded if any(kernel[cost] for cost in costs)] == []
+
+
+def test_aligned_rows_are_loaded_16_bytes_at_a_time(kernels):
+    aligned = [
+        kernel
+        for kernel in kernels
+        if kernel["sample"].startswith("aligned") and not kernel["path"].endswith(SECOND_PASSES)
+    ]
+    assert len(aligned) >= 7
+    for kernel in aligned:
+        assert kernel["loads"].keys() & {"global_load_dwordx4", "global_load_b128"}, kernel

@@ -1,0 +1,137 @@
+"""The unmodified GPU backends, through their real bindings and compilers, on stand-in GPUs."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from kernelserve import DeviceError, OutOfMemory, ReduceRequest
+from tests.servers import ServerFailed
+from tests.service.support import eventually, get, post
+from tests.system.hip.pretend_gpu import STUCK
+from tests.system.hip.watchdog import Watchdog
+
+DEVICE_TESTS = ("-m", "pytest", "-q", "--no-header", "tests/conformance/devices/test_devices.py")
+X = np.arange(6000, dtype=np.float32).reshape(6, 1000) % 7
+
+
+def sums_are_right(client, x=X):
+    return np.array_equal(client.reduce(x, "add", axes=1), x.sum(axis=1, dtype=np.float64))
+
+
+@pytest.fixture
+def sm_90(stand_in_for):
+    pytest.importorskip("cuda.bindings", reason="the cuda extra is not installed")
+    return stand_in_for("sm_90")
+
+
+@pytest.fixture
+def fault(tmp_path):
+    return tmp_path / "fault"
+
+
+@pytest.fixture
+def serve(start_server, gfx942, fault):
+    variables = gfx942 | {"STAND_IN_FAULT": fault}
+    return lambda **flags: start_server(**{"device": "hip", "env": variables} | flags)
+
+
+def test_hip_keeps_the_promises_of_a_device(python, gfx942):
+    python(gfx942 | {"KERNELSERVE_TEST_DEVICES": "hip"}, *DEVICE_TESTS)
+
+
+def test_cuda_keeps_the_promises_of_a_device(python, sm_90):
+    python(sm_90 | {"KERNELSERVE_TEST_DEVICES": "cuda"}, *DEVICE_TESTS)
+
+
+def test_hip_forwarded_to_cuda_keeps_the_promises_of_a_device(python, sm_90):
+    launcher = ("-m", "tests.system.hip.over_cuda", "python")
+    python(sm_90 | {"KERNELSERVE_TEST_DEVICES": "hip"}, *launcher, *DEVICE_TESTS)
+
+
+def test_the_quick_check_passes(python, rocm, cache_dir):
+    check = ("kernelserve", "check", "--quick", "--device", "hip", "--cache-dir", cache_dir)
+    assert "gfx942" in python({}, "-m", "tests.system.hip.stand_in", *check)
+
+
+def test_both_operations_are_right_at_wave_32(kernelserve, rocm, stand_in_for, cache_dir):
+    cases = ("layernorm/odd-rows-float32", "reduce/add-odd-rows-float32")
+    options = ("--quick", "--device", "hip", "--cache-dir", cache_dir)
+    assert "gfx1100" in kernelserve(stand_in_for("gfx1100"), "check", *cases, *options)
+
+
+def test_auto_prefers_amd_and_the_device_survives_what_is_not_fatal(serve, fault):
+    server = serve(device="auto")
+    with server.client() as client:
+        assert client.run(ReduceRequest(x=X, op="add", axes=1)).run.device == "hip:0"
+
+        larger = np.tile(X, (3, 1))  # The pool has nothing of this size.
+        fault.write_text("no_memory")
+        with pytest.raises(OutOfMemory) as caught:
+            sums_are_right(client, larger)
+        assert caught.value.status == 507
+        fault.unlink()
+        assert sums_are_right(client, larger)
+
+        fault.write_text("failed_launch")
+        with pytest.raises(DeviceError, match=r"hipModuleLaunchKernel.*OutOfResources") as caught:
+            sums_are_right(client)
+        assert (caught.value.status, caught.value.code) == (500, "device_error")
+        fault.unlink()
+        assert sums_are_right(client)
+    assert server.stop() == 0
+    assert "using hip:0 (stand-in GPU, gfx942), chosen automatically" in server.log
+    assert "stand-in:" not in server.log
+
+
+@pytest.mark.parametrize(("trouble", "cause"), [("poisoned", "IllegalAddress"), ("hang", "hung")])
+def test_after_a_fatal_fault_readiness_fails_and_the_process_exits(
+    serve, fault, tmp_path, trouble, cause
+):
+    watchdog = Watchdog(tmp_path)
+    server = serve(kernel_timeout_s=2, prefix=watchdog.prefix())
+    with server.client() as client:
+        assert sums_are_right(client)
+    assert get(f"{server.url}/readyz").status_code == 200
+    fault.write_text(trouble)
+    request = {"x": {"dtype": "float32", "data": X.tolist()}, "op": "add", "axes": 1}
+    with ThreadPoolExecutor(1) as caller, watchdog.grace.held() as is_about_to_exit:
+        doomed = caller.submit(post, f"{server.url}/v1/reduce", json=request)
+        if trouble == "hang":
+            eventually(lambda: STUCK in server.log)
+            watchdog.set_time(3)
+        eventually(lambda: is_about_to_exit() and cause in server.log)
+        assert get(f"{server.url}/readyz").status_code == 503
+    assert doomed.exception() or doomed.result().is_server_error
+    assert server.wait() == 70
+
+
+def test_whoever_drops_a_program_does_not_wait_for_its_unloading(python, gfx942, cache_dir):
+    script = f"""if True:
+        import threading
+        from pathlib import Path
+        from kernelserve_kernels.jit.cache import KernelCache
+        from kernelserve_kernels.devices import gpu, open_device
+
+        cache_dir = Path({str(cache_dir)!r})
+        device = open_device("hip", cache_dir)
+        driver = type(device._driver)
+        unload = driver.unload
+        driver.unload = lambda *call: (unload(*call), print(threading.current_thread().name))
+        KernelCache(cache_dir, device.compiler, device.load).program(gpu.GATE)
+        device.close()
+    """
+    assert python(gfx942, "-c", script).split() == ["janitor"]
+
+
+def test_a_gpu_that_is_not_there_is_a_start_up_error(serve):
+    with pytest.raises(ServerFailed, match="hip:1: there is no GPU 1: 1 found"):
+        serve(device="hip:1")
+
+
+def test_auto_says_why_it_passed_over_rocm(python, rocm):
+    script = "import logging, kernelserve_kernels.devices as d, sys\n"
+    script += "logging.basicConfig(level='INFO', stream=sys.stdout); d.open_device('auto')"
+    log = python(rocm | {"HIP_VISIBLE_DEVICES": "-1", "CUDA_VISIBLE_DEVICES": "-1"}, "-c", script)
+    assert "using cpu" in log
+    assert "hipErrorNoDevice; cuda: " in log

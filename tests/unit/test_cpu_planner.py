@@ -1,0 +1,108 @@
+"""What the CPU planner promises without running anything."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from kernelserve import (
+    GroupnormRequest,
+    InvalidRequest,
+    LayernormInstance,
+    LayernormRequest,
+    ReduceRequest,
+)
+from kernelserve_api.dtypes import DType
+from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.operations import candidates, plan_request
+from kernelserve_kernels.planners.cpu import CpuPlanner
+from tests.conformance.cpu.machines import FACTS, PLANNER
+
+REQUESTS = [(LayernormRequest, {}), (ReduceRequest, {"op": "max", "indices": 1})]
+TILE = LayernormInstance(
+    block_size=256,
+    m_thread_cluster_size=8,
+    k_thread_cluster_size=32,
+    m_thread_slice_size=1,
+    k_thread_slice_size=8,
+    xy_src_vector_dim=1,
+    x_src_vector_size=4,
+    gamma_src_vector_dim=1,
+    gamma_src_vector_size=4,
+    beta_src_vector_dim=1,
+    beta_src_vector_size=4,
+    y_dst_vector_size=4,
+)
+
+
+def plan(model, shape, planner=PLANNER, **fields):
+    x = Descriptor.contiguous("x", DType.FLOAT16, shape)
+    return plan_request(planner, model(x={"id": "x"}, **fields), {"x": x})
+
+
+def random_problems(count):
+    random = np.random.default_rng(0)
+    for rank in random.integers(1, 5, count):
+        shape = (2 ** (random.random(rank) * 30 / rank)).astype(int).tolist()
+        yield shape, random.permutation(rank)[: random.integers(1, rank + 1)].tolist()
+
+
+@pytest.mark.parametrize(("model", "fields"), REQUESTS)
+def test_the_default_comes_first_and_is_accepted_back(model, fields):
+    for shape, axes in random_problems(200):
+        default = plan(model, shape, axes=axes, **fields)
+        assert candidates(PLANNER, default.problem)[0] == default.instance
+        assert plan(model, shape, axes=axes, instance=default.instance, **fields) == default
+
+
+@pytest.mark.parametrize(("model", "fields"), REQUESTS)
+def test_scratch_is_small(model, fields):
+    for shape, axes in random_problems(200):
+        for instance in candidates(PLANNER, plan(model, shape, axes=axes, **fields).problem):
+            planned = plan(model, shape, axes=axes, instance=instance, **fields)
+            outputs = sum(output.nbytes for output in planned.outputs.values())
+            assert sum(planned.plan.buffers.values()) - outputs < 0.05 * planned.problem.x.nbytes
+
+
+@pytest.mark.parametrize(("model", "fields"), REQUESTS)
+def test_a_thousand_shapes_share_a_few_kernels(model, fields):
+    shapes = (65536 ** np.random.default_rng(0).random((1000, 2))).astype(int).tolist()
+    plans = (plan(model, shape, axes=1, **fields).plan for shape in shapes)
+    assert len({launch.kernel for each in plans for launch in each.launches}) <= 12
+
+
+def test_a_channels_last_groupnorm_has_its_vectors_along_the_channels():
+    planned = plan(GroupnormRequest, (2, 64, 64, 320), groups=32, channel_axis=-1)
+    assert dict(planned.plan.launches[0].kernel.parameters)["GROUPED"]
+
+
+@pytest.mark.parametrize(("axes", "is_copied"), [(0, False), (1, False), ((0, 1), True)])
+def test_a_transposed_view_is_copied_only_if_no_vector_could_be_loaded(axes, is_copied):
+    request = ReduceRequest(
+        x={"id": "x", "view": [{"permute": [1, 0]}]}, op="max", indices=1, axes=axes
+    )
+    x = Descriptor.contiguous("x", DType.FLOAT16, (512, 512))
+    buffers = plan_request(PLANNER, request, {"x": x}).plan.buffers
+    assert any(name.startswith("gathered") for name in buffers) == is_copied
+
+
+def test_a_reduction_is_planned_alike_on_any_number_of_cores():
+    larger = CpuPlanner(replace(FACTS, compute_units=96))
+    for shape, axes in random_problems(100):
+        plans = [plan(ReduceRequest, shape, by, op="add", axes=axes) for by in (PLANNER, larger)]
+        assert plans[0] == plans[1]
+
+
+@pytest.mark.parametrize(
+    ("model", "fields", "message"),
+    [
+        (LayernormRequest, {"instance": TILE}, "--device sim:64"),
+        (LayernormRequest, {"instance": "tile_256"}, "--device sim:64"),
+        (ReduceRequest, {"op": "add", "instance": "blockwise_256"}, "--device sim:64"),
+        (ReduceRequest, {"op": "add", "instance": "cpu_split"}, "no instance .* cpu_rows_split"),
+    ],
+)
+def test_other_instances_are_refused(model, fields, message):
+    with pytest.raises(InvalidRequest, match=message) as refusal:
+        plan(model, (4, 8), **fields)
+    assert refusal.value.field == "instance"
