@@ -11,7 +11,7 @@ from kernelserve_kernels.jit.source import render
 from kernelserve_kernels.operations import plan_request
 from tests.conformance.engine.checks import check
 from tests.servers import DEVICES
-from tests.unit.test_gpu_planner import PLANNER
+from tests.unit.test_gpu_planner import FACTS
 
 PATHS = {
     "peeled rows": ((5, 1027), (1,), "blockwise"),
@@ -60,7 +60,7 @@ def test_every_parameter_of_an_instance_changes_the_machine_code():
     for change in changes:
         instance = LayernormInstance(**base | change)
         request = LayernormRequest(**dict.fromkeys(tensors, np.zeros(1)), instance=instance)
-        (launch,) = plan_request(PLANNER, request, tensors).plan.launches
+        (launch,) = plan_request(FACTS, request, tensors).launches
         binaries.add(compiler.compile(render(launch.kernel)))
     assert len(binaries) == len(changes)
 

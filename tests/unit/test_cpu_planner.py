@@ -14,9 +14,9 @@ from kernelserve import (
 )
 from kernelserve_api.dtypes import DType
 from kernelserve_kernels.ir.descriptor import Descriptor
-from kernelserve_kernels.operations import candidates, plan_request
-from kernelserve_kernels.planners.cpu import CpuPlanner
-from tests.conformance.cpu.machines import FACTS, PLANNER
+from kernelserve_kernels.operations import plan_request
+from kernelserve_kernels.planners.registry import planner_for
+from tests.conformance.cpu.machines import FACTS
 
 REQUESTS = [(LayernormRequest, {}), (ReduceRequest, {"op": "max", "indices": 1})]
 TILE = LayernormInstance(
@@ -35,9 +35,13 @@ TILE = LayernormInstance(
 )
 
 
-def plan(model, shape, planner=PLANNER, **fields):
+def candidates(problem):
+    return planner_for(type(problem), FACTS).candidates(problem, FACTS)
+
+
+def plan(model, shape, facts=FACTS, **fields):
     x = Descriptor.contiguous("x", DType.FLOAT16, shape)
-    return plan_request(planner, model(x={"id": "x"}, **fields), {"x": x})
+    return plan_request(facts, model(x={"id": "x"}, **fields), {"x": x})
 
 
 def random_problems(count):
@@ -51,29 +55,29 @@ def random_problems(count):
 def test_the_default_comes_first_and_is_accepted_back(model, fields):
     for shape, axes in random_problems(200):
         default = plan(model, shape, axes=axes, **fields)
-        assert candidates(PLANNER, default.problem)[0] == default.instance
+        assert candidates(default.problem)[0] == default.instance
         assert plan(model, shape, axes=axes, instance=default.instance, **fields) == default
 
 
 @pytest.mark.parametrize(("model", "fields"), REQUESTS)
 def test_scratch_is_small(model, fields):
     for shape, axes in random_problems(200):
-        for instance in candidates(PLANNER, plan(model, shape, axes=axes, **fields).problem):
+        for instance in candidates(plan(model, shape, axes=axes, **fields).problem):
             planned = plan(model, shape, axes=axes, instance=instance, **fields)
             outputs = sum(output.nbytes for output in planned.outputs.values())
-            assert sum(planned.plan.buffers.values()) - outputs < 0.05 * planned.problem.x.nbytes
+            assert sum(planned.buffers.values()) - outputs < 0.05 * planned.problem.x.nbytes
 
 
 @pytest.mark.parametrize(("model", "fields"), REQUESTS)
 def test_a_thousand_shapes_share_a_few_kernels(model, fields):
     shapes = (65536 ** np.random.default_rng(0).random((1000, 2))).astype(int).tolist()
-    plans = (plan(model, shape, axes=1, **fields).plan for shape in shapes)
+    plans = (plan(model, shape, axes=1, **fields) for shape in shapes)
     assert len({launch.kernel for each in plans for launch in each.launches}) <= 12
 
 
 def test_a_channels_last_groupnorm_has_its_vectors_along_the_channels():
     planned = plan(GroupnormRequest, (2, 64, 64, 320), groups=32, channel_axis=-1)
-    assert dict(planned.plan.launches[0].kernel.parameters)["GROUPED"]
+    assert dict(planned.launches[0].kernel.parameters)["GROUPED"]
 
 
 @pytest.mark.parametrize(("axes", "is_copied"), [(0, False), (1, False), ((0, 1), True)])
@@ -82,14 +86,14 @@ def test_a_transposed_view_is_copied_only_if_no_vector_could_be_loaded(axes, is_
         x={"id": "x", "view": [{"permute": [1, 0]}]}, op="max", indices=1, axes=axes
     )
     x = Descriptor.contiguous("x", DType.FLOAT16, (512, 512))
-    buffers = plan_request(PLANNER, request, {"x": x}).plan.buffers
+    buffers = plan_request(FACTS, request, {"x": x}).buffers
     assert any(name.startswith("gathered") for name in buffers) == is_copied
 
 
 def test_a_reduction_is_planned_alike_on_any_number_of_cores():
-    larger = CpuPlanner(replace(FACTS, compute_units=96))
+    larger = replace(FACTS, compute_units=96)
     for shape, axes in random_problems(100):
-        plans = [plan(ReduceRequest, shape, by, op="add", axes=axes) for by in (PLANNER, larger)]
+        plans = [plan(ReduceRequest, shape, by, op="add", axes=axes) for by in (FACTS, larger)]
         assert plans[0] == plans[1]
 
 

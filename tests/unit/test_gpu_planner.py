@@ -7,20 +7,20 @@ from hypothesis import strategies as st
 
 from kernelserve import InvalidRequest, LayernormRequest, LimitExceeded, ReduceRequest
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels.devices.base import Facts
 from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.operations import plan_request
-from kernelserve_kernels.planners.gpu import GpuPlanner
 from kernelserve_kernels.planners.gpu.geometry import divisor
+from kernelserve_kernels.planners.registry import planner_for
 
-PLANNER = GpuPlanner(Facts("hip:0", "MI300X", "gfx942", 64, 304, 256 << 20, 192 << 30))
+FACTS = Facts("hip:0", "MI300X", "gfx942", 64, 304, 256 << 20, 192 << 30)
 ANY = np.zeros(1)  # plans are made from descriptors, so a request's own tensor is never read
 FLOATS = [DType.FLOAT16, DType.FLOAT32, DType.FLOAT64]
 
 
 def plan(kind, shape, dtype=DType.FLOAT32, **fields):
     tensors = {"x": Descriptor.contiguous("x", dtype, shape)}
-    return plan_request(PLANNER, kind(x=ANY, **fields), tensors)
+    return plan_request(FACTS, kind(x=ANY, **fields), tensors)
 
 
 def random_problems(count, elements):
@@ -49,7 +49,7 @@ def test_a_divisor_divides_exactly(value, dividend, just_below_a_multiple):
 )
 def test_a_thousand_shapes_need_at_most_sixty_kernels(kind, fields, dtype):
     shapes = (65536 ** np.random.default_rng(0).random((1000, 2))).round().astype(int).tolist()
-    plans = [plan(kind, shape, dtype, **fields).plan for shape in shapes]
+    plans = [plan(kind, shape, dtype, **fields) for shape in shapes]
     assert len({launch.kernel for each in plans for launch in each.launches}) <= 60
 
 
@@ -57,7 +57,7 @@ def test_a_reduction_s_scratch_is_under_a_twentieth_of_its_input():
     for shape, axes, dtype in random_problems(400, 2**27):
         planned = plan(ReduceRequest, shape, dtype, op="max", axes=axes, indices=1)
         outputs = sum(output.nbytes for output in planned.outputs.values())
-        scratch = sum(planned.plan.buffers.values()) - outputs
+        scratch = sum(planned.buffers.values()) - outputs
         assert scratch < 0.05 * planned.problem.x.nbytes, (shape, axes, planned.instance)
 
 
@@ -65,15 +65,15 @@ def test_a_reduction_s_scratch_is_under_a_twentieth_of_its_input():
 def test_every_candidate_is_accepted_back_and_the_first_is_the_default(kind, fields):
     for shape, axes, dtype in random_problems(40, 2**22):
         default = plan(kind, shape, dtype, axes=axes, **fields)
-        names = PLANNER.candidates(default.problem)
+        names = planner_for(type(default.problem), FACTS).candidates(default.problem, FACTS)
         pinned = [plan(kind, shape, dtype, axes=axes, instance=name, **fields) for name in names]
         assert [planned.instance for planned in pinned] == names
-        assert pinned[0].plan == default.plan
+        assert pinned[0] == default
 
 
 @pytest.mark.parametrize("length", [3, 768, 1023, 40960, 2**23])
 def test_the_number_of_rows_does_not_pick_a_layernorm_kernel(length):
-    plans = [plan(LayernormRequest, (rows, length)).plan for rows in (1, 2, 1000)]
+    plans = [plan(LayernormRequest, (rows, length)) for rows in (1, 2, 1000)]
     assert len({tuple(launch.kernel for launch in each.launches) for each in plans}) == 1
 
 

@@ -1,26 +1,18 @@
 """The two protocols of a backend: a compiler, which needs no device, and a device."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kernelserve_api.errors import DeviceError
-from kernelserve_kernels.planners.base import Planner
+from kernelserve_kernels.ir.facts import Facts
+from kernelserve_kernels.jit.cache import Program
+from kernelserve_kernels.jit.compilers import Compiler
 
 Bytes: TypeAlias = NDArray[np.uint8]
 """Flat host memory. If it is pooled, it is reused only when no view of it is left."""
-
-
-class Compiler(Protocol):
-    @property
-    def fingerprint(self) -> str:
-        """All that shapes a binary besides its source: target (first), version, flags, prelude."""
-
-    def compile(self, source: str) -> bytes:
-        """Safe to call from several threads. Raises `DeviceError` with the compiler's log."""
 
 
 class Memory(Protocol):
@@ -38,10 +30,6 @@ def check_range(memory: Memory, offset: int, nbytes: int) -> None:
         raise DeviceError(f"{nbytes} bytes at {offset} lie outside a buffer of {memory.nbytes}")
 
 
-class Program(Protocol):
-    """A loaded kernel. It is unloaded with its last reference."""
-
-
 class Call(NamedTuple):
     """A launch that is ready to run: `arguments` is the kernel's `Args`, packed."""
 
@@ -49,20 +37,6 @@ class Call(NamedTuple):
     blocks: int
     threads: int
     arguments: bytes
-
-
-@dataclass(frozen=True, slots=True)
-class Facts:
-    name: str
-    """In `--device` spelling."""
-    model: str
-    target: str
-    """What code is built for: gfx942, sm_90, or the CPU's instruction set."""
-    wave_size: int
-    compute_units: int
-    cache_bytes: int
-    """The size of the last-level cache."""
-    memory_bytes: int
 
 
 class Device(Protocol):
@@ -76,9 +50,6 @@ class Device(Protocol):
 
     @property
     def compiler(self) -> Compiler: ...
-
-    @property
-    def planner(self) -> Planner: ...
 
     @property
     def fault(self) -> str | None:

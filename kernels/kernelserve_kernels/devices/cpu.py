@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import cast
 
 from kernelserve_kernels.devices import machine
-from kernelserve_kernels.devices.base import Bytes, Call, Device, Facts, Memory, Program
+from kernelserve_kernels.devices.base import Bytes, Call, Device, Memory
 from kernelserve_kernels.devices.host import HostDevice
 from kernelserve_kernels.devices.native import Library
 from kernelserve_kernels.devices.pool import view
 from kernelserve_kernels.ir.descriptor import BUFFER_ALIGNMENT
+from kernelserve_kernels.ir.facts import Facts
+from kernelserve_kernels.jit.cache import Program
 from kernelserve_kernels.jit.compilers.host import HostCompiler
-from kernelserve_kernels.planners.cpu import CpuPlanner
 
 
 class _Program(Library):
@@ -42,7 +43,6 @@ class CpuDevice(HostDevice):
             memory_bytes=self._memory_bytes,
         )
         self.compiler = HostCompiler(self._toolchain)
-        self.planner = CpuPlanner(self.facts)
 
     def load(self, binary: bytes) -> Program:
         return _Program(binary)

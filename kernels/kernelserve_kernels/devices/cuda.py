@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from kernelserve_api.errors import DeviceError
-from kernelserve_kernels.devices.base import Device, Facts
+from kernelserve_kernels.devices.base import Device
 from kernelserve_kernels.devices.driver import Handle, check_number, checked
 from kernelserve_kernels.devices.gpu import open_gpu
+from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.jit.compilers.nvrtc import NvrtcCompiler
 
 

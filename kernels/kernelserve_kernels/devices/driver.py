@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeAlias
 
 from kernelserve_api.errors import DeviceError
-from kernelserve_kernels.devices.base import Compiler, Facts
+from kernelserve_kernels.ir.facts import Facts
+from kernelserve_kernels.jit.compilers import Compiler
 
 Handle: TypeAlias = Any
 """A stream, event, module or function, as the library gave it."""

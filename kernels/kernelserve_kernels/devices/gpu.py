@@ -15,13 +15,12 @@ from typing import Any, cast
 
 from kernelserve_api.errors import DeviceError, OutOfMemory
 from kernelserve_kernels.devices import machine
-from kernelserve_kernels.devices.base import Bytes, Call, Device, Memory, Program, check_range
+from kernelserve_kernels.devices.base import Bytes, Call, Device, Memory, check_range
 from kernelserve_kernels.devices.driver import Driver, DriverError, Handle
 from kernelserve_kernels.devices.janitor import Janitor
 from kernelserve_kernels.devices.pool import Block, Lease, Pool, memory_of, view
 from kernelserve_kernels.ir.plan import Kernel
-from kernelserve_kernels.jit.cache import KernelCache
-from kernelserve_kernels.planners.gpu import GpuPlanner
+from kernelserve_kernels.jit.cache import KernelCache, Program
 
 GATE = Kernel.of("timing/gate.hip")
 
@@ -52,7 +51,6 @@ class GpuDevice:
         self._driver = driver
         self.facts = driver.facts
         self.compiler = driver.compiler
-        self.planner = GpuPlanner(self.facts)
         self.fault: str | None = None
         self._janitor = Janitor()
         self._memory = Pool(

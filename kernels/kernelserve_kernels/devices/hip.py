@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from kernelserve_kernels.devices.base import Device, Facts
+from kernelserve_kernels.devices.base import Device
 from kernelserve_kernels.devices.driver import Handle, check_number, checked
 from kernelserve_kernels.devices.gpu import open_gpu
+from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.jit.compilers.hiprtc import (
     HiprtcCompiler,
     bare_architecture,

@@ -14,12 +14,13 @@ from typing import Any, cast
 from weakref import WeakValueDictionary
 
 from kernelserve_api.errors import DeviceError
-from kernelserve_kernels.devices.base import Bytes, Call, Device, Facts, Memory, Program
+from kernelserve_kernels.devices.base import Bytes, Call, Device, Memory
 from kernelserve_kernels.devices.host import HostDevice
 from kernelserve_kernels.devices.native import Library, support_library
 from kernelserve_kernels.devices.pool import Lease, view
+from kernelserve_kernels.ir.facts import Facts
+from kernelserve_kernels.jit.cache import Program
 from kernelserve_kernels.jit.compilers.sim import sim_compiler
-from kernelserve_kernels.planners.gpu import GpuPlanner
 
 _POISON = 0xFF
 _MAX_THREADS = 1024
@@ -80,7 +81,6 @@ class SimDevice(HostDevice):
             memory_bytes=self._memory_bytes,
         )
         self.compiler = sim_compiler(self._toolchain)
-        self.planner = GpuPlanner(self.facts)
 
     def load(self, binary: bytes) -> Program:
         return _Program(binary)

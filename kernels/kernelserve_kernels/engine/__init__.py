@@ -12,12 +12,13 @@ from kernelserve_kernels.devices.base import Device
 from kernelserve_kernels.engine.builder import JobBuilder, PlanCache
 from kernelserve_kernels.engine.run import DeviceTensor, Job, Outcome, Resolve
 from kernelserve_kernels.engine.tuning import Tuning
+from kernelserve_kernels.ir.plan import Plan
 from kernelserve_kernels.jit.cache import KernelCache
-from kernelserve_kernels.operations import OPERATIONS, Planned
+from kernelserve_kernels.operations import OPERATIONS
 from kernelserve_kernels.operations import summary as summaries
 from kernelserve_kernels.operations.workspace import Workspace
-from kernelserve_kernels.planners.elementwise import INSTANCE
 from kernelserve_kernels.planners.gathers import gather
+from kernelserve_kernels.planners.registry import planner_for
 
 
 class Engine:
@@ -32,7 +33,7 @@ class Engine:
         self.device = device
         self.cache = KernelCache(cache_dir, device.compiler, device.load)
         self.tuning = Tuning(cache_dir, device.facts)
-        self.plans = PlanCache(device.planner, self.tuning)
+        self.plans = PlanCache(device.facts, self.tuning)
 
     @classmethod
     def open(cls, device: str, cache_dir: Path | None) -> Self:
@@ -103,9 +104,12 @@ class Engine:
         return [
             Instance(name=instance, operation=name, parameters=dict(parameters))
             for name in names
-            for instance, parameters in OPERATIONS[name].instances(self.device.planner).items()
+            for instance, parameters in planner_for(OPERATIONS[name].kind, self.device.facts)
+            .instances()
+            .items()
         ]
 
 
-def _plan_copy(work: Workspace) -> Planned:
-    return Planned(work.plan, {"x": gather(work.planner, work.plan, work.inputs["x"])}, INSTANCE)
+def _plan_copy(work: Workspace) -> Plan:
+    work.plan.outputs["x"] = gather(work.plan, work.inputs["x"])
+    return work.plan

@@ -16,15 +16,16 @@ from kernelserve_kernels.engine.routines import Routine
 from kernelserve_kernels.engine.run import DeviceTensor, Job, Resolve, Slot, Step
 from kernelserve_kernels.engine.tuning import Tuning
 from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.ir.facts import Facts
+from kernelserve_kernels.ir.plan import Plan
+from kernelserve_kernels.ir.transforms import compose
 from kernelserve_kernels.jit.cache import KernelCache
-from kernelserve_kernels.operations import Planned, plan_views
+from kernelserve_kernels.operations import plan_views
 from kernelserve_kernels.operations.workspace import Workspace
-from kernelserve_kernels.planners.base import Planner
-from kernelserve_kernels.planners.gathers import compose
 
 MAX_CACHED_PLANS = 2048
 
-PlanFunction: TypeAlias = Callable[[Workspace], Planned]
+PlanFunction: TypeAlias = Callable[[Workspace], Plan]
 
 
 class Value(NamedTuple):
@@ -43,8 +44,8 @@ class Value(NamedTuple):
 class PlanCache:
     """The routines used most recently. Two threads may plan the same one, to the same result."""
 
-    def __init__(self, planner: Planner, tuning: Tuning) -> None:
-        self._planner, self._tuning = planner, tuning
+    def __init__(self, facts: Facts, tuning: Tuning) -> None:
+        self._facts, self._tuning = facts, tuning
         self._routines: OrderedDict[Hashable, Routine] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -67,7 +68,7 @@ class PlanCache:
             field: compose(Descriptor.contiguous(field, dtype, shape), view, field)
             for field, (_, dtype, shape, view) in inputs.items()
         }
-        routine = Routine(plan(Workspace(self._planner, views)), views)
+        routine = Routine(plan(Workspace(self._facts, views)), views)
         with self._lock:
             self._routines[key] = routine
             if len(self._routines) > MAX_CACHED_PLANS:

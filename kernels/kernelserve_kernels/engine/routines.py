@@ -3,11 +3,11 @@
 import struct
 from collections.abc import Mapping, Sequence
 
-from kernelserve_kernels.devices.base import Call, Device, Memory, Program
+from kernelserve_kernels.devices.base import Call, Device, Memory
 from kernelserve_kernels.ir.descriptor import Descriptor
-from kernelserve_kernels.ir.plan import Launch
+from kernelserve_kernels.ir.plan import Launch, Plan
 from kernelserve_kernels.ir.views import View
-from kernelserve_kernels.operations import Planned
+from kernelserve_kernels.jit.cache import Program
 
 
 class _Packer:
@@ -42,12 +42,11 @@ def _format(word: object) -> str:
 class Routine:
     """Immutable, and so shared by all the requests and threads that have the same plan."""
 
-    def __init__(self, planned: Planned, inputs: Mapping[str, View] | None = None) -> None:
-        plan = planned.plan
+    def __init__(self, plan: Plan, inputs: Mapping[str, View] | None = None) -> None:
         self.inputs = inputs or {}
-        self.instance = planned.instance
-        self.outputs = planned.outputs
-        self.output_bytes = {name: output.nbytes for name, output in planned.outputs.items()}
+        self.instance = plan.instance
+        self.outputs = plan.outputs
+        self.output_bytes = {name: output.nbytes for name, output in plan.outputs.items()}
         self.kernels = tuple(launch.kernel for launch in plan.launches)
         self.reads = {
             word.buffer

@@ -11,12 +11,12 @@ import numpy as np
 from kernelserve_api.dtypes import DType
 from kernelserve_api.replies import Run
 from kernelserve_api.tensors import Array, Operand
-from kernelserve_kernels.devices.base import Device, Memory, Program
+from kernelserve_kernels.devices.base import Device, Memory
 from kernelserve_kernels.devices.machine import thread_count
 from kernelserve_kernels.engine.routines import Routine
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.plan import Kernel
-from kernelserve_kernels.jit.cache import KernelCache, Tier, slowest
+from kernelserve_kernels.jit.cache import KernelCache, Program, Tier, slowest
 
 _COMPILES_AT_ONCE = 4
 

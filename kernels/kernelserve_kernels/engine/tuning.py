@@ -12,39 +12,13 @@ from typing import Any
 from filelock import FileLock
 
 from kernelserve_api.errors import InvalidRequest
-from kernelserve_kernels.devices.base import Facts
-from kernelserve_kernels.ir.descriptor import Descriptor, split_axes
-from kernelserve_kernels.ir.problems import Normalization, Reduction
-from kernelserve_kernels.operations.workspace import Problem
+from kernelserve_kernels.ir.facts import Facts
+from kernelserve_kernels.ir.problems import Problem
 
 VERSION = 1
 _LOCK_TIMEOUT_S = 10
 
 _log = logging.getLogger(__name__)
-
-
-def key_of(problem: Problem) -> str | None:
-    """What problems must have in common to share a default, or None if there is no choice.
-
-    These strings are stored. A normalization's says nothing of the number of slices, so that a
-    row's bits never depend on the rows that come with it.
-    """
-    if not isinstance(problem, Normalization | Reduction):
-        return None
-    x = problem.x
-    layout = f"{x.dtype} acc={problem.acc} {_layout(x, problem.axes)} length={problem.length}"
-    if isinstance(problem, Normalization):
-        return f"{problem.norm.name.lower()} {layout}"
-    indexed = "+indices" if problem.indices else ""
-    slices = 1 << (problem.y.size - 1).bit_length()
-    return f"{problem.op.name.lower()}{indexed} {layout} slices<={slices}"
-
-
-def _layout(x: Descriptor, axes: tuple[int, ...]) -> str:
-    kept, reduced = split_axes([x], axes)
-    if reduced[-1].strides == (1,):
-        return "rows" if len(reduced) == 1 else "segments"
-    return "columns" if kept[-1].strides == (1,) else "strided"
 
 
 class _Damaged(Exception):
@@ -75,7 +49,7 @@ class Tuning:
             _log.warning("Running without the tuning in %s: %s", self.path, error)
 
     def find(self, problem: Problem) -> str | None:
-        return self._instances.get(key_of(problem) or "") if self._instances else None
+        return self._instances.get(problem.tuning_key or "") if self._instances else None
 
     def check_writable(self) -> None:
         """Refuse a save before the profile has taken its time, if it can be foreseen to fail."""

@@ -6,6 +6,11 @@ from typing import Self, TypeAlias
 
 from kernelserve_api.dtypes import DType
 from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.ir.facts import Facts
+from kernelserve_kernels.ir.problems import Problem
+
+EMPTY = "empty"
+"""The instance of a plan that has no problem to solve."""
 
 Parameter: TypeAlias = bool | int | DType | str
 """A compile-time parameter. A string is a C++ type, and is never a caller's text."""
@@ -40,10 +45,15 @@ class Launch:
 
 @dataclass(slots=True)
 class Plan:
-    """Launches that run in order, and the sizes in bytes of the buffers that they write."""
+    """The launches that do one operation on one kind of device, in order."""
 
+    facts: Facts = field(compare=False)
     launches: list[Launch] = field(default_factory=list)
     buffers: dict[str, int] = field(default_factory=dict)
+    """The sizes in bytes of the buffers that the launches write: outputs and scratch."""
+    outputs: dict[str, Descriptor] = field(default_factory=dict)
+    instance: str = EMPTY
+    problem: Problem | None = None
 
     def allocate(self, purpose: str, dtype: DType, shape: Sequence[int]) -> Descriptor:
         """A new contiguous tensor, whose contents are undefined."""

@@ -6,10 +6,12 @@ Outputs are allocated already, contiguous and never empty.
 from dataclasses import dataclass
 from enum import StrEnum
 from math import prod
+from typing import NamedTuple
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.enums import ReduceTensorOp
-from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.ir.descriptor import Descriptor, split_axes
+from kernelserve_kernels.ir.views import View
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +32,20 @@ class Chain:
         return (*(float(constant) for _, constant in self.steps), 0.0)
 
 
+class Problem:
+    """A kind of work. Each kind is a frozen dataclass, with a planner for each family of device."""
+
+    __slots__ = ()
+
+    @property
+    def tuning_key(self) -> str | None:
+        """What problems must have in common to share a tuned instance, or None if none is tuned.
+
+        Tuning files store these strings, so they must never change.
+        """
+        return None
+
+
 class Norm(StrEnum):
     """The values are the names of the norms in the kernel sources."""
 
@@ -40,7 +56,7 @@ class Norm(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Normalization:
+class Normalization(Problem):
     """`y = post(norm(x + residual) * gamma + beta)` over `axes`, which ascend.
 
     `mean` and `inv_std` hold one `acc` for each slice, in row-major order. Every other tensor has
@@ -66,9 +82,14 @@ class Normalization:
         """The number of elements in a slice."""
         return prod(self.x.shape[axis] for axis in self.axes)
 
+    @property
+    def tuning_key(self) -> str:
+        """It leaves out the number of slices, so that a row's bits never depend on other rows."""
+        return f"{self.norm.name.lower()} {_describe_slices(self)}"
+
 
 @dataclass(frozen=True, slots=True)
-class Reduction:
+class Reduction(Problem):
     """`y = alpha * post(op(pre(x))) + beta * prior` over `axes`, which ascend and may be none.
 
     `y`, `indices` and `prior` are contiguous, with one element for each slice. Slices may be empty,
@@ -93,3 +114,44 @@ class Reduction:
     def length(self) -> int:
         """The number of elements in a slice."""
         return prod(self.x.shape[axis] for axis in self.axes)
+
+    @property
+    def tuning_key(self) -> str:
+        indexed = "+indices" if self.indices else ""
+        slices = 1 << (self.y.size - 1).bit_length()
+        return f"{self.op.name.lower()}{indexed} {_describe_slices(self)} slices<={slices}"
+
+
+def _describe_slices(problem: Normalization | Reduction) -> str:
+    kept, reduced = split_axes([problem.x], problem.axes)
+    if reduced[-1].strides == (1,):
+        layout = "rows" if len(reduced) == 1 else "segments"
+    else:
+        layout = "columns" if kept[-1].strides == (1,) else "strided"
+    return f"{problem.x.dtype} acc={problem.acc} {layout} length={problem.length}"
+
+
+class Noise(NamedTuple):
+    """Repeatable values, spread evenly over `[low, high)`."""
+
+    seed: int
+    low: float
+    high: float
+    dtype: DType = DType.FLOAT32
+
+
+@dataclass(frozen=True, slots=True)
+class Map(Problem):
+    """`y = tail(head(x))` and `sine = sin(head(x))`. Outputs are contiguous and never empty."""
+
+    x: View | Noise
+    y: Descriptor
+    acc: DType = DType.FLOAT32
+    head: Chain = Chain()
+    tail: Chain = Chain()
+    sine: Descriptor | None = None
+
+    @property
+    def only_moves(self) -> bool:
+        is_same_type = isinstance(self.x, View) and self.x.dtype is self.y.dtype
+        return is_same_type and not (self.head.steps or self.tail.steps)

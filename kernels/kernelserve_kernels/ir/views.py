@@ -1,7 +1,7 @@
 """The index algebra of views: any chain of transforms, as a short stack of strided stages.
 
 Slices, permutations, broadcasts and most pads and reshapes only edit the outermost stage. The rest
-put a new stage on top. Arguments are valid already: `views.py` sees to that.
+put a new stage on top. Arguments are valid already: `transforms.py` sees to that.
 """
 
 from collections.abc import Iterable, Sequence

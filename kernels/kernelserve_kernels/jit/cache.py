@@ -8,12 +8,12 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, Protocol, TypeAlias, get_args
 
 from platformdirs import user_cache_path
 
-from kernelserve_kernels.devices.base import Compiler, Program
 from kernelserve_kernels.ir.plan import Kernel
+from kernelserve_kernels.jit.compilers import Compiler
 from kernelserve_kernels.jit.disk import DEFAULT_LIMIT_BYTES, Store
 from kernelserve_kernels.jit.source import render
 
@@ -23,6 +23,10 @@ Tier: TypeAlias = Literal["memory", "disk", "compiled"]
 _TIERS: tuple[Tier, ...] = get_args(Tier)
 
 log = logging.getLogger(__name__)
+
+
+class Program(Protocol):
+    """A loaded kernel. It is unloaded with its last reference."""
 
 
 def slowest(tiers: Iterable[Tier]) -> Tier:

@@ -8,12 +8,13 @@ from kernelserve_api.enums import ReduceTensorOp as Op
 from kernelserve_api.printing import format_number
 from kernelserve_api.replies import Summary
 from kernelserve_api.tensors import Array
+from kernelserve_kernels.ir.plan import Plan
 from kernelserve_kernels.ir.problems import Chain, Reduction
 from kernelserve_kernels.ir.views import View
-from kernelserve_kernels.operations import Planned
 from kernelserve_kernels.operations.chains import step
 from kernelserve_kernels.operations.workspace import Workspace
 from kernelserve_kernels.planners.gathers import gather
+from kernelserve_kernels.planners.registry import solve
 
 EDGE = 3
 """How many elements are shown from each end."""
@@ -21,18 +22,18 @@ EDGE = 3
 _ENDS = ("first", "last")
 
 
-def plan(work: Workspace) -> Planned:
+def plan(work: Workspace) -> Plan:
     view = work.inputs["x"]
     size = view.top.size
     if size == 0:
-        return Planned(work.plan, {}, "summary")
+        return work.plan
     x = work.strided(view)
     axes = tuple(range(len(x.shape)))
 
     def reduce(name: str, op: Op, dtype: DType, *pre: str) -> None:
         y, chain = work.output(name, dtype, ()), Chain(tuple(map(step, pre)))
         problem = Reduction(op, x, y, axes, DType.FLOAT64, propagate_nan=False, pre=chain)
-        work.planner.reduce(work.plan, problem, None)
+        solve(work.plan, problem)
 
     reduce("min", Op.MIN, x.dtype)
     reduce("max", Op.MAX, x.dtype)
@@ -45,8 +46,8 @@ def plan(work: Workspace) -> Planned:
     flat = View.of(x).reshape([size])
     ends = [range(size)] if size <= 2 * EDGE else [range(EDGE), range(size - EDGE, size)]
     for name, positions in zip(_ENDS, ends, strict=False):
-        work.outputs[name] = gather(work.planner, work.plan, flat.slice([positions]))
-    return Planned(work.plan, work.outputs, "summary")
+        work.plan.outputs[name] = gather(work.plan, flat.slice([positions]))
+    return work.plan
 
 
 def assemble(x: View, parts: Mapping[str, Array]) -> Summary:

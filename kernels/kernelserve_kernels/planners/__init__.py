@@ -1,1 +1,3 @@
-"""Planners turn problems into launches. There is one for GPUs and one for the CPU."""
+"""Planners turn problems into launches. Importing a planner's module registers it."""
+
+from kernelserve_kernels.planners import cpu, elementwise, gpu  # noqa: F401

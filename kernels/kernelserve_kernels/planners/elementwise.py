@@ -1,14 +1,16 @@
 """Elementwise work: map, gather and fill are one kernel with different inputs and chains."""
 
-from dataclasses import dataclass, field
+from abc import abstractmethod
+from collections.abc import Mapping
 from math import prod
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
-from kernelserve_api.dtypes import DType
+from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_kernels.ir.descriptor import BUFFER_ALIGNMENT, Descriptor, row_major_strides
 from kernelserve_kernels.ir.plan import Arguments, Kernel, Parameter, Plan
-from kernelserve_kernels.ir.problems import Chain
+from kernelserve_kernels.ir.problems import Map, Noise
 from kernelserve_kernels.ir.views import Extent, View
+from kernelserve_kernels.planners.registry import Pinned, Planner, register
 
 INSTANCE = "elementwise"
 """The name of the only instance."""
@@ -22,32 +24,6 @@ _THREADS = 256
 _MAX_BLOCKS = (2**32 - 1) // _THREADS
 _CPU_PATCH_SIDE = 128
 _MIN_TRANSPOSED_LENGTH = 16  # of both axes; shorter ones would leave most of a patch empty
-
-
-class Noise(NamedTuple):
-    """Repeatable values, spread evenly over `[low, high)`."""
-
-    seed: int
-    low: float
-    high: float
-    dtype: DType = DType.FLOAT32
-
-
-@dataclass(frozen=True, slots=True)
-class Map:
-    """`y = tail(head(x))` and `sine = sin(head(x))`. Outputs are contiguous and never empty."""
-
-    x: View | Noise
-    y: Descriptor
-    acc: DType = DType.FLOAT32
-    head: Chain = field(default_factory=Chain)
-    tail: Chain = field(default_factory=Chain)
-    sine: Descriptor | None = None
-
-    @property
-    def only_moves(self) -> bool:
-        is_same_type = isinstance(self.x, View) and self.x.dtype is self.y.dtype
-        return is_same_type and not (self.head.steps or self.tail.steps)
 
 
 class _Patches(NamedTuple):
@@ -84,12 +60,24 @@ def is_transposed(tensor: Descriptor) -> bool:
     return _Patches.of(View.of(tensor), _CPU_PATCH_SIDE) is not None
 
 
-class Elementwise(Protocol):
-    def map(self, plan: Plan, problem: Map) -> None: ...
+class _Elementwise(Planner[Map]):
+    def solve(self, plan: Plan, problem: Map, instance: Pinned) -> str:
+        if instance not in (None, INSTANCE):
+            message = f"instance: map has only {INSTANCE!r}, not {brief(instance)}"
+            raise InvalidRequest(message, field="instance")
+        self._launch(plan, problem)
+        return INSTANCE
+
+    def instances(self) -> Mapping[str, Mapping[str, Any]]:
+        return {INSTANCE: {}}
+
+    @abstractmethod
+    def _launch(self, plan: Plan, problem: Map) -> None: ...
 
 
-class GpuElementwise:
-    def map(self, plan: Plan, problem: Map) -> None:
+@register(Map, "gpu")
+class GpuElementwise(_Elementwise):
+    def _launch(self, plan: Plan, problem: Map) -> None:
         patches = _Patches.of(problem.x, side=32 if problem.x.dtype.itemsize == 8 else 64)
         parameters, arguments = _describe(problem, patches)
         if patches:
@@ -106,17 +94,16 @@ class GpuElementwise:
         plan.launch(kernel, arguments, min(tiles, _MAX_BLOCKS), _THREADS)
 
 
-class CpuElementwise:
-    def __init__(self, cached_bytes: int) -> None:
-        self._cached_bytes = cached_bytes
-
-    def map(self, plan: Plan, problem: Map) -> None:
+@register(Map, "cpu")
+class CpuElementwise(_Elementwise):
+    def _launch(self, plan: Plan, problem: Map) -> None:
         patches = _Patches.of(problem.x, side=_CPU_PATCH_SIDE)
         parameters, arguments = _describe(problem, patches)
         task_size = 2**16 if problem.only_moves else 2**13
         touched_bytes = problem.y.size * problem.x.dtype.itemsize + problem.y.nbytes
+        overflows_cache = touched_bytes >= plan.facts.usable_cache_bytes
         # The rows of a patch share their first and last lines with other patches.
-        streams = touched_bytes >= self._cached_bytes and not patches and not problem.only_moves
+        streams = overflows_cache and not patches and not problem.only_moves
         kernel = Kernel.of(
             "elementwise/cpu.cpp", **parameters, TASK_SIZE=task_size, STREAMING=streams
         )

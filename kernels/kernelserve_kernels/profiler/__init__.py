@@ -15,13 +15,14 @@ from kernelserve_api.tensors import Array
 from kernelserve_kernels.devices.base import Memory
 from kernelserve_kernels.engine import Engine
 from kernelserve_kernels.engine.routines import Routine
-from kernelserve_kernels.engine.tuning import key_of
 from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.ir.plan import Plan
+from kernelserve_kernels.ir.problems import Map
 from kernelserve_kernels.ir.views import View
-from kernelserve_kernels.operations import Planned, candidates, plan_views
+from kernelserve_kernels.operations import plan_views
 from kernelserve_kernels.operations.workspace import Workspace
-from kernelserve_kernels.planners.elementwise import Map
 from kernelserve_kernels.planners.gathers import gather
+from kernelserve_kernels.planners.registry import planner_for, solve
 from kernelserve_kernels.profiler.bench import Bench
 from kernelserve_kernels.profiler.workload import Workload
 from kernelserve_kernels.reference import Expected, compare
@@ -48,10 +49,12 @@ class Profile:
         if default.problem is None or 0 in request.shape:
             message = f"shape is {list(request.shape)}, which leaves nothing to time"
             raise InvalidRequest(message, field="shape")
-        self._default, self._key = default.instance, key_of(default.problem)
+        self._default, self._key = default.instance, default.problem.tuning_key
         names = request.instances or [
             default.instance,
-            *candidates(engine.device.planner, default.problem),
+            *planner_for(type(default.problem), default.facts).candidates(
+                default.problem, default.facts
+            ),
         ]
         routines = {plan.instance: Routine(plan) for plan in map(self._plan, names)}
         self._candidates = list(routines.values())
@@ -184,7 +187,7 @@ class Profile:
         checks = [compare(samples[name], wanted) for name, wanted in self._expected.items()]
         return kernel_ms, max(check.max_error for check in checks), all(c.ok for c in checks)
 
-    def _plan(self, instance: str | LayernormInstance | None) -> Planned:
+    def _plan(self, instance: str | LayernormInstance | None) -> Plan:
         work = self._workspace(self._workload.tensors)
         try:
             request = self._request.request(instance=instance)
@@ -196,27 +199,23 @@ class Profile:
     def _gathering(self, views: Mapping[str, View]) -> Routine:
         work = self._workspace({})
         for name, view in views.items():
-            work.outputs[name] = gather(work.planner, work.plan, view)
-        return _routine(work)
+            work.plan.outputs[name] = gather(work.plan, view)
+        return Routine(work.plan)
 
     def _filling(self, inputs: Mapping[str, Descriptor]) -> Routine:
         work = self._workspace({})
         for field, tensor in inputs.items():
             work.plan.buffers[field] = tensor.nbytes
-            work.planner.map(work.plan, Map(self._workload.noise(field), tensor))
-        return _routine(work)
+            solve(work.plan, Map(self._workload.noise(field), tensor))
+        return Routine(work.plan)
 
     def _spoiling(self, outputs: Mapping[str, Descriptor]) -> Routine:
         """Pooled memory may hold the last candidate's answers, which would pass for this one's."""
         work = self._workspace({})
         for output in outputs.values():
             work.fill(output, math.nan if output.dtype.is_float else 127)
-        return _routine(work)
+        return Routine(work.plan)
 
     def _workspace(self, tensors: Mapping[str, Descriptor]) -> Workspace:
         views = {field: View.of(tensor) for field, tensor in tensors.items()}
-        return Workspace(self._engine.device.planner, views)
-
-
-def _routine(work: Workspace) -> Routine:
-    return Routine(Planned(work.plan, work.outputs, instance=""))
+        return Workspace(self._engine.device.facts, views)

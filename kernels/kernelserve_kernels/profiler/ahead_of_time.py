@@ -4,13 +4,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels.devices.base import Facts
 from kernelserve_kernels.devices.gpu import GATE
 from kernelserve_kernels.devices.hip import wave_size_of
 from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.plan import Kernel
 from kernelserve_kernels.operations import OPERATIONS, plan_request
-from kernelserve_kernels.planners.gpu import GpuPlanner
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -61,21 +60,21 @@ def typical_requests() -> Iterator[Typical]:
         yield Typical("map", {"x": (8192, 4096)}, {"steps": [step]})
 
 
-def kernels_of(request: Typical, dtype: DType, planners: list[GpuPlanner]) -> list[Kernel]:
+def kernels_of(request: Typical, dtype: DType, gpus: list[Facts]) -> list[Kernel]:
     placeholders: dict[str, Any] = {name: {"id": name} for name in request.tensors}
     placeholders["x"]["view"] = list(request.view)
     model = OPERATIONS[request.operation].request.model_validate({**placeholders, **request.fields})
     tensors = {
         name: Descriptor.contiguous(name, dtype, shape) for name, shape in request.tensors.items()
     }
-    plans = (plan_request(planner, model, tensors).plan for planner in planners)
+    plans = (plan_request(facts, model, tensors) for facts in gpus)
     return list(dict.fromkeys(launch.kernel for plan in plans for launch in plan.launches))
 
 
-def planners_for(architecture: str) -> list[GpuPlanner]:
+def gpus_of(architecture: str) -> list[Facts]:
     wave_size = wave_size_of(architecture)
     return [
-        GpuPlanner(Facts("hip", "any", architecture, wave_size, units, 4 << 20, 1 << 40))
+        Facts("hip", "any", architecture, wave_size, units, 4 << 20, 1 << 40)
         for units in _COMPUTE_UNITS
     ]
 
@@ -84,11 +83,11 @@ def common_kernels(
     architecture: str, operations: Collection[str] = OPERATIONS, dtypes: Collection[DType] = DTYPES
 ) -> dict[Kernel, str]:
     """Each kernel, with the first request that needs it."""
-    planners = planners_for(architecture)
+    gpus = gpus_of(architecture)
     kernels = {GATE: "start-up"}
     for dtype in dtypes:
         for request in typical_requests():
             if request.operation in operations:
-                for kernel in kernels_of(request, dtype, planners):
+                for kernel in kernels_of(request, dtype, gpus):
                     kernels.setdefault(kernel, request.describe(dtype))
     return kernels

@@ -12,9 +12,8 @@ from kernelserve_kernels.engine import Engine
 from kernelserve_kernels.engine.routines import Routine
 from kernelserve_kernels.engine.run import DeviceTensor
 from kernelserve_kernels.ir.plan import Plan
-from kernelserve_kernels.ir.problems import Reduction
-from kernelserve_kernels.operations import Planned
-from kernelserve_kernels.planners.elementwise import Map, Noise
+from kernelserve_kernels.ir.problems import Map, Noise, Reduction
+from kernelserve_kernels.planners.registry import solve
 
 MIN_REPEATS, MAX_REPEATS = 3, 25
 REPEAT_FOR_S = 0.2
@@ -26,18 +25,18 @@ class Bench:
         self._engine = engine
         self._memory: dict[str, Memory] = {}
         self._eviction: Sequence[Call] = ()
-        cache_bytes, planner = engine.device.facts.cache_bytes, engine.device.planner
+        facts = engine.device.facts
 
         # Reading other data empties the cache, and leaves the next kernel nothing to write back.
         # Work that is several times the cache's size empties it by itself.
-        filling, reading = Plan(), Plan()
-        if traffic < 4 * cache_bytes:
-            ballast = filling.allocate("ballast", DType.FLOAT32, (cache_bytes // 2,))
-            planner.map(filling, Map(Noise(0, -1, 1), ballast))
+        filling, reading = Plan(facts), Plan(facts)
+        if traffic < 4 * facts.cache_bytes:
+            ballast = filling.allocate("ballast", DType.FLOAT32, (facts.cache_bytes // 2,))
+            solve(filling, Map(Noise(0, -1, 1), ballast))
             total = reading.allocate("total", DType.FLOAT32, ())
             problem = Reduction(ReduceTensorOp.ADD, ballast, total, (0,), DType.FLOAT32)
-            planner.reduce(reading, problem, None)
-        self._filling, self._reading = (Routine(Planned(p, {}, "")) for p in (filling, reading))
+            solve(reading, problem)
+        self._filling, self._reading = Routine(filling), Routine(reading)
         self.routines = (self._filling, self._reading)
         self.ballast_bytes = self._filling.allocated_bytes
 

@@ -14,8 +14,8 @@ from kernelserve_api.requests import (
 from kernelserve_api.tensors import Array
 from kernelserve_api.views import resolve_axes, resolve_axis
 from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.ir.problems import Noise
 from kernelserve_kernels.ir.views import View
-from kernelserve_kernels.planners.elementwise import Noise
 from kernelserve_kernels.reference import Expected, expect
 
 SAMPLE_SIZE = 2**19

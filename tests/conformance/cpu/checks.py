@@ -1,16 +1,18 @@
 """Plan a problem on NumPy views, run it on a machine, and hold it to the reference's bounds."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.enums import ReduceTensorOp
 from kernelserve_kernels.ir.plan import Plan
-from kernelserve_kernels.ir.problems import Chain, Norm, Normalization, Reduction
+from kernelserve_kernels.ir.problems import Chain, Map, Norm, Normalization, Reduction
 from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.operations.chains import step
-from kernelserve_kernels.planners.elementwise import CpuElementwise, Map
+from kernelserve_kernels.planners.registry import solve
 from kernelserve_kernels.reference import compare, expect
-from tests.conformance.cpu.machines import PLANNER, Inputs
+from tests.conformance.cpu.machines import FACTS, Inputs
 
 OPERATIONS = {
     Norm.LAYER: "layernorm",
@@ -38,7 +40,7 @@ def normalize(machine, x, axes, instance=None, norm=Norm.LAYER, **fields):
     options |= fields
     expected = expect(OPERATIONS[norm], x=x, axes=axes, **options)
 
-    plan, inputs = Plan(), Inputs()
+    plan, inputs = Plan(FACTS), Inputs()
     outputs = {name: plan.allocate(name, e.dtype, e.value.shape) for name, e in expected.items()}
     operands = {
         name: inputs.describe(np.broadcast_to(fields[name], x.shape))
@@ -54,13 +56,13 @@ def normalize(machine, x, axes, instance=None, norm=Norm.LAYER, **fields):
         **operands,
         **outputs,
     )
-    used = PLANNER.normalize(plan, problem, instance)
+    used = solve(plan, problem, instance)
     return judge(machine.run(plan, inputs, outputs), expected, problem, used)
 
 
 def reduce(machine, x, axes, instance=None, op="ADD", indices=False, out_dtype=None):
     expected = expect("reduce", x=x, op=op, axes=axes, indices=int(indices), out_dtype=out_dtype)
-    plan, inputs = Plan(), Inputs()
+    plan, inputs = Plan(FACTS), Inputs()
     outputs = {name: plan.allocate(name, e.dtype, e.value.shape) for name, e in expected.items()}
     problem = Reduction(
         ReduceTensorOp[op],
@@ -69,18 +71,19 @@ def reduce(machine, x, axes, instance=None, op="ADD", indices=False, out_dtype=N
         acc=accumulator(x),
         **outputs,
     )
-    used = PLANNER.reduce(plan, problem, instance)
+    used = solve(plan, problem, instance)
     return judge(machine.run(plan, inputs, outputs), expected, problem, used)
 
 
 def swish(machine, x):
     """With no cache to keep it in, the output streams."""
     expected = expect("map", x=x, steps=["swish"])
-    plan, inputs = Plan(), Inputs()
+    plan, inputs = Plan(FACTS), Inputs()
     y = plan.allocate("y", expected["y"].dtype, x.shape)
     steps = Chain((step("Swish"),))
     problem = Map(View.of(inputs.describe(x)), y, accumulator(x), steps)
-    CpuElementwise(cached_bytes=0).map(plan, problem)
+    plan.facts = replace(FACTS, cache_bytes=0)  # so that the output bypasses the cache
+    solve(plan, problem)
     fault = compare(machine.run(plan, inputs, {"y": y})["y"], expected["y"]).fault
     assert fault is None, f"y of {problem.x}: {fault}"
 

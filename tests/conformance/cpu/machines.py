@@ -10,17 +10,14 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels.devices.base import Facts
 from kernelserve_kernels.devices.native import Library
 from kernelserve_kernels.engine.routines import Routine
 from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.jit.cache import KernelCache
 from kernelserve_kernels.jit.source import render
-from kernelserve_kernels.operations import Planned
-from kernelserve_kernels.planners.cpu import CpuPlanner
 
 FACTS = Facts("cpu", "test", "any", 8, compute_units=4, cache_bytes=32 << 20, memory_bytes=1 << 34)
-PLANNER = CpuPlanner(FACTS)
 POISON = 0xFF  # NaN in every float type
 
 
@@ -44,7 +41,7 @@ class Machine:
         memory = self.place(contents)
         fresh = (memory[name] for name in plan.buffers)
         device = SimpleNamespace(allocate=lambda _: next(fresh))
-        routine = Routine(Planned(plan, outputs, ""))
+        routine = Routine(plan)
         for call in routine.bind(device, routine.kernels, dict(memory)):
             self.launch(call)
         return {

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 from kernelserve_kernels.ir.problems import Norm, Normalization, Reduction
+from kernelserve_kernels.planners.registry import planner_for
 from tests.conformance.cpu.checks import normalize, random, reduce, swish
-from tests.conformance.cpu.machines import PLANNER
+from tests.conformance.cpu.machines import FACTS
 
-NORMALIZATIONS = list(PLANNER.instances(Normalization))
-REDUCTIONS = list(PLANNER.instances(Reduction))
+NORMALIZATIONS = list(planner_for(Normalization, FACTS).instances())
+REDUCTIONS = list(planner_for(Reduction, FACTS).instances())
 
 # Lengths on both sides of a vector, a packed row, a block and a part.
 ROWS = [

@@ -18,13 +18,13 @@ from kernelserve_api import replies
 from kernelserve_api.dtypes import DType
 from kernelserve_api.requests import ProfileRequest
 from kernelserve_cli.profile import print_report
-from kernelserve_kernels.devices.base import Facts
 from kernelserve_kernels.engine.tuning import Tuning
 from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.operations import plan_request, plan_views
 from kernelserve_kernels.operations.workspace import Workspace
-from kernelserve_kernels.planners.gpu import GpuPlanner
+from kernelserve_kernels.planners.cpu import CpuReductions
 from kernelserve_kernels.profiler import Profile
 from kernelserve_kernels.reference import compare, expect
 
@@ -34,7 +34,7 @@ VERSION_1 = Path(__file__).with_name("fixtures") / "tuning"
 
 def problem(request, shape, dtype=DType.FLOAT32):
     x = Descriptor.contiguous("x", dtype, shape)
-    return plan_request(GpuPlanner(FACTS), request, {"x": x}).problem
+    return plan_request(FACTS, request, {"x": x}).problem
 
 
 LAYERNORM = LayernormRequest(x={"ref": "x"})
@@ -87,8 +87,8 @@ def test_a_profile_is_validated(cpu_ks, fields, field):
 
 
 def test_a_candidate_that_skips_its_work_is_wrong_and_is_not_saved(engine, monkeypatch, tmp_path):
-    planner, engine.tuning = engine.device.planner, Tuning(tmp_path, engine.device.facts)
-    reduce = type(planner).reduce
+    engine.tuning = Tuning(tmp_path, engine.device.facts)
+    reduce = CpuReductions.solve
 
     def reduce_or_idle(self, plan, problem, instance):
         name = reduce(self, plan, problem, None)
@@ -96,7 +96,7 @@ def test_a_candidate_that_skips_its_work_is_wrong_and_is_not_saved(engine, monke
             plan.launches[:] = [replace(launch, blocks=0) for launch in plan.launches]
         return instance or name
 
-    monkeypatch.setattr(type(planner), "reduce", reduce_or_idle)
+    monkeypatch.setattr(CpuReductions, "solve", reduce_or_idle)
     fields = {"op": "max", "axes": 0}
     request = ProfileRequest(
         operation="reduce", shape=(300, 2000), fields=fields, instances=["busy", "idle"], save=True
@@ -176,9 +176,7 @@ def test_a_tuned_instance_that_no_longer_exists_is_passed_over(engine, tmp_path)
 def test_a_tuned_instance_whose_grid_would_be_too_large_is_passed_over():
     def instance(rows):
         x = View.of(Descriptor.contiguous("x", DType.FLOAT16, (rows, 96)))
-        return plan_views(
-            LAYERNORM, Workspace(GpuPlanner(FACTS), {"x": x}), lambda _: wide
-        ).instance
+        return plan_views(LAYERNORM, Workspace(FACTS, {"x": x}), lambda _: wide).instance
 
     wide = "tile_256_1x256_1x8_xk4_gk4_bk4_y4"
     assert instance(2**20) == wide != instance(2**24)

@@ -88,10 +88,10 @@ def main(architecture, cache_dir):
     samples = dict(SAMPLES)
     if os.environ.get("KERNELSERVE_TEST_FULL_SURVEY"):
         samples |= {request.describe(dtype): (request, dtype) for request, dtype in full_survey()}
-    planners = ahead_of_time.planners_for(architecture)[-1:]
+    gpus = ahead_of_time.gpus_of(architecture)[-1:]
     kernels = {}
     for name, sample in samples.items():
-        for kernel in ahead_of_time.kernels_of(*sample, planners):
+        for kernel in ahead_of_time.kernels_of(*sample, gpus):
             kernels.setdefault(kernel, name)
     cache = KernelCache(cache_dir, HiprtcCompiler(architecture))
     with ThreadPoolExecutor(thread_count()) as compilers:

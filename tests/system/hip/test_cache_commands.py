@@ -8,8 +8,7 @@ import pytest
 from kernelserve import InvalidRequest, MapRequest
 from kernelserve_api.dtypes import DType
 from kernelserve_cli import cache as commands
-from kernelserve_kernels.devices.base import Facts
-from kernelserve_kernels.planners.gpu import GpuPlanner
+from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.profiler import ahead_of_time
 
 
@@ -46,9 +45,9 @@ def test_a_node_starts_warm_from_a_build(
 def test_a_build_covers_every_number_of_compute_units():
     built = ahead_of_time.common_kernels("gfx942", dtypes=[DType.FLOAT16])
     real = (6, 14, 20, 28, 30, 38, 40, 60, 76, 80, 104, 110, 120, 152, 228, 304)
-    planners = [GpuPlanner(Facts("hip:0", "", "gfx942", 64, n, 256 << 20, 1 << 37)) for n in real]
+    gpus = [Facts("hip:0", "", "gfx942", 64, n, 256 << 20, 1 << 37) for n in real]
     for request in ahead_of_time.typical_requests():
-        assert set(ahead_of_time.kernels_of(request, DType.FLOAT16, planners)) <= set(built)
+        assert set(ahead_of_time.kernels_of(request, DType.FLOAT16, gpus)) <= set(built)
 
 
 @pytest.mark.parametrize(

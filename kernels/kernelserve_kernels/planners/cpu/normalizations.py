@@ -4,16 +4,14 @@ The arithmetic for a contiguous row depends on its length alone: streaming and s
 depend on the number of rows, change no bit of the result.
 """
 
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from kernelserve_api.dtypes import DType
 from kernelserve_kernels.ir.descriptor import Axis, merge_axes, split_axes
+from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.plan import Kernel, Plan
 from kernelserve_kernels.ir.problems import Normalization
 from kernelserve_kernels.planners.cpu import tasks
-
-if TYPE_CHECKING:
-    from kernelserve_kernels.devices.base import Facts
 
 
 class Instance(NamedTuple):
@@ -55,7 +53,7 @@ class _Layout(NamedTuple):
     group_size: int = 1
 
 
-def candidates(problem: Normalization, facts: "Facts") -> list[str]:
+def candidates(problem: Normalization, facts: Facts) -> list[str]:
     kept, reduced, group_size = _column_layout(problem)
     slices = problem.x.size // problem.length
     across, along = kept[-1], reduced[-1]
@@ -73,12 +71,12 @@ def candidates(problem: Normalization, facts: "Facts") -> list[str]:
 
     row_bytes = (across if plans[0] == "columns" else along).length * problem.y.dtype.itemsize
     has_whole_lines = row_bytes % _LINE_BYTES == 0 or row_bytes >= 16 * _LINE_BYTES
-    overflows_cache = problem.x.nbytes + problem.y.nbytes >= tasks.cached_bytes(facts.cache_bytes)
+    overflows_cache = problem.x.nbytes + problem.y.nbytes >= facts.usable_cache_bytes
     streams = overflows_cache and has_whole_lines
     return [f"cpu_{plan}{'_streaming' * way}" for plan in plans for way in (streams, not streams)]
 
 
-def add_launches(plan: Plan, problem: Normalization, instance: Instance, facts: "Facts") -> None:
+def add_launches(plan: Plan, problem: Normalization, instance: Instance) -> None:
     layout = _column_layout(problem) if instance.plan == "columns" else _Layout(*_axes(problem))
     length = problem.length // layout.group_size
     slices = problem.x.size // length
@@ -95,7 +93,7 @@ def add_launches(plan: Plan, problem: Normalization, instance: Instance, facts: 
     else:
         source, phases, multiple = "rows", [_WHOLE_SLICES], 1
         if instance.plan == "columns":
-            share = slices // facts.compute_units // 32 * 32
+            share = slices // plan.facts.compute_units // 32 * 32
             width = min(max(share, 32, layout.group_size), _TILE_BYTES // problem.acc.itemsize)
             source, multiple = "columns", width - width % layout.group_size
         elif instance.plan == "packed" and length <= tasks.LONGEST_PACKED:

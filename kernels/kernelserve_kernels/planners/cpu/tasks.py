@@ -21,11 +21,6 @@ def divide_up(total: int, each: int) -> int:
     return -(-total // each)
 
 
-def cached_bytes(cache_bytes: int) -> int:
-    """How much a kernel can keep cached. A server's larger cache is spread out, and shared."""
-    return min(cache_bytes, 32 << 20)
-
-
 def slices_per_task(slices: int, slice_bytes: int, multiple: int = 1) -> int:
     # A slice's bookkeeping costs about as much as reading a few more bytes.
     least = TASK_BYTES // (slice_bytes + 8)

@@ -1,14 +1,12 @@
-"""The planner for every device that runs the GPU kernels."""
+"""The planners for every device that runs the GPU kernels."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from kernelserve_api.instances import LayernormInstance
-from kernelserve_kernels.devices.base import Facts
+from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.plan import Plan
 from kernelserve_kernels.ir.problems import Normalization, Reduction
-from kernelserve_kernels.planners.elementwise import GpuElementwise
 from kernelserve_kernels.planners.gpu.normalize import NormalizationLaunches
 from kernelserve_kernels.planners.gpu.reduce import ReductionLaunches
 from kernelserve_kernels.planners.gpu.schedules import (
@@ -18,35 +16,35 @@ from kernelserve_kernels.planners.gpu.schedules import (
     pinned_schedule,
 )
 from kernelserve_kernels.planners.gpu.tiles import Tile, candidate_tiles, default_tile, listed_tiles
+from kernelserve_kernels.planners.registry import Pinned, Planner, register
 
 
-class GpuPlanner(GpuElementwise):
-    def __init__(self, facts: Facts) -> None:
-        self._facts = facts
-
-    def normalize(
-        self, plan: Plan, problem: Normalization, instance: str | LayernormInstance | None
-    ) -> str:
+@register(Normalization, "gpu")
+class GpuNormalizations(Planner[Normalization]):
+    def solve(self, plan: Plan, problem: Normalization, instance: Pinned) -> str:
         tile = default_tile(problem) if instance is None else Tile.pinned(instance)
-        NormalizationLaunches(plan, self._facts, problem, tile).add()
+        NormalizationLaunches(plan, problem, tile).add()
         return tile.name
 
-    def reduce(self, plan: Plan, problem: Reduction, instance: str | None) -> str:
-        facts = self._facts
+    def instances(self) -> Mapping[str, Mapping[str, Any]]:
+        return {tile.name: tile.parameters for tile in listed_tiles()}
+
+    def candidates(self, problem: Normalization, facts: Facts) -> list[str]:
+        return list(dict.fromkeys(tile.name for tile in candidate_tiles(problem)))
+
+
+@register(Reduction, "gpu")
+class GpuReductions(Planner[Reduction]):
+    def solve(self, plan: Plan, problem: Reduction, instance: Pinned) -> str:
         schedule = (
-            default_schedule(problem, facts) if instance is None else pinned_schedule(instance)
+            pinned_schedule(str(instance)) if instance else default_schedule(problem, plan.facts)
         )
-        ReductionLaunches(plan, facts, problem).add(schedule)
+        ReductionLaunches(plan, problem).add(schedule)
         return schedule.name
 
-    def instances(self, kind: type[Normalization | Reduction]) -> Mapping[str, Mapping[str, Any]]:
-        if kind is Normalization:
-            return {tile.name: tile.parameters for tile in listed_tiles()}
+    def instances(self) -> Mapping[str, Mapping[str, Any]]:
         return {schedule.name: asdict(schedule) for schedule in LISTED_SCHEDULES}
 
-    def candidates(self, problem: Normalization | Reduction) -> list[str]:
-        if isinstance(problem, Normalization):
-            names = [tile.name for tile in candidate_tiles(problem)]
-        else:
-            names = [schedule.name for schedule in candidate_schedules(problem, self._facts)]
-        return list(dict.fromkeys(names))
+    def candidates(self, problem: Reduction, facts: Facts) -> list[str]:
+        schedules = candidate_schedules(problem, facts)
+        return list(dict.fromkeys(schedule.name for schedule in schedules))

@@ -3,7 +3,6 @@
 from math import gcd, inf, sqrt
 
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels.devices.base import Facts
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.plan import Arguments, Kernel, Parameter, Plan
 from kernelserve_kernels.ir.problems import Norm, Normalization
@@ -24,8 +23,8 @@ _STATE_SIZES = {
 
 
 class NormalizationLaunches:
-    def __init__(self, plan: Plan, facts: Facts, problem: Normalization, tile: Tile) -> None:
-        self._plan, self._facts, self._problem, self._tile = plan, facts, problem, tile
+    def __init__(self, plan: Plan, problem: Normalization, tile: Tile) -> None:
+        self._plan, self._facts, self._problem, self._tile = plan, plan.facts, problem, tile
         self._rows = problem.x.size // problem.length
         self._row_tiles = ceil_div(self._rows, tile.rows)
         self._parts = ceil_div(problem.length, tile.length)

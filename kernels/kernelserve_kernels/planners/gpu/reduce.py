@@ -2,7 +2,6 @@
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest
-from kernelserve_kernels.devices.base import Facts
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.plan import Arguments, Kernel, Parameter, Plan
 from kernelserve_kernels.ir.problems import Reduction
@@ -28,8 +27,8 @@ _MAX_ROW_TERMS = 4096
 
 
 class ReductionLaunches:
-    def __init__(self, plan: Plan, facts: Facts, problem: Reduction) -> None:
-        self._plan, self._facts, self._problem = plan, facts, problem
+    def __init__(self, plan: Plan, problem: Reduction) -> None:
+        self._plan, self._facts, self._problem = plan, plan.facts, problem
         self._reducer = reducer(problem)
         # Threads past a slice's end count positions too, so an i32 needs room to spare.
         is_narrow = problem.indices is None or problem.length < 2**30

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias, TypeVar
 
 from kernelserve_api.errors import InvalidRequest, brief
-from kernelserve_kernels.devices.base import Facts
+from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.problems import Reduction
 from kernelserve_kernels.planners.gpu.geometry import (
     BLOCK,
