@@ -17,7 +17,7 @@ from benchmarks.kernels.results import Results
 from kernelserve_api.errors import KernelServeError
 from kernelserve_kernels.devices.machine import thread_count
 from kernelserve_kernels.engine import Engine
-from kernelserve_kernels.engine.builder import PlanCache
+from kernelserve_kernels.engine.builder import GraphCache
 from kernelserve_kernels.engine.tuning import Tuning
 from kernelserve_kernels.jit.cache import default_directory
 
@@ -75,7 +75,7 @@ def run(engine: Engine, options: argparse.Namespace) -> Results:
     facts, threads = engine.device.facts, thread_count()
     is_cpu, place = facts.name == "cpu", torch_device(facts.name)
     # The defaults are under test, whatever a profile has saved on this machine.
-    engine.plans = PlanCache(facts, Tuning(None, facts))
+    engine.plans = GraphCache(facts, Tuning(None, facts))
     torch.set_num_threads(threads)
     peers.reuse_freed_memory()
     results = Results(

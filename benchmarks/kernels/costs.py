@@ -27,9 +27,9 @@ def first_request_seconds(engine: Engine) -> dict[str, float]:
         cold = Engine(engine.device, Path(empty))
         for case in _FIRST_REQUESTS:
             dtype = DType(case.dtype).numpy
-            tensors = {name: cold.put(np.ones(s, dtype)) for name, s in case.operands.items()}
+            tensors = {name: ours.put(cold, np.ones(s, dtype)) for name, s in case.operands.items()}
             start = time.perf_counter()
-            cold.execute(ours.prepare(cold, case, tensors))
+            ours.prepare(cold, case, tensors).finish()
             seconds[case.name.removeprefix("cold/")] = time.perf_counter() - start
     return seconds
 
@@ -39,7 +39,7 @@ def compile_counts(engine: Engine) -> dict[str, int]:
     shapes = (_LONGEST ** np.random.default_rng(0).random((SHAPES, 2))).round().astype(int).tolist()
     counts = {}
     for work, dtype in (("layernorm", "float32"), ("ADD", "float32"), ("MAX+indices", "float16")):
-        jobs = (ours.plan_only(engine, Case("", work, dtype, tuple(shape))) for shape in shapes)
-        kernels = {kernel for job in jobs for step in job.steps for kernel in step.routine.kernels}
+        runs = (ours.plan_only(engine, Case("", work, dtype, tuple(shape))) for shape in shapes)
+        kernels = {kernel for run in runs for each in run.graph.routines for kernel in each.kernels}
         counts[f"{work} {dtype}"] = len(kernels)
     return counts

@@ -36,17 +36,20 @@ class Arena:
             self._copy = timing.timed(lambda: target.copy_(source), place)
         else:
             note("The copy is kernelserve's own, because torch cannot use this device.")
-            x = self._bridge.lend({"x": source})["x"]
-            self._copy = ours.timed(engine, ours.prepare_copy(engine, x))
+            self._copy = ours.timed(engine, ours.NEGATE, self._bridge.lend({"x": source}))
 
     def measure(self, case: Case) -> Row:
         inputs = make_inputs(case, self._place)
         reference = Reference(case, inputs)
-        job = ours.prepare(self._engine, case, self._bridge.lend(inputs))
-        outputs, runs = self._engine.execute(job)
+        lent = self._bridge.lend(inputs)
+        run = ours.prepare(self._engine, case, lent)
+        _, outputs, runs = run.finish()
         errors = {OURS: reference.error(self._bridge.borrow(outputs))}
         del outputs
-        contenders = {COPY: self._copy, OURS: ours.timed(self._engine, job)}
+        contenders = {
+            COPY: self._copy,
+            OURS: ours.timed(self._engine, ours.request_for(case), lent),
+        }
 
         for peer in self._peers:
             try:
@@ -61,7 +64,7 @@ class Arena:
 
         times = timing.race(contenders)
         ms = {name: self._statistic(each) for name, each in times.items()}
-        scratch = job.peak_bytes - sum(output.nbytes for output in job.outputs.values())
+        scratch = run.graph.peak_bytes - sum(output.nbytes for output in run.graph.outputs.values())
         return Row(
             case=case,
             instance=" ".join(run.instance for run in runs.values()),

@@ -12,13 +12,17 @@ from benchmarks.kernels.data import Tensor, Tensors
 from benchmarks.kernels.timing import Timed
 from kernelserve_api.dtypes import DType
 from kernelserve_api.requests import MapRequest, OperationRequest, operation_named
+from kernelserve_api.tensors import Array, Operand, Resident
 from kernelserve_kernels.devices.base import Memory
 from kernelserve_kernels.engine import Engine
-from kernelserve_kernels.engine.run import DeviceTensor, Job
+from kernelserve_kernels.engine.run import DeviceTensor, GraphRun
+
+NEGATE = MapRequest.parse({"x": {"id": "x"}, "steps": ["neg"], "keep": True})
+"""As near to a copy as an operation comes."""
 
 
 class _Foreign(NamedTuple):
-    """Memory that torch owns, or none at all for a job that is only planned."""
+    """Memory that torch owns, or none at all for a run that is only planned."""
 
     address: int
     nbytes: int
@@ -39,8 +43,8 @@ class _Exported:
 
 
 def request_for(case: Case) -> OperationRequest:
-    """Its tensors are resident, under the names of their fields."""
-    fields: dict[str, Any] = {field: {"id": field} for field in case.operands}
+    """Its inputs are resident, under the names of their fields, and its outputs are kept."""
+    fields: dict[str, Any] = {field: {"id": field} for field in case.operands} | {"keep": True}
     if case.is_reduction:
         op, _, indices = case.work.partition("+")
         fields |= {"op": op, "axes": case.axes, "indices": int(bool(indices))}
@@ -55,32 +59,32 @@ def request_for(case: Case) -> OperationRequest:
     return operation_named(operation)(**fields)
 
 
-def prepare(engine: Engine, case: Case, tensors: Mapping[str, DeviceTensor]) -> Job:
-    def resolve(operand: Any) -> DeviceTensor:
-        return tensors[operand.source.id]
-
-    return engine.prepare(request_for(case), resolve)
+def prepare(engine: Engine, case: Case, tensors: Mapping[str, DeviceTensor]) -> GraphRun:
+    return engine.prepare(request_for(case), tensors.__getitem__)
 
 
-def plan_only(engine: Engine, case: Case) -> Job:
-    """A job that can be compiled and measured, but not run."""
+def plan_only(engine: Engine, case: Case) -> GraphRun:
+    """A run that can be compiled and measured, but not started."""
     nowhere, dtype = _Foreign(0, 0), DType(case.dtype)
     tensors = {name: DeviceTensor(nowhere, dtype, shape) for name, shape in case.operands.items()}
     return prepare(engine, case, tensors)
 
 
-def prepare_copy(engine: Engine, x: DeviceTensor) -> Job:
-    """As near to a copy as an operation comes."""
-    return engine.prepare(MapRequest.parse({"x": {"id": "x"}, "steps": ["neg"]}), lambda _: x)
+def put(engine: Engine, array: Array) -> DeviceTensor:
+    return engine.prepare_copy(Operand(array), keep=True).finish().kept["x"]
 
 
-def timed(engine: Engine, job: Job) -> Timed:
-    return lambda: engine.execute(job).run.kernel_ms
+def timed(engine: Engine, request: OperationRequest, tensors: Mapping[str, DeviceTensor]) -> Timed:
+    def run() -> float:
+        runs = engine.prepare(request, tensors.__getitem__).finish().runs
+        return runs[request.operation].kernel_ms
+
+    return run
 
 
 def compile_all(engine: Engine, cases: Iterable[Case], threads: int) -> None:
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(engine.compile, [plan_only(engine, case) for case in cases]))
+        list(pool.map(GraphRun.compile, [plan_only(engine, case) for case in cases]))
 
 
 class Bridge:
@@ -103,14 +107,15 @@ class Bridge:
 
     def _lend(self, tensor: Tensor) -> DeviceTensor:
         if not self.is_shared:
-            return self._engine.put(to_numpy(tensor))
+            return put(self._engine, to_numpy(tensor))
         memory = _Foreign(tensor.data_ptr(), tensor.nbytes, tensor)
         return DeviceTensor(memory, _dtype_of(tensor), tuple(tensor.shape))
 
     def _bytes_of(self, tensor: DeviceTensor) -> Tensor:
         if self._place != "cpu":
             return torch.as_tensor(_Exported(tensor.memory, tensor.nbytes), device=self._place)
-        return torch.from_numpy(np.array(self._engine.download(tensor)).reshape(-1).view(np.uint8))
+        fetch = self._engine.prepare_copy(Operand(Resident("x")), lambda _: tensor)
+        return torch.from_numpy(np.array(fetch.finish().fetched["x"]).reshape(-1).view(np.uint8))
 
 
 def to_numpy(tensor: Tensor) -> Any:

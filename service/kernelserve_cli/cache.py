@@ -14,7 +14,7 @@ from kernelserve_api.errors import InvalidRequest, KernelServeError
 
 if TYPE_CHECKING:
     from kernelserve_kernels.ir.plan import Kernel
-    from kernelserve_kernels.jit.disk import Store
+    from kernelserve_kernels.jit.disk import DiskCache
 
 CacheDir = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Default: the same as for `serve`.")
@@ -125,11 +125,11 @@ def clear(cache_dir: CacheDir = None) -> None:
     print(f"deleted {count} kernels from {store.path}")
 
 
-def _readable_store(cache_dir: Path | None) -> "Store":
+def _readable_store(cache_dir: Path | None) -> "DiskCache":
     """A store takes a folder that it cannot read for an empty one, which would mislead here."""
-    from kernelserve_kernels.jit.disk import Store
+    from kernelserve_kernels.jit.disk import DiskCache
 
-    store = Store(_resolve(cache_dir))
+    store = DiskCache(_resolve(cache_dir))
     try:
         os.scandir(store.path).close()
     except FileNotFoundError:

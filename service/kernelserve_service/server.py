@@ -11,9 +11,10 @@ import ssl
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from ipaddress import ip_address
+from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
@@ -21,6 +22,8 @@ import uvicorn
 import uvloop
 
 from kernelserve_api.errors import InvalidRequest
+from kernelserve_kernels.devices import open_device
+from kernelserve_kernels.devices.base import Device
 from kernelserve_service.http.app import create_app
 from kernelserve_service.http.protocol import HEAD_TIMEOUT_S, choose_protocol
 from kernelserve_service.node import Node
@@ -40,16 +43,23 @@ _log = logging.getLogger(__name__)
 class Server:
     """Once it is made, the device is open and callers can connect. `run` answers them."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        open_device: Callable[[str, Path], Device] = open_device,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         logs.configure(settings)
         _allow_open_files()
         token = read_token(settings)
         _check_certificate(settings)
         self._socket = bind(settings, has_token=token is not None)
         host, port = self._socket.getsockname()[:2]
-        self._node = Node(settings, token, settings.replica or f"{socket.gethostname()}-{port}")
+        self._replica = settings.replica or f"{socket.gethostname()}-{port}"
+        self._clock = clock
+        self._node = Node(settings, open_device(settings.device, settings.cache_dir), clock)
         self._runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
-        self._uvicorn = _Uvicorn(self._configure(settings), self._node)
+        self._uvicorn = _Uvicorn(self._configure(settings, token), self._node)
         with _listening_errors(settings):
             self._socket.listen()
 
@@ -61,13 +71,13 @@ class Server:
 
     def run(self) -> None:
         """Serve until SIGTERM, SIGINT or `stop`, then finish the requests in progress."""
-        logs.event(logging.INFO, "serving", url=self.url, replica=self._node.replica)
+        logs.event(logging.INFO, "serving", url=self.url, replica=self._replica)
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
         sys.setswitchinterval(_GIL_TURN_S)
         gc.freeze()  # so that a full collection does not stop the loop to walk every module
         with self._runner:
             is_drained = self._runner.run(self._serve())
-        if self._node.fault:
+        if self._node.scheduler.fault:
             _exit_now(FAULT_EXIT_CODE)
         if not is_drained:
             _log.warning("stopped with requests unfinished (--drain-timeout-s)")
@@ -78,9 +88,9 @@ class Server:
     def stop(self) -> None:
         self._uvicorn.drain()
 
-    def _configure(self, settings: Settings) -> uvicorn.Config:
+    def _configure(self, settings: Settings, token: bytes | None) -> uvicorn.Config:
         return uvicorn.Config(
-            create_app(self._node),
+            create_app(self._node, self._replica, token),
             http=self._runner.run(choose_protocol()),
             ws="none",
             lifespan="off",
@@ -107,10 +117,12 @@ class Server:
             self._node.store.expire()
 
     def _watch(self) -> None:
-        while not (fault := self._node.fault):
+        while not (fault := self._node.scheduler.fault):
             time.sleep(_WATCH_INTERVAL_S)
+        deadline = self._clock() + _FAULT_GRACE_S  # Callers get their errors, and probes see it.
         _log.critical("exiting for a restart: %s", fault)
-        time.sleep(_FAULT_GRACE_S)  # callers get their errors, and probes see it
+        while self._clock() < deadline:
+            time.sleep(_WATCH_INTERVAL_S)
         _exit_now(FAULT_EXIT_CODE)
 
 

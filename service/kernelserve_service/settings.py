@@ -1,5 +1,6 @@
 """Every setting of the service. Each is also a flag and a `KERNELSERVE_` variable."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -8,6 +9,7 @@ from pydantic import ByteSize, Field, FilePath, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from kernelserve_api.errors import InvalidRequest, LimitExceeded
+from kernelserve_api.formats import Limits
 from kernelserve_api.functions import MAX_CHAIN_LENGTH
 
 ENV_PREFIX = "KERNELSERVE_"
@@ -76,6 +78,16 @@ class Settings(BaseSettings):
     log_format: Literal["auto", "json", "text"] = _setting(
         "auto", "json, text, or auto: text on a terminal."
     )
+
+    @cached_property
+    def limits(self) -> Limits:
+        """Those that apply while a request is read."""
+        return Limits(
+            json_bytes=self.max_json_bytes,
+            json_depth=self.max_json_depth,
+            batch_steps=self.max_batch_steps,
+            chain_steps=self.max_chain_steps,
+        )
 
     @classmethod
     def load(cls, **given: Any) -> Self:

@@ -4,7 +4,6 @@ import http.client
 import io
 import json
 import socket
-import sys
 import time
 
 import httpx
@@ -20,16 +19,6 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 _shared = httpx.Client(timeout=60, trust_env=False)
 get, post, request, stream = _shared.get, _shared.post, _shared.request, _shared.stream
-
-
-def after(change):
-    """A prefix that runs the server once `change` has been made to `protocol` or `worker`."""
-    program = (
-        "import sys; from kernelserve_service.node import worker\n"
-        f"from kernelserve_service.http import protocol; {change}\n"
-        "from kernelserve_cli import main; del sys.argv[:3]; main()"
-    )
-    return [sys.executable, "-c", program]
 
 
 def npy(array):

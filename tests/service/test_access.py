@@ -30,7 +30,7 @@ from tests.service.support import (
 
 TOKEN = "s3cret-t0ken"
 HEALTH = {"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"}
-EVERY_ROUTE = [(route.method, route.path) for route in ROUTES]
+EVERY_ROUTE = [(method, route.path) for route in ROUTES for method in route.methods]
 EVERY_ROUTE += [("GET", path) for path in ("/docs", "/openapi.json", "/healthz/", "/nowhere")]
 
 

@@ -7,15 +7,15 @@ import shlex
 import shutil
 import signal
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from kernelserve_kernels.jit.compilers.host import find_toolchain
+from tests.held import Held, Hold
 from tests.servers import Server
-from tests.service.holds import Hold, holding
 from tests.service.support import (
     JSON,
     MIB,
@@ -59,19 +59,14 @@ def compiler(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def jobs(tmp_path_factory):
-    return Hold(tmp_path_factory.mktemp("jobs"))
+def held(tmp_path_factory):
+    return Held(tmp_path_factory.mktemp("held"))
 
 
 @pytest.fixture(scope="module")
-def parses(tmp_path_factory):
-    return Hold(tmp_path_factory.mktemp("parses"))
-
-
-@pytest.fixture(scope="module")
-def running(tmp_path_factory, compiler, jobs, parses):
+def running(tmp_path_factory, compiler, held):
     with Server(
-        prefix=holding(jobs=jobs, parses=parses),
+        prefix=held.prefix,
         device="cpu",
         cache_dir=tmp_path_factory.mktemp("cache"),
         env={"CXX": compiler.path},
@@ -119,11 +114,23 @@ def test_small_requests_pass_a_large_upload(node):
         assert data(wire.reply()) == [4 * MIB]
 
 
-def test_small_requests_pass_a_large_json_parse(node, parses):
-    with parses.held() as is_waiting:
+@contextmanager
+def parsers_stopped(server):
+    assert data(post(f"{server.url}/v1/reduce", content=LARGE_JSON)) == [MIB + 1]  # starts one
+    parsers = children(server.process.pid, b"spawn_main")
+    assert parsers, "this parse took the event loop's GIL"
+    with ExitStack() as stack:
+        for parser in parsers:
+            os.kill(parser, signal.SIGSTOP)
+            stack.callback(os.kill, parser, signal.SIGCONT)
+        in_progress(server, 0)
+        yield
+
+
+def test_small_requests_pass_a_large_json_parse(node):
+    with parsers_stopped(node):
         wire = Wire(node, whole("/v1/reduce", LARGE_JSON))
-        eventually(is_waiting)
-        assert metric(node, "inflight_bytes") > len(LARGE_JSON)
+        eventually(lambda: metric(node, "inflight_bytes") > len(LARGE_JSON))
         assert_responsive(node)
         assert metric(node, "requests_in_progress") == 1
     with wire:
@@ -154,11 +161,11 @@ def test_a_spent_budget_answers_busy_to_what_does_not_fit(node):
 
 
 @pytest.mark.parametrize("pipelined", [False, True])
-def test_six_queued_jobs_are_dropped_when_their_caller_leaves(node, jobs, pipelined):
+def test_six_queued_jobs_are_dropped_when_their_caller_leaves(node, held, pipelined):
     job = whole("/v1/reduce", SUM | {"keep": True})
     too_large_for_the_loop = SUM | {"x": broadcast(MIB, dtype="float64")}
     runs = metric(node, "runs_total")
-    with jobs.held() as is_waiting:
+    with held.device.held() as is_waiting:
         blocker = Wire(node, whole("/v1/reduce", too_large_for_the_loop))
         eventually(is_waiting)
         assert metric(node, "device_busy") == 1
@@ -255,16 +262,15 @@ def test_sigterm_does_not_wait_for_a_compile_beyond_the_drain_timeout(
 
 
 def test_a_job_that_hangs_fails_readiness_and_ends_the_process(start_server, tmp_path):
-    grace = Hold(tmp_path)
-    server = start_server(kernel_timeout_s=0.01, prefix=holding(fault_grace=grace))
-    job = LONG_JOB | {"x": broadcast(1 << 30, dtype="float64")}
-    with grace.held() as is_about_to_exit:
-        wire = Wire(server, whole("/v1/reduce", job))
-        eventually(is_about_to_exit)
+    held = Held(tmp_path)
+    server = start_server(kernel_timeout_s=10, prefix=held.prefix)
+    with held.device.held() as is_waiting, Wire(server, whole("/v1/reduce", SUM)):
+        eventually(is_waiting)
+        held.clock.advance(11)
         assert get(f"{server.url}/readyz").status_code == 503
         assert_error(post(f"{server.url}/v1/reduce", json=SUM), 503, "not_ready", "hung")
         eventually(lambda: "critical" in server.log)
-    with wire:
+        held.clock.advance(2)
         assert server.wait() == 70
     last = json.loads(next(line for line in server.log.splitlines() if "critical" in line))
     assert "hung" in last["message"]

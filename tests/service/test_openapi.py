@@ -37,11 +37,11 @@ def api(bounded):
 def test_the_document_is_valid_and_has_every_route(bounded, api):
     api.validate()
     described = {(m.upper(), path) for path, item in api.raw_schema["paths"].items() for m in item}
-    assert described == {(route.method, route.path) for route in ROUTES}
+    assert described == {(*route.methods, route.path) for route in ROUTES}
     assert "openapi.json" in get(f"{bounded.url}/docs").text
 
 
-@pytest.mark.parametrize("path", [route.path for route in ROUTES if route.body])
+@pytest.mark.parametrize("path", [route.path for route in ROUTES if "POST" in route.methods])
 def test_each_example_works_and_its_reply_fits_the_schema(api, path):
     operation = api[path]["POST"]
     described = api.raw_schema["paths"][path]["post"]
@@ -49,7 +49,7 @@ def test_each_example_works_and_its_reply_fits_the_schema(api, path):
         body=described["requestBody"]["content"][JSON]["example"],
         media_type=JSON,
         path_parameters={
-            p["name"]: p["example"] for p in described["parameters"] if p["in"] == "path"
+            p["name"]: p["example"] for p in described.get("parameters", ()) if p["in"] == "path"
         },
     )
     reply = case.call_and_validate(checks=CHECKS, timeout=60)
@@ -66,7 +66,12 @@ def test_replies_about_a_real_tensor_fit_the_schema(bounded, api, path, x):
 
 @pytest.mark.parametrize(
     ("method", "path"),
-    [(r.method, r.path) for r in ROUTES if r.body or r.parameters if "{version}" not in r.path],
+    [
+        (*route.methods, route.path)
+        for route in ROUTES
+        if "POST" in route.methods or route.openapi_extra["parameters"]
+        if "{version}" not in route.path
+    ],
 )
 def test_no_generated_request_gets_a_500_or_a_reply_outside_the_schema(api, method, path):
     operation = api[path][method]

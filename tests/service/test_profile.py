@@ -2,11 +2,12 @@
 
 import json
 
+from tests.held import Held
 from tests.service.support import (
     Wire,
-    after,
     assert_error,
     assert_serves,
+    eventually,
     get,
     post,
     stream,
@@ -50,9 +51,12 @@ def test_a_mistake_has_its_status_even_when_a_stream_is_asked_for(server):
     assert_error(reply, 422, "invalid_request", "no-such")
 
 
-def test_a_kernel_that_hangs_while_the_data_is_made_is_noticed(start_server):
-    hang = "import time, kernelserve_kernels.devices.cpu as cpu"
-    hang += "; cpu.CpuDevice.run = lambda *_: time.sleep(600)"
-    server = start_server(prefix=after(hang), kernel_timeout_s=0.1)
-    with Wire(server, whole("/v1/profile", PROBLEM)):
+def test_a_kernel_that_hangs_while_the_data_is_made_is_noticed(start_server, tmp_path):
+    held = Held(tmp_path)
+    server = start_server(prefix=held.prefix, kernel_timeout_s=10)
+    with held.device.held() as is_waiting, Wire(server, whole("/v1/profile", PROBLEM)):
+        eventually(is_waiting)
+        held.clock.advance(11)
+        eventually(lambda: "hung" in server.log)
+        held.clock.advance(2)
         assert server.wait(60) == 70

@@ -1,15 +1,16 @@
 """The connection protocol, and the service without it."""
 
+import sys
+
 import numpy as np
 import uvloop
 
 from kernelserve_service.http import protocol
-from tests.service.holds import Hold, holding
+from tests.service.in_process import InProcess
 from tests.service.support import (
     MIB,
     SUM,
     Wire,
-    after,
     assert_error,
     assert_serves,
     data,
@@ -26,26 +27,30 @@ def test_direct_receive_fits_the_installed_uvicorn():
 
 
 def test_the_stock_protocol_serves_if_direct_receive_does_not_fit(start_server):
-    server = start_server(prefix=after("del protocol._Reader.divert"))
+    program = (
+        "from kernelserve_service.http import protocol; del protocol._SocketReader.divert\n"
+        "import sys, kernelserve_cli; del sys.argv[:3]; kernelserve_cli.main()"
+    )
+    server = start_server(prefix=[sys.executable, "-c", program])
     x = np.random.default_rng(0).random(MIB, np.float32)
     reply = post(f"{server.url}/v1/map?steps=neg", content=npy(x))
     assert np.array_equal(from_npy(reply.content), -x)
     eventually(lambda: "large bodies will be slower" in server.log)
 
 
-def test_a_connection_with_no_whole_head_is_closed(start_server, tmp_path):
-    timeout = Hold(tmp_path)
-    server = start_server(prefix=holding(head_timeout=timeout))
+def test_a_connection_with_no_whole_head_is_closed(app):
     health = b"GET /healthz HTTP/1.1\r\n\r\n"
-    with timeout.held():
+    with InProcess(app) as server:
         silent, unfinished = Wire(server), Wire(server, health + health[:-2])
         assert unfinished.reply().status_code == 200
+        server.skip(protocol.HEAD_TIMEOUT_S - 30)
         unfinished.send(b"x-more: 1\r\n")
         assert_serves(server)  # by now that line has been read
-    with silent, unfinished:
-        assert silent.file.read() == unfinished.file.read() == b""
-    with timeout.held(), Wire(server, whole("/v1/reduce", SUM)) as later:
-        assert data(later.reply()) == [6]
+        server.skip(30)
+        with silent, unfinished:
+            assert silent.file.read() == unfinished.file.read() == b""
+        with Wire(server, whole("/v1/reduce", SUM)) as later:
+            assert data(later.reply()) == [6]
 
 
 def test_a_url_with_no_path_is_refused_without_a_traceback(server):

@@ -1,16 +1,13 @@
 """Resident tensors, `keep`, batches and replicas, as HTTP shows them."""
 
 import json
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
-from kernelserve import NotFound, OutOfMemory
-from kernelserve_service.node.residents import TensorStore
+from tests.held import Held
 from tests.servers import Server
-from tests.service.holds import Hold, holding
 from tests.service.support import (
     JSON,
     KIB,
@@ -32,16 +29,14 @@ X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
 @pytest.fixture(scope="module")
-def clock(tmp_path_factory):
-    return Hold(tmp_path_factory.mktemp("clock"))
+def held(tmp_path_factory):
+    return Held(tmp_path_factory.mktemp("held"))
 
 
 @pytest.fixture(scope="module")
-def small(cache_dir, clock):
-    """Its tensors last only while the clock is held."""
-    flags = {"max_resident_bytes": "64KiB", "tensor_ttl_s": 0.01, "replica": "gpu-3"}
-    prefix = holding(tensor_clock=clock)
-    with Server(device="cpu", cache_dir=cache_dir, prefix=prefix, **flags) as server:
+def small(cache_dir, held):
+    flags = {"max_resident_bytes": "64KiB", "tensor_ttl_s": 10, "replica": "gpu-3"}
+    with Server(device="cpu", cache_dir=cache_dir, prefix=held.prefix, **flags) as server:
         yield server
 
 
@@ -134,32 +129,31 @@ def test_a_bad_step_is_named_and_nothing_runs(server):
     assert (metric(server, "runs_total"), metric(server, "resident_tensors")) == before
 
 
-def test_a_full_store_evicts_nothing_and_unused_tensors_expire(small, clock):
+def test_a_full_store_evicts_nothing_and_unused_tensors_expire(small, held):
     kept = {"x": broadcast(1 << 33), "steps": ["abs"], "keep": True}
-    with clock.held():
-        tensor = put(small, np.ones(48 * KIB, np.uint8))
-        for reply in (
-            post(f"{small.url}/v1/tensors", content=npy(np.ones(17 * KIB, np.uint8))),
-            post(f"{small.url}/v1/map", json=kept),
-        ):
-            assert_error(reply, 507, "out_of_memory", "--max-resident-bytes")
-        assert get(url_of(small, tensor)).status_code == 200
+    tensor = put(small, np.ones(48 * KIB, np.uint8))
+    for reply in (
+        post(f"{small.url}/v1/tensors", content=npy(np.ones(17 * KIB, np.uint8))),
+        post(f"{small.url}/v1/map", json=kept),
+    ):
+        assert_error(reply, 507, "out_of_memory", "--max-resident-bytes")
+    assert get(url_of(small, tensor)).status_code == 200
+    held.clock.advance(11)
     eventually(lambda: metric(small, "resident_bytes") == 0)
     assert_error(get(url_of(small, tensor)), 404, "not_found", "expired")
 
 
-def test_the_metrics_follow_the_memory_in_use(small, clock):
+def test_the_metrics_follow_the_memory_in_use(small):
     """The device's thread may let go of a job's memory only after the reply has gone."""
 
     def in_use(nbytes):
         eventually(lambda: metric(small, "device_memory_used_bytes") == nbytes)
 
     in_use(0)
-    with clock.held():
-        tensor = post(f"{small.url}/v1/tensors", json={"x": broadcast(8 * KIB)}).json()
-        in_use(32 * KIB)
-        assert request("DELETE", url_of(small, tensor)).status_code == 204
-        in_use(0)
+    tensor = post(f"{small.url}/v1/tensors", json={"x": broadcast(8 * KIB)}).json()
+    in_use(32 * KIB)
+    assert request("DELETE", url_of(small, tensor)).status_code == 204
+    in_use(0)
 
 
 def test_another_process_s_id_says_so(server, small):
@@ -172,37 +166,6 @@ def test_the_wrong_replica_answers_421(server, small):
     header = {"kernelserve-replica": reply.headers["kernelserve-replica"]}
     assert get(url_of(server, reply.json()), headers=header).status_code == 200
     assert_error(get(url_of(small, reply.json()), headers=header), 421, "wrong_replica", "gpu-3")
-
-
-class TestStore:
-    now = 0
-
-    @pytest.fixture
-    def store(self):
-        return TensorStore(max_bytes=100, max_tensors=3, ttl_s=10, clock=lambda: self.now)
-
-    def test_use_renews_the_time_to_live(self, store):
-        used, unused = (store.add(SimpleNamespace(nbytes=size)) for size in (1, 2))
-        self.now = 9
-        store.get(used)
-        self.now = 18
-        assert store.get(used).nbytes == store.nbytes == 1
-        with pytest.raises(NotFound, match="expired after 10 s"):
-            store.get(unused)
-
-    def test_room_that_is_reserved_counts(self, store):
-        with (
-            store.reserve([60]),
-            pytest.raises(OutOfMemory, match="60 of 100"),
-            store.reserve([41]),
-        ):
-            pass
-        with store.reserve([100, 0, 0]), pytest.raises(OutOfMemory, match="3"), store.reserve([0]):
-            pass
-
-    def test_ids_differ_in_most_of_their_digits(self, store):
-        first, second = (store.add(SimpleNamespace(nbytes=0)) for _ in range(2))
-        assert sum(a != b for a, b in zip(first, second, strict=True)) > 16
 
 
 def test_an_npy_request_that_keeps_some_outputs_gets_json(server):

@@ -1,24 +1,22 @@
-"""Which work may run on the event loop."""
+"""Which work may run on the event loop, and when it has hung."""
 
 import threading
 from types import SimpleNamespace
 
 import pytest
 
-from kernelserve_service.node import worker as module
+from kernelserve_service.node.worker import DeviceWorker
 from tests.service.support import KIB, MIB
 
 
 @pytest.fixture
-def clock(monkeypatch):
-    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(module, "time", clock)
-    return clock
+def clock():
+    return SimpleNamespace(now=0.0)
 
 
 @pytest.fixture
 def worker(clock):
-    worker = module.DeviceWorker(timeout_s=10)
+    worker = DeviceWorker(lanes=3, timeout_s=10, clock=lambda: clock.now)
     yield worker
     worker.close()
 
@@ -58,3 +56,37 @@ def test_one_slow_job_sends_its_size_back_to_the_thread(worker, clock):
 def test_the_time_allowed_grows_with_the_work(worker, clock, seconds, gib, is_hung):
     assert worker.run(taking(clock, seconds, lambda: worker.is_hung), gib << 30) is is_hung
     assert not worker.is_hung
+
+
+class Turn:
+    """Work that has started on a lane, and lasts until `end`."""
+
+    def __init__(self, worker, gib=0):
+        started, self._ending = threading.Event(), threading.Event()
+        self._future = worker.submit(lambda: (started.set(), self._ending.wait(30)), gib << 30)
+        assert started.wait(30)
+
+    def end(self):
+        self._ending.set()
+        self._future.result()
+
+
+@pytest.mark.parametrize("long_one_is_older", [True, False])
+def test_waiting_behind_a_long_job_is_no_hang(worker, clock, long_one_is_older):
+    turns = [Turn(worker, gib) for gib in ([4, 0] if long_one_is_older else [0, 4])]
+    long, short = turns if long_one_is_older else reversed(turns)
+    clock.now = 39
+    assert not worker.is_hung
+    long.end()
+    assert not worker.is_hung
+    clock.now = 50
+    assert worker.is_hung
+    short.end()
+
+
+def test_copies_that_pass_a_hung_kernel_do_not_hide_it(worker, clock):
+    stuck = Turn(worker)
+    for clock.now in range(12):
+        Turn(worker).end()
+    assert worker.is_hung
+    stuck.end()

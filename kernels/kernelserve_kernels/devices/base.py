@@ -1,4 +1,4 @@
-"""The two protocols of a backend: a compiler, which needs no device, and a device."""
+"""What every device offers: memory, programs, and work that is submitted and then awaited once."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -25,12 +25,7 @@ class Memory(Protocol):
     def nbytes(self) -> int: ...
 
 
-def check_range(memory: Memory, offset: int, nbytes: int) -> None:
-    if not 0 <= offset <= offset + nbytes <= memory.nbytes:
-        raise DeviceError(f"{nbytes} bytes at {offset} lie outside a buffer of {memory.nbytes}")
-
-
-class Call(NamedTuple):
+class Dispatch(NamedTuple):
     """A launch that is ready to run: `arguments` is the kernel's `Args`, packed."""
 
     program: Program
@@ -39,38 +34,62 @@ class Call(NamedTuple):
     arguments: bytes
 
 
+class Submission(NamedTuple):
+    """Work that a device does in this order. Each step is timed by itself."""
+
+    uploads: Sequence[tuple[Memory, Bytes]] = ()
+    steps: Sequence[Sequence[Dispatch]] = ()
+    downloads: Sequence[Memory] = ()
+
+    def check(self) -> None:
+        for memory, data in self.uploads:
+            if data.nbytes > memory.nbytes:
+                raise DeviceError(f"{data.nbytes} bytes reach outside a buffer of {memory.nbytes}")
+
+
+class Completion(NamedTuple):
+    step_ms: list[float]
+    downloads: list[Bytes]
+    """To read only: they may be the device's own memory."""
+
+    def wait(self) -> "Completion":
+        """Work that is done is its own ticket."""
+        return self
+
+
+class Ticket(Protocol):
+    def wait(self) -> Completion:
+        """Call this once, and keep the memory that the kernels use until it returns or raises."""
+
+
 class Device(Protocol):
-    """Every method is safe to call from any thread, and blocks until its work is done.
+    """Every method is safe to call from any thread.
 
     Failures are `OutOfMemory`, after which the device still works, or `DeviceError`.
     """
 
-    @property
-    def facts(self) -> Facts: ...
+    facts: Facts
+    lanes: int
+    """How many submissions can be in progress at once. Another waits until one is awaited."""
+    fault: str | None
+    """Why the device can no longer be used, once a fatal error has happened."""
 
     @property
     def compiler(self) -> Compiler: ...
-
-    @property
-    def fault(self) -> str | None:
-        """Why the device can no longer be used, once a fatal error has happened."""
 
     def load(self, binary: bytes) -> Program: ...
 
     def allocate(self, nbytes: int) -> Memory:
         """Pooled memory with undefined contents."""
 
+    def borrow(self, data: Bytes) -> Memory | None:
+        """`data` as device memory, if kernels can read it where it lies."""
+
     def host_buffer(self, nbytes: int) -> Bytes:
         """Pooled host memory, 64-byte aligned, that the device copies from at full speed."""
 
-    def upload(self, data: Bytes, *, borrow: bool = False) -> Memory:
-        """With `borrow`, a device that can read `data` in place may refer to it and not copy."""
-
-    def download(self, memory: Memory, offset: int, nbytes: int) -> Bytes:
-        """Bytes of device memory, to read only: they may be the memory itself."""
-
-    def run(self, calls: Sequence[Call]) -> float:
-        """Run the calls in order, and return the device's time in milliseconds."""
+    def submit(self, submission: Submission) -> Ticket:
+        """Start the work. If this raises, none of it is still running."""
 
     def describe(self) -> Mapping[str, Any]:
         """Diagnostics beyond the facts, with `memory_used_bytes` and `memory_pooled_bytes`."""

@@ -5,17 +5,16 @@ from pathlib import Path
 from typing import cast
 
 from kernelserve_kernels.devices import machine
-from kernelserve_kernels.devices.base import Bytes, Call, Device, Memory
+from kernelserve_kernels.devices.base import Bytes, Device, Dispatch, Memory
 from kernelserve_kernels.devices.host import HostDevice
 from kernelserve_kernels.devices.native import Library
-from kernelserve_kernels.devices.pool import view
 from kernelserve_kernels.ir.descriptor import BUFFER_ALIGNMENT
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.jit.cache import Program
 from kernelserve_kernels.jit.compilers.host import HostCompiler
 
 
-class _Program(Library):
+class _CpuProgram(Library):
     def __init__(self, binary: bytes) -> None:
         super().__init__(binary)
         self.entry = self.address("kernel")
@@ -45,21 +44,18 @@ class CpuDevice(HostDevice):
         self.compiler = HostCompiler(self._toolchain)
 
     def load(self, binary: bytes) -> Program:
-        return _Program(binary)
+        return _CpuProgram(binary)
 
     def allocate(self, nbytes: int) -> Memory:
         return self._pool.take(nbytes)
 
-    def upload(self, data: Bytes, *, borrow: bool = False) -> Memory:
-        if borrow and (borrowed := _Borrowed(data)).address % BUFFER_ALIGNMENT == 0:
-            return borrowed
-        memory = self.allocate(data.nbytes)
-        view(memory)[:] = data
-        return memory
+    def borrow(self, data: Bytes) -> Memory | None:
+        borrowed = _Borrowed(data)
+        return None if borrowed.address % BUFFER_ALIGNMENT else borrowed
 
-    def run(self, calls: Sequence[Call]) -> float:
+    def _run(self, step: Sequence[Dispatch]) -> float:
         return self._threads.run(
-            (cast(_Program, call.program).entry, call.blocks, call.arguments) for call in calls
+            [(cast(_CpuProgram, program).entry, tasks, words) for program, tasks, _, words in step]
         )
 
 

@@ -82,6 +82,9 @@ class CudaDriver:
     def record(self, event: Handle, stream: Handle) -> None:
         checked(self._cuda.cuEventRecord, event, stream)
 
+    def wait_for(self, event: Handle, stream: Handle) -> None:
+        checked(self._cuda.cuStreamWaitEvent, stream, event, 0)
+
     def elapsed_ms(self, start: Handle, end: Handle) -> float:
         return float(checked(self._cuda.cuEventElapsedTime, start, end))
 

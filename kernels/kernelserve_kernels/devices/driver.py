@@ -80,6 +80,9 @@ class Driver(Protocol):
 
     def record(self, event: Handle, stream: Handle) -> None: ...
 
+    def wait_for(self, event: Handle, stream: Handle) -> None:
+        """Hold the stream's later work until the event's latest record has been reached."""
+
     def elapsed_ms(self, start: Handle, end: Handle) -> float: ...
 
     def load(self, binary: bytes) -> Handle: ...

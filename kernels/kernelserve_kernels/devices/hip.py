@@ -92,6 +92,9 @@ class HipDriver:
     def record(self, event: Handle, stream: Handle) -> None:
         checked(self._hip.hipEventRecord, event, stream)
 
+    def wait_for(self, event: Handle, stream: Handle) -> None:
+        checked(self._hip.hipStreamWaitEvent, stream, event, 0)
+
     def elapsed_ms(self, start: Handle, end: Handle) -> float:
         return float(checked(self._hip.hipEventElapsedTime, start, end))
 

@@ -1,19 +1,23 @@
 """What the devices that run on the host's own processor and memory have in common."""
 
 import sys
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from kernelserve_api.errors import DeviceError
 from kernelserve_kernels.devices import machine
-from kernelserve_kernels.devices.base import Bytes, Memory, check_range
+from kernelserve_kernels.devices.base import Bytes, Completion, Dispatch, Memory, Submission, Ticket
 from kernelserve_kernels.devices.native import Threads
 from kernelserve_kernels.devices.pool import Pool, host_block, view
 from kernelserve_kernels.jit.compilers.host import find_toolchain
 
 
-class HostDevice:
+class HostDevice(ABC):
+    """The thread that submits does the work, so there is nothing to overlap it with."""
+
+    lanes = 1
     fault: str | None = None
 
     def __init__(self, cache_dir: Path | None) -> None:
@@ -30,9 +34,19 @@ class HostDevice:
     def host_buffer(self, nbytes: int) -> Bytes:
         return view(self._pool.take(nbytes))
 
-    def download(self, memory: Memory, offset: int, nbytes: int) -> Bytes:
-        check_range(memory, offset, nbytes)
-        return view(memory)[offset : offset + nbytes]
+    def borrow(self, data: Bytes) -> Memory | None:
+        return None
+
+    def submit(self, submission: Submission) -> Ticket:
+        submission.check()
+        for memory, data in submission.uploads:
+            view(memory)[: data.nbytes] = data
+        step_ms = [self._run(step) for step in submission.steps]
+        return Completion(step_ms, [view(memory) for memory in submission.downloads])
+
+    @abstractmethod
+    def _run(self, step: Sequence[Dispatch]) -> float:
+        """Run the kernels in order, and return their milliseconds."""
 
     def describe(self) -> Mapping[str, Any]:
         return {

@@ -17,7 +17,7 @@ from kernelserve_kernels.ir.plan import Kernel
 from kernelserve_kernels.jit.cache import KernelCache
 from kernelserve_kernels.jit.compilers.host import HostCompiler, Toolchain
 
-_STEP = struct.Struct("Pqq")
+_HEADER = struct.Struct("Pqq")
 
 _serial_numbers = itertools.count()
 _support_libraries: dict[str, "Library"] = {}
@@ -83,15 +83,15 @@ class Threads:
         free = library.function("ks_threads_free", None, c_void_p)
         weakref.finalize(self, free, self._team).atexit = False
 
-    def run(self, steps: Iterable[tuple[int, int, bytes]]) -> float:
-        """Run (function, tasks, arguments) steps in order, and return the milliseconds taken."""
+    def run(self, launches: Iterable[tuple[int, int, bytes]]) -> float:
+        """Run each (function, tasks, arguments) in order, and return the milliseconds taken."""
         packed = b"".join(
-            _STEP.pack(function, tasks, len(arguments)) + arguments
-            for function, tasks, arguments in steps
+            _HEADER.pack(function, tasks, len(arguments)) + arguments
+            for function, tasks, arguments in launches
         )
         milliseconds: float = self._run(self._team, packed, len(packed))
         return milliseconds
 
     def stop(self) -> None:
-        """Later steps run on their caller alone."""
+        """Later launches run on their caller alone."""
         self._stop(self._team)

@@ -48,7 +48,7 @@ class Lease:
         self.pool.give_back(self._block)
 
 
-class _View:
+class _ArrayBase:
     """What an array over host memory has as its base."""
 
     __slots__ = ("__array_interface__", "memory")
@@ -65,14 +65,14 @@ class _View:
 
 def view(memory: Memory) -> Bytes:
     """Host memory's bytes. The array, and every array or memoryview made of it, holds `memory`."""
-    return np.asarray(_View(memory))
+    return np.asarray(_ArrayBase(memory))
 
 
 def memory_of(data: object) -> Memory | None:
     """The memory that `data` is a part of, if it comes from `view`."""
     while isinstance(data, np.ndarray | memoryview):
         data = data.base if isinstance(data, np.ndarray) else data.obj
-    return data.memory if isinstance(data, _View) else None
+    return data.memory if isinstance(data, _ArrayBase) else None
 
 
 class Pool:

@@ -14,10 +14,10 @@ from typing import Any, cast
 from weakref import WeakValueDictionary
 
 from kernelserve_api.errors import DeviceError
-from kernelserve_kernels.devices.base import Bytes, Call, Device, Memory
+from kernelserve_kernels.devices.base import Device, Dispatch, Memory
 from kernelserve_kernels.devices.host import HostDevice
 from kernelserve_kernels.devices.native import Library, support_library
-from kernelserve_kernels.devices.pool import Lease, view
+from kernelserve_kernels.devices.pool import Lease
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.jit.cache import Program
 from kernelserve_kernels.jit.compilers.sim import sim_compiler
@@ -31,7 +31,7 @@ _MARGIN = 4096 + 16
 _serial_numbers = itertools.count(1)
 
 
-class _Launch(ctypes.Structure):
+class _SimLaunch(ctypes.Structure):
     """`Launch` of `sim/block.h`."""
 
     _fields_ = (
@@ -50,7 +50,7 @@ class _Launch(ctypes.Structure):
     )
 
 
-class _Program(Library):
+class _SimProgram(Library):
     def __init__(self, binary: bytes) -> None:
         super().__init__(binary)
         self.entry = self.address("ks_sim_entry")
@@ -58,7 +58,9 @@ class _Program(Library):
         self.argument_bytes: int = self.function("ks_sim_argument_bytes", c_int64)()
 
 
-class _Memory:
+class _Fenced:
+    """Memory with a margin on either side."""
+
     def __init__(self, lease: Lease) -> None:
         self._lease = lease
         self.address = lease.address + _MARGIN
@@ -70,7 +72,7 @@ class SimDevice(HostDevice):
         super().__init__(cache_dir)
         scheduler = support_library("sim/scheduler.cpp", self._toolchain, cache_dir)
         self._run_block = scheduler.address("ks_sim_run_block")
-        self._live: WeakValueDictionary[int, _Memory] = WeakValueDictionary()
+        self._live: WeakValueDictionary[int, _Fenced] = WeakValueDictionary()
         self.facts = Facts(
             name=f"sim:{wave_size}",
             model="simulated GPU, for checking correctness only",
@@ -83,54 +85,54 @@ class SimDevice(HostDevice):
         self.compiler = sim_compiler(self._toolchain)
 
     def load(self, binary: bytes) -> Program:
-        return _Program(binary)
+        return _SimProgram(binary)
 
     def allocate(self, nbytes: int) -> Memory:
-        memory = _Memory(self._pool.take(nbytes + 2 * _MARGIN))
+        memory = _Fenced(self._pool.take(nbytes + 2 * _MARGIN))
         ctypes.memset(memory.address, _POISON, nbytes)
         self._live[memory.address] = memory
         return memory
 
-    def upload(self, data: Bytes, *, borrow: bool = False) -> Memory:
-        memory = self.allocate(data.nbytes)
-        view(memory)[:] = data
-        return memory
-
-    def run(self, calls: Sequence[Call]) -> float:
-        return sum((self._simulate(call) for call in calls if call.blocks), 0.0)
+    def _run(self, step: Sequence[Dispatch]) -> float:
+        return sum((self._simulate(dispatch) for dispatch in step if dispatch.blocks), 0.0)
 
     def describe(self) -> Mapping[str, Any]:
         return {**super().describe(), "note": "for correctness only: its times mean nothing"}
 
-    def _simulate(self, call: Call) -> float:
-        program = cast(_Program, call.program)
-        if len(call.arguments) != program.argument_bytes:
+    def _simulate(self, dispatch: Dispatch) -> float:
+        program = cast(_SimProgram, dispatch.program)
+        if len(dispatch.arguments) != program.argument_bytes:
             raise DeviceError(
                 f"the kernel's Args has {program.argument_bytes} bytes, "
-                f"but the launch has {len(call.arguments)}"
+                f"but the launch has {len(dispatch.arguments)}"
             )
-        if not (1 <= call.threads <= _MAX_THREADS and 0 < call.blocks * call.threads < 1 << 32):
-            raise DeviceError(f"no GPU can launch {call.blocks} blocks of {call.threads} threads")
-        buffers = self._buffers_named_in(call.arguments)
-        launch = _Launch(
+        if not (
+            1 <= dispatch.threads <= _MAX_THREADS
+            and 0 < dispatch.blocks * dispatch.threads < 1 << 32
+        ):
+            raise DeviceError(
+                f"no GPU can launch {dispatch.blocks} blocks of {dispatch.threads} threads"
+            )
+        buffers = self._buffers_named_in(dispatch.arguments)
+        launch = _SimLaunch(
             entry=program.entry,
             touch_shared=program.touch_shared,
-            arguments=call.arguments,
-            argument_bytes=len(call.arguments),
+            arguments=dispatch.arguments,
+            argument_bytes=len(dispatch.arguments),
             buffers=b"".join(struct.pack("PN", each.address, each.nbytes) for each in buffers),
             buffer_count=len(buffers),
-            blocks=call.blocks,
-            threads=call.threads,
+            blocks=dispatch.blocks,
+            threads=dispatch.threads,
             wave_size=self.facts.wave_size,
             serial=next(_serial_numbers),
         )
         pointer = struct.pack("P", ctypes.addressof(launch))
-        milliseconds = self._threads.run([(self._run_block, call.blocks, pointer)])
+        milliseconds = self._threads.run([(self._run_block, dispatch.blocks, pointer)])
         if launch.has_failed:
             raise DeviceError(f"{self.facts.name} stopped a kernel: {launch.message.decode()}")
         return milliseconds
 
-    def _buffers_named_in(self, arguments: bytes) -> list[_Memory]:
+    def _buffers_named_in(self, arguments: bytes) -> list[_Fenced]:
         """A kernel may touch only the live buffers that its arguments point into."""
         words = sorted(memoryview(arguments)[: len(arguments) // 8 * 8].cast("Q"))
         return [

@@ -1,21 +1,20 @@
-"""Everything between a request model and a device. It knows no ids, limits or HTTP."""
+"""Everything between a request model and a device. It knows no limits and no HTTP."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Self
 
-from kernelserve_api.errors import KernelServeError
-from kernelserve_api.replies import Instance, Summary
+from kernelserve_api.replies import Instance
 from kernelserve_api.requests import BatchRequest, OperationRequest, operation_named
-from kernelserve_api.tensors import Array, Operand, to_operand
+from kernelserve_api.tensors import Operand
 from kernelserve_kernels.devices import open_device
 from kernelserve_kernels.devices.base import Device
-from kernelserve_kernels.engine.builder import JobBuilder, PlanCache
-from kernelserve_kernels.engine.run import DeviceTensor, Job, Outcome, Resolve
+from kernelserve_kernels.engine.builder import GraphBuilder, GraphCache, Resolve
+from kernelserve_kernels.engine.run import GraphRun
 from kernelserve_kernels.engine.tuning import Tuning
 from kernelserve_kernels.ir.plan import Plan
 from kernelserve_kernels.jit.cache import KernelCache
-from kernelserve_kernels.operations import OPERATIONS
-from kernelserve_kernels.operations import summary as summaries
+from kernelserve_kernels.operations import OPERATIONS, summary
 from kernelserve_kernels.operations.workspace import Workspace
 from kernelserve_kernels.planners.gathers import gather
 from kernelserve_kernels.planners.registry import planner_for
@@ -24,16 +23,15 @@ from kernelserve_kernels.planners.registry import planner_for
 class Engine:
     """Safe to share between threads.
 
-    A request goes through three stages, so that a caller can check its cost and choose a thread
-    for each: `prepare` validates and plans, `compile` may wait for a compiler, and only `execute`
-    uses the device.
+    Preparing validates and plans, and uses neither a compiler nor the device. So a caller can
+    check what a run will cost before it starts.
     """
 
     def __init__(self, device: Device, cache_dir: Path | None) -> None:
         self.device = device
         self.cache = KernelCache(cache_dir, device.compiler, device.load)
         self.tuning = Tuning(cache_dir, device.facts)
-        self.plans = PlanCache(device.facts, self.tuning)
+        self.plans = GraphCache(device.facts, self.tuning)
 
     @classmethod
     def open(cls, device: str, cache_dir: Path | None) -> Self:
@@ -42,72 +40,51 @@ class Engine:
     def close(self) -> None:
         self.device.close()
 
-    def prepare(self, request: OperationRequest, resolve: Resolve | None = None) -> Job:
-        builder = JobBuilder(resolve)
-        builder.add_request(self.plans, request.operation, request)
-        return builder.build(self.cache, request.output_names, request.kept)
+    def prepare(
+        self, request: OperationRequest | BatchRequest, resolve: Resolve | None = None
+    ) -> GraphRun:
+        builder = GraphBuilder(resolve)
+        if isinstance(request, OperationRequest):
+            builder.add_step(request.operation, request, request.operands())
+        else:
+            for name, operand in request.inputs.items():
+                builder.add_input(name, operand, f"inputs.{name}")
+            for name, step in request.steps:
+                builder.add_step(name, step, step.operands(), f"{name}.")
+        return self._bind(builder, request.output_names, request.kept)
 
-    def prepare_batch(self, batch: BatchRequest, resolve: Resolve | None = None) -> Job:
-        builder = JobBuilder(resolve)
-        for name, operand in batch.inputs.items():
-            builder.add_input(name, operand, f"inputs.{name}")
-        for name, request in batch.steps:
-            try:
-                builder.add_request(self.plans, name, request, f"{name}.")
-            except KernelServeError as error:
-                raise error.in_step(name) from None
-        return builder.build(self.cache, batch.output_names, batch.kept)
-
-    def prepare_copy(self, operand: Operand, resolve: Resolve | None = None) -> Job:
-        """A job whose output, `x`, is the operand as a contiguous tensor on the device."""
-        builder = JobBuilder(resolve)
+    def prepare_copy(
+        self, operand: Operand, resolve: Resolve | None = None, *, keep: bool = False
+    ) -> GraphRun:
+        """A run whose output, `x`, is the operand as a contiguous tensor."""
+        builder = GraphBuilder(resolve)
         if operand.view:
-            inputs = {"x": builder.find(operand, "x")}
-            builder.add_step("copy", self.plans.get("copy", inputs, _plan_copy), inputs)
+            builder.add_step("copy", _plan_copy, {"x": operand})
         else:
             builder.add_input("x", operand, "x")
-        return builder.build(self.cache, ["x"])
+        return self._bind(builder, ["x"], ["x"] if keep else [])
 
-    def prepare_summary(self, operand: Operand, resolve: Resolve | None = None) -> Job:
-        """A job for `summarize`."""
-        builder = JobBuilder(resolve)
-        inputs = {"x": builder.find(operand, "x")}
-        routine = self.plans.get("summary", inputs, summaries.plan)
-        builder.add_step("summary", routine, inputs)
-        return builder.build(self.cache, routine.outputs)
-
-    def compile(self, job: Job) -> None:
-        job.compile()
-
-    def execute(self, job: Job) -> Outcome:
-        return job.execute(self.device)
-
-    def summarize(self, job: Job) -> Summary:
-        outputs = self.execute(job).outputs
-        parts = {name: self.download(part) for name, part in outputs.items()}
-        return summaries.assemble(job.steps[0].routine.inputs["x"], parts)
-
-    def download(self, tensor: DeviceTensor) -> Array:
-        """An array to read only: it may be the device's own memory."""
-        data = self.device.download(tensor.memory, 0, tensor.nbytes)
-        return data.view(tensor.dtype.numpy).reshape(tensor.shape)
-
-    def put(self, array: Array) -> DeviceTensor:
-        return self.execute(self.prepare_copy(to_operand(array))).outputs["x"]
-
-    def run(self, request: OperationRequest, resolve: Resolve | None = None) -> Outcome:
-        return self.execute(self.prepare(request, resolve))
+    def prepare_summary(self, operand: Operand, resolve: Resolve | None = None) -> GraphRun:
+        """A run whose outputs are the parts that `summary.assemble` takes."""
+        builder = GraphBuilder(resolve)
+        builder.add_step("summary", summary.plan, {"x": operand})
+        return self._bind(builder, None, ())
 
     def instances(self, operation: str | None = None) -> list[Instance]:
         """The listed instances of one operation, or of all."""
         names = OPERATIONS if operation is None else [operation_named(operation).operation]
+        planners = {name: planner_for(OPERATIONS[name].kind, self.device.facts) for name in names}
         return [
             Instance(name=instance, operation=name, parameters=dict(parameters))
-            for name in names
-            for instance, parameters in planner_for(OPERATIONS[name].kind, self.device.facts)
-            .instances()
-            .items()
+            for name, planner in planners.items()
+            for instance, parameters in planner.instances().items()
         ]
+
+    def _bind(
+        self, builder: GraphBuilder, outputs: Collection[str] | None, kept: Collection[str]
+    ) -> GraphRun:
+        graph = self.plans.graph(builder, None if outputs is None else tuple(outputs))
+        return GraphRun(self.device, self.cache, graph, builder.tensors, kept)
 
 
 def _plan_copy(work: Workspace) -> Plan:

@@ -1,160 +1,204 @@
-"""From requests to jobs: find each operand's tensor, and plan each step or recall its plan."""
+"""From a request to a graph and the tensors to bind to it. Only a new graph is planned."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cache
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
+
+from cachetools import LRUCache, cachedmethod
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest, KernelServeError, brief
-from kernelserve_api.requests import OperationRequest
+from kernelserve_api.requests import OPERATIONS, OperationRequest
 from kernelserve_api.tensors import Array, Operand, Ref, Resident
 from kernelserve_api.views import Transform, view_shape
+from kernelserve_kernels.engine.graph import Graph, Input, Slot, Step, Value
 from kernelserve_kernels.engine.routines import Routine
-from kernelserve_kernels.engine.run import DeviceTensor, Job, Resolve, Slot, Step
+from kernelserve_kernels.engine.run import DeviceTensor
 from kernelserve_kernels.engine.tuning import Tuning
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.plan import Plan
 from kernelserve_kernels.ir.transforms import compose
-from kernelserve_kernels.jit.cache import KernelCache
 from kernelserve_kernels.operations import plan_views
 from kernelserve_kernels.operations.workspace import Workspace
 
 MAX_CACHED_PLANS = 2048
+"""It bounds the routines that are kept, and also the steps of all the graphs that are kept."""
 
-PlanFunction: TypeAlias = Callable[[Workspace], Plan]
+Resolve: TypeAlias = Callable[[str], DeviceTensor]
+"""Finds the resident tensor that has an id."""
 
+Work: TypeAlias = OperationRequest | Callable[[Workspace], Plan]
+"""What a step does: an operation, or one of the engine's own plans."""
 
-class Value(NamedTuple):
-    """A contiguous tensor of a job, and the view through which an operand sees it."""
-
-    slot: Slot
-    dtype: DType
-    shape: tuple[int, ...]
-    view: tuple[Transform, ...] = ()
-
-    def key(self) -> Hashable:
-        # As text, a pad of -0 differs from one of 0, and one of NaN equals itself.
-        return self.dtype, self.shape, *[transform.model_dump_json() for transform in self.view]
+Use: TypeAlias = tuple[Slot | str, tuple[Transform, ...]]
+"""An input's slot or an earlier output's name, and the view through which a step reads it."""
 
 
-class PlanCache:
-    """The routines used most recently. Two threads may plan the same one, to the same result."""
+class _Draft(NamedTuple):
+    """A step that has not been planned. Its outputs get their own names, after `prefix`."""
 
-    def __init__(self, facts: Facts, tuning: Tuning) -> None:
-        self._facts, self._tuning = facts, tuning
-        self._routines: OrderedDict[Hashable, Routine] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def __len__(self) -> int:
-        return len(self._routines)
-
-    def for_request(self, request: OperationRequest, inputs: Mapping[str, Value]) -> Routine:
-        kind = type(request)
-        options = (kind, _option_getter(kind)(request), self._tuning.revision)
-        return self.get(options, inputs, lambda work: plan_views(request, work, self._tuning.find))
-
-    def get(self, options: Hashable, inputs: Mapping[str, Value], plan: PlanFunction) -> Routine:
-        """`options` stands for all that `plan` depends on besides the inputs."""
-        key = (options, *inputs, *[value.key() for value in inputs.values()])
-        with self._lock:
-            if (routine := self._routines.get(key)) is not None:
-                self._routines.move_to_end(key)
-                return routine
-        views = {
-            field: compose(Descriptor.contiguous(field, dtype, shape), view, field)
-            for field, (_, dtype, shape, view) in inputs.items()
-        }
-        routine = Routine(plan(Workspace(self._facts, views)), views)
-        with self._lock:
-            self._routines[key] = routine
-            if len(self._routines) > MAX_CACHED_PLANS:
-                self._routines.popitem(last=False)
-        return routine
+    name: str
+    work: Work
+    uses: dict[str, Use]
+    prefix: str
 
 
-@cache
-def _option_getter(kind: type[OperationRequest]) -> Callable[[OperationRequest], Any]:
-    not_options = {*kind.tensor_fields, "keep", "encoding"}
-    return attrgetter(*(name for name in kind.model_fields if name not in not_options))
+def passes_of(request: OperationRequest) -> int:
+    """How many times a request's bytes count as work. A device function can cost a whole pass."""
+    return 1 + sum(len(getattr(request, field)) for field in request.chain_fields)
 
 
-class JobBuilder:
+class GraphBuilder:
+    """Gathers one request's tensors and steps, and the key under which their graph is cached."""
+
     def __init__(self, resolve: Resolve | None) -> None:
         self._resolve = resolve
-        self._steps: list[Step] = []
-        self._sources: dict[Slot, Array | DeviceTensor] = {}
-        self._named: dict[str, Value] = {}
-        self._results: dict[str, Descriptor] = {}
+        self.tensors: list[Array | DeviceTensor] = []
+        self.inputs: list[Input] = []
+        self.drafts: list[_Draft] = []
+        self.named: dict[str, Use] = {}
+        self._residents: dict[Resident, Slot] = {}
+        self._step_keys: list[Hashable] = []
 
-    def add_input(self, name: str, operand: Operand | DeviceTensor, field: str) -> Value:
-        """A tensor that later operands can refer to, and that `build` can return as it is."""
-        if isinstance(operand, DeviceTensor):
-            value = self._add_source(name, operand, ())
-        else:
-            value = self.find(operand, field, name)
-            view_shape(value.shape, value.view, field)
-        self._named[name] = value
-        return value
-
-    def find(self, operand: Operand, field: str, slot: str | None = None) -> Value:
-        source = operand.source
-        if isinstance(source, Ref):
-            if (named := self._named.get(source.name)) is None:
-                message = f"{field}: the ref {brief(source.name)} has a meaning only in a batch"
-                raise InvalidRequest(message, field=field)
-            return named._replace(view=named.view + operand.view) if operand.view else named
-        tensor = self._resident(operand, source, field) if isinstance(source, Resident) else source
-        return self._add_source(len(self._sources) if slot is None else slot, tensor, operand.view)
+    def add_input(self, name: str, operand: Operand, field: str) -> None:
+        """A tensor that steps can refer to. If it has no view, it can also be an output."""
+        self.named[name] = self._use(operand, field)
+        if operand.view:
+            view_shape(self.inputs[int(self.named[name][0])].shape, operand.view, field)
 
     def add_step(
-        self, name: str, routine: Routine, inputs: Mapping[str, Value], prefix: str = ""
+        self, name: str, work: Work, operands: Mapping[str, Operand], prefix: str = ""
     ) -> None:
-        """Its outputs get their own names, after `prefix`."""
-        reads = {field: inputs[field].slot for field in routine.reads}
-        writes: dict[str, Slot] = {}
-        for output, tensor in routine.outputs.items():
-            writes[output] = slot = prefix + output
-            self._named[slot] = Value(slot, tensor.dtype, tensor.shape)
-            self._results[slot] = tensor
-        self._steps.append(Step(name, routine, reads, writes))
+        try:
+            uses = {field: self._use(operand, field, prefix) for field, operand in operands.items()}
+        except KernelServeError as error:
+            raise error.in_step(name) if prefix else error from None
+        self.drafts.append(_Draft(name, work, uses, prefix))
+        reads = [(field, source, view and _key_of(view)) for field, (source, view) in uses.items()]
+        self._step_keys.append((name, prefix, _options_of(work), *reads))
 
-    def add_request(
-        self, plans: PlanCache, name: str, request: OperationRequest, prefix: str = ""
-    ) -> None:
-        inputs = {field: self.find(operand, field) for field, operand in request.operands().items()}
-        self.add_step(name, plans.for_request(request, inputs), inputs, prefix)
+    def key(self) -> Hashable:
+        return (*self.inputs, *self._step_keys)
 
-    def build(self, cache: KernelCache, outputs: Iterable[str], kept: Iterable[str] = ()) -> Job:
-        described = {name: self._results.get(name) or self._describe(name) for name in outputs}
-        return Job(cache, self._steps, self._sources, described, kept)
+    def _use(self, operand: Operand, field: str, prefix: str = "") -> Use:
+        source = operand.source
+        if isinstance(source, Ref):
+            if not prefix:
+                message = f"{field}: the ref {brief(source.name)} has a meaning only in a batch"
+                raise InvalidRequest(message, field=field)
+            target, view = self.named.get(source.name, (source.name, ()))
+            return target, view + operand.view
+        if not isinstance(source, Resident):
+            return self._add(
+                source, Input(DType.of(source.dtype), source.shape, False)
+            ), operand.view
+        if (slot := self._residents.get(source)) is None:
+            tensor = self._find(source, field)
+            slot = self._residents[source] = self._add(
+                tensor, Input(tensor.dtype, tensor.shape, True)
+            )
+        return slot, operand.view
 
-    def _describe(self, name: str) -> Descriptor:
-        return Descriptor.contiguous(name, self._named[name].dtype, self._named[name].shape)
+    def _add(self, tensor: Array | DeviceTensor, described: Input) -> Slot:
+        self.tensors.append(tensor)
+        self.inputs.append(described)
+        return len(self.inputs) - 1
 
-    def _add_source(
-        self, slot: Slot, tensor: Array | DeviceTensor, view: tuple[Transform, ...]
-    ) -> Value:
-        self._sources[slot] = tensor
-        dtype = tensor.dtype if isinstance(tensor, DeviceTensor) else DType.of(tensor.dtype)
-        return Value(slot, dtype, tensor.shape, view)
-
-    def _resident(self, operand: Operand, claimed: Resident, field: str) -> DeviceTensor:
+    def _find(self, claimed: Resident, field: str) -> DeviceTensor:
         if self._resolve is None:
             raise InvalidRequest(f"{field}: there are no resident tensors here", field=field)
         try:
-            tensor = self._resolve(operand)
+            tensor = self._resolve(claimed.id)
         except KernelServeError as error:
             error.field = error.field or field
             raise
-        for what, stated, real in (
-            ("dtype", claimed.dtype, tensor.dtype),
-            ("shape", claimed.shape, tensor.shape),
-        ):
+        for what in ("dtype", "shape"):
+            stated, real = getattr(claimed, what), getattr(tensor, what)
             if stated is not None and stated != real:
                 message = f"{field}: the {what} is given as {stated}, but the tensor's is {real}"
                 raise InvalidRequest(message, field=field)
         return tensor
+
+
+class GraphCache:
+    """The graphs and routines used most recently. Two threads may plan the same one."""
+
+    def __init__(self, facts: Facts, tuning: Tuning) -> None:
+        self._facts, self._tuning = facts, tuning
+        self._lock = threading.Lock()
+        self.routines: LRUCache[Hashable, Routine] = LRUCache(MAX_CACHED_PLANS)
+        self.graphs: LRUCache[Hashable, Graph] = LRUCache(
+            MAX_CACHED_PLANS, lambda graph: max(1, len(graph.steps), len(graph.sizes) // 4)
+        )
+
+    @cachedmethod(
+        attrgetter("graphs"),
+        lambda self, builder, outputs: (self._tuning.revision, builder.key(), outputs),
+        attrgetter("_lock"),
+    )
+    def graph(self, builder: GraphBuilder, outputs: tuple[str, ...] | None) -> Graph:
+        """With no `outputs` named, they are all that the steps write."""
+        values: dict[Slot | str, Value] = {
+            slot: Value(slot, dtype, shape) for slot, (dtype, shape, _) in enumerate(builder.inputs)
+        }
+        sizes = [value.nbytes for value in values.values()]
+        steps = []
+        for name, work, uses, prefix in builder.drafts:
+            reads = {field: (values[source], view) for field, (source, view) in uses.items()}
+            try:
+                routine = self._routine(work, reads)
+            except KernelServeError as error:
+                raise error.in_step(name) if prefix else error from None
+            slots = {field: reads[field][0].slot for field in routine.reads}
+            for buffer, nbytes in routine.buffers.items():
+                slots[buffer] = len(sizes)
+                sizes.append(nbytes)
+            for output, tensor in routine.outputs.items():
+                values[prefix + output] = Value(slots[tensor.buffer], tensor.dtype, tensor.shape)
+            steps.append(Step(name, routine, slots))
+        names = [name for name in values if isinstance(name, str)] if outputs is None else outputs
+        results = {name: values.get(name) or values[builder.named[name][0]] for name in names}
+        return Graph(builder.inputs, steps, sizes, results)
+
+    @cachedmethod(
+        attrgetter("routines"),
+        lambda self, work, reads: (
+            self._tuning.revision,
+            _options_of(work),
+            *[(field, x.dtype, x.shape, _key_of(view)) for field, (x, view) in reads.items()],
+        ),
+        attrgetter("_lock"),
+    )
+    def _routine(
+        self, work: Work, reads: Mapping[str, tuple[Value, tuple[Transform, ...]]]
+    ) -> Routine:
+        views = {
+            field: compose(Descriptor.contiguous(field, x.dtype, x.shape), view, field)
+            for field, (x, view) in reads.items()
+        }
+        workspace = Workspace(self._facts, views)
+        if isinstance(work, OperationRequest):
+            return Routine(plan_views(work, workspace, self._tuning.find), views, passes_of(work))
+        return Routine(work(workspace), views)
+
+
+def _key_of(view: Iterable[Transform]) -> Hashable:
+    # As text, a pad of -0 differs from one of 0, and one of NaN equals itself.
+    return tuple(transform.model_dump_json() for transform in view)
+
+
+def _options_of(work: Work) -> Hashable:
+    """All that a step's plan depends on, besides its inputs."""
+    if isinstance(work, OperationRequest):
+        return work.operation, _option_getter(work.operation)(work)
+    return work
+
+
+@cache
+def _option_getter(operation: str) -> Callable[[OperationRequest], Hashable]:
+    model = OPERATIONS[operation]
+    not_options = {*model.tensor_fields, "keep", "encoding"}
+    return attrgetter(*(name for name in model.model_fields if name not in not_options))

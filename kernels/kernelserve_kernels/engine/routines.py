@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Mapping, Sequence
 
-from kernelserve_kernels.devices.base import Call, Device, Memory
+from kernelserve_kernels.devices.base import Dispatch, Memory
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.plan import Launch, Plan
 from kernelserve_kernels.ir.views import View
@@ -13,24 +13,24 @@ from kernelserve_kernels.jit.cache import Program
 class _Packer:
     """Packs a launch's `Args`."""
 
-    __slots__ = ("_blocks", "_pack", "_pointers", "_threads", "_values")
+    __slots__ = ("_blocks", "_pack", "_threads", "_values", "pointers")
 
     def __init__(self, launch: Launch) -> None:
         words = launch.words
         self._blocks, self._threads = launch.blocks, launch.threads
         self._pack = struct.Struct("=" + "".join(map(_format, words))).pack
         self._values = [word if isinstance(word, int | float) else 0 for word in words]
-        self._pointers = [
+        self.pointers = [
             (at, word.buffer, word.offset * word.dtype.itemsize)
             for at, word in enumerate(words)
             if isinstance(word, Descriptor)
         ]
 
-    def call(self, program: Program, memory: Mapping[str, Memory]) -> Call:
+    def dispatch(self, program: Program, memory: Mapping[str, Memory]) -> Dispatch:
         values = self._values.copy()
-        for at, buffer, offset in self._pointers:
+        for at, buffer, offset in self.pointers:
             values[at] = memory[buffer].address + offset
-        return Call(program, self._blocks, self._threads, self._pack(*values))
+        return Dispatch(program, self._blocks, self._threads, self._pack(*values))
 
 
 def _format(word: object) -> str:
@@ -42,32 +42,20 @@ def _format(word: object) -> str:
 class Routine:
     """Immutable, and so shared by all the requests and threads that have the same plan."""
 
-    def __init__(self, plan: Plan, inputs: Mapping[str, View] | None = None) -> None:
-        self.inputs = inputs or {}
-        self.instance = plan.instance
-        self.outputs = plan.outputs
-        self.output_bytes = {name: output.nbytes for name, output in plan.outputs.items()}
+    def __init__(self, plan: Plan, inputs: Mapping[str, View] = {}, passes: int = 1) -> None:
+        """`passes` is how many times the bytes that it touches count as work."""
+        self._packers = tuple(map(_Packer, plan.launches))
         self.kernels = tuple(launch.kernel for launch in plan.launches)
-        self.reads = {
-            word.buffer
-            for launch in plan.launches
-            for word in launch.words
-            if isinstance(word, Descriptor) and word.buffer not in plan.buffers
-        }
+        self.inputs, self.outputs, self.instance = inputs, plan.outputs, plan.instance
+        self.buffers = plan.buffers
+        touched = {buffer for packer in self._packers for _, buffer, _ in packer.pointers}
+        self.reads = [field for field in inputs if field in touched]
         """The inputs that a kernel reads."""
         self.allocated_bytes = sum(plan.buffers.values())
-        input_bytes = sum(view.top.size * view.dtype.itemsize for view in self.inputs.values())
-        self.work_bytes = input_bytes + self.allocated_bytes if plan.launches else 0
-        self._buffers = tuple(plan.buffers.items())
-        self._packers = tuple(map(_Packer, plan.launches))
+        input_bytes = sum(view.top.size * view.dtype.itemsize for view in inputs.values())
+        self.work_bytes = (input_bytes + self.allocated_bytes) * passes if plan.launches else 0
 
-    def bind(
-        self, device: Device, programs: Sequence[Program], memory: dict[str, Memory]
-    ) -> list[Call]:
-        """Add outputs and scratch to `memory`, which holds the inputs and must outlive the run."""
-        for buffer, nbytes in self._buffers:
-            memory[buffer] = device.allocate(nbytes)
-        return [
-            packer.call(program, memory)
-            for packer, program in zip(self._packers, programs, strict=True)
-        ]
+    def bind(self, programs: Sequence[Program], memory: Mapping[str, Memory]) -> list[Dispatch]:
+        """`programs` are its kernels, loaded. `memory` has its inputs and its buffers, by name."""
+        pairs = zip(self._packers, programs, strict=True)
+        return [packer.dispatch(program, memory) for packer, program in pairs]

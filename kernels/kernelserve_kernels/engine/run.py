@@ -1,20 +1,20 @@
-"""Jobs: validated steps with their tensors, and what running them will cost."""
+"""A run binds tensors to a graph, and takes it through the device."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.replies import Run
-from kernelserve_api.tensors import Array, Operand
-from kernelserve_kernels.devices.base import Device, Memory
+from kernelserve_api.tensors import Array
+from kernelserve_kernels.devices.base import Bytes, Device, Memory, Submission
 from kernelserve_kernels.devices.machine import thread_count
+from kernelserve_kernels.engine.graph import Graph, Slice
 from kernelserve_kernels.engine.routines import Routine
-from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.plan import Kernel
 from kernelserve_kernels.jit.cache import KernelCache, Program, Tier, slowest
 
@@ -34,83 +34,38 @@ class DeviceTensor:
         return prod(self.shape) * self.dtype.itemsize
 
 
-Resolve: TypeAlias = Callable[[Operand], DeviceTensor]
-"""Finds the tensor that an operand's id stands for."""
-
-Slot: TypeAlias = Hashable
-"""Names a tensor within a job: as a `ref` does, or by a number if nothing can refer to it."""
-
-
 class Outcome(NamedTuple):
-    outputs: dict[str, DeviceTensor]
+    fetched: dict[str, Array]
+    """To read only: they may be the device's own memory."""
+    kept: dict[str, DeviceTensor]
     runs: dict[str, Run]
 
-    @property
-    def run(self) -> Run:
-        """How the last step ran."""
-        return next(reversed(self.runs.values()))
 
+class GraphRun:
+    """Valid work that has not touched the device yet. It runs once, on one thread at a time.
 
-@dataclass(slots=True)
-class Step:
-    name: str
-    routine: Routine
-    reads: dict[str, Slot]
-    """By field."""
-    writes: dict[str, Slot]
-    """By output."""
-    releases: list[Slot] = field(default_factory=list)
-    """The tensors that nothing needs after this step."""
-    programs: list[Program] | None = None
-    tier: Tier = "memory"
-
-
-class Job:
-    """Work that is known to be valid and has not touched the device. For one thread at a time."""
+    A caller that chooses a thread for each kind of work calls `compile` if it `is_cold`, and then
+    `advance` until that gives the outcome. Any other calls `finish`.
+    """
 
     def __init__(
         self,
+        device: Device,
         cache: KernelCache,
-        steps: list[Step],
-        sources: Mapping[Slot, Array | DeviceTensor],
-        outputs: dict[str, Descriptor],
-        kept: Iterable[str] = (),
+        graph: Graph,
+        tensors: Sequence[Array | DeviceTensor],
+        kept: Collection[str],
     ) -> None:
-        self._cache, self.steps, self._sources = cache, steps, sources
-        self.outputs = outputs
-        """Types and shapes by name, in the reply's order. The names are slots too."""
+        self._device, self._cache, self.graph = device, cache, graph
         self.kept = frozenset(kept)
-        """The outputs that the request wants left on the device."""
-        last_uses = {
-            slot: step for step in steps for slot in (*step.reads.values(), *step.writes.values())
-        }
-        for slot, step in last_uses.items():
-            if slot not in outputs:
-                step.releases.append(slot)
-
-    @property
-    def work_bytes(self) -> int:
-        """What the kernels will read and write, with every repeat of a broadcast counted."""
-        return sum(step.routine.work_bytes for step in self.steps)
-
-    @property
-    def peak_bytes(self) -> int:
-        """The most device memory that the job will hold, besides its resident inputs."""
-        waiting = {
-            slot: source.nbytes
-            for slot, source in self._sources.items()
-            if isinstance(source, np.ndarray)
-        }
-        sizes = dict(waiting)
-        held = peak = sum(waiting.pop(name, 0) for name in self.outputs)
-        for step in self.steps:
-            held += sum([waiting.pop(slot, 0) for slot in step.reads.values()])
-            peak = max(peak, held + step.routine.allocated_bytes)
-            for name, slot in step.writes.items():
-                sizes[slot] = step.routine.output_bytes[name]
-                held += sizes[slot]
-            held -= sum([sizes.get(slot, 0) for slot in step.releases])
-        return peak
+        """The outputs that stay on the device."""
+        self.fetched = {name: out for name, out in graph.outputs.items() if name not in self.kept}
+        self._arrays = {at: x for at, x in enumerate(tensors) if not isinstance(x, DeviceTensor)}
+        self._memory = {at: x.memory for at, x in enumerate(tensors) if isinstance(x, DeviceTensor)}
+        self._programs: dict[Routine, list[Program]] = {}
+        self._tiers: dict[Routine, Tier] = {}
+        self._runs: dict[str, Run] = {}
+        self._slices_done = 0
 
     @property
     def is_cold(self) -> bool:
@@ -118,57 +73,80 @@ class Job:
         return bool(self._cold_kernels())
 
     def compile(self) -> None:
-        """Load every kernel. The job holds them, whatever the cache evicts before it runs."""
+        """Load every kernel. The run holds them, whatever the cache evicts before its turn."""
         fresh: dict[Kernel, tuple[Program, Tier]] = {}
         if len(cold := self._cold_kernels()) > 1:
             with ThreadPoolExecutor(min(thread_count(), _COMPILES_AT_ONCE), "compile") as pool:
                 fresh = dict(zip(cold, pool.map(self._cache.program, cold), strict=True))
-        for step in self.steps:
-            if step.programs is None:
+        for routine in self.graph.routines:
+            if routine not in self._programs:
                 loaded = [
                     fresh.pop(kernel) if kernel in fresh else self._cache.program(kernel)
-                    for kernel in step.routine.kernels
+                    for kernel in routine.kernels
                 ]
-                step.programs = [program for program, _ in loaded]
-                step.tier = slowest(tier for _, tier in loaded)
+                self._programs[routine] = [program for program, _ in loaded]
+                self._tiers[routine] = slowest(tier for _, tier in loaded)
+
+    def advance(self) -> Outcome | None:
+        """Submit the next slice and wait for it. The last one gives the outcome."""
+        if not self._programs:
+            self.compile()
+        graph, memory, device = self.graph, self._memory, self._device
+        part = graph.slices[self._slices_done]
+        self._slices_done += 1
+        is_last = self._slices_done == len(graph.slices)
+
+        uploads = self._place(part)
+        steps = [
+            routine.bind(self._programs[routine], {name: memory[at] for name, at in slots.items()})
+            for _, routine, slots in part.steps
+        ]
+        downloads = [memory[output.slot] for output in self.fetched.values() if is_last]
+        done = device.submit(Submission(uploads, steps, downloads)).wait()
+
+        for slot in part.ends:
+            del memory[slot]
+        for (name, routine, _), kernel_ms in zip(part.steps, done.step_ms, strict=True):
+            tier = self._tiers.pop(routine, "memory")  # Only the first use waited for it.
+            self._runs[name] = Run(
+                device=device.facts.name, instance=routine.instance, cache=tier, kernel_ms=kernel_ms
+            )
+        if not is_last:
+            return None
+        arrays = {
+            name: data.view(output.dtype.numpy).reshape(output.shape)
+            for (name, output), data in zip(self.fetched.items(), done.downloads, strict=True)
+        }
+        kept = {
+            name: DeviceTensor(memory[slot], dtype, shape)
+            for name, (slot, dtype, shape) in graph.outputs.items()
+            if name in self.kept
+        }
+        memory.clear()
+        return Outcome(arrays, kept, self._runs)
+
+    def finish(self) -> Outcome:
+        while (outcome := self.advance()) is None:
+            pass
+        return outcome
 
     def _cold_kernels(self) -> set[Kernel]:
-        waiting = {step.routine for step in self.steps if step.programs is None}
-        warm = self._cache.warm
-        return {kernel for routine in waiting for kernel in routine.kernels if warm(kernel) is None}
+        waiting = (routine for routine in self.graph.routines if routine not in self._programs)
+        return {k for routine in waiting for k in routine.kernels if self._cache.warm(k) is None}
 
-    def execute(self, device: Device) -> Outcome:
-        self.compile()
-        live: dict[Slot, Memory] = {}
-        runs = {step.name: self._run(device, step, live) for step in self.steps}
-        outputs = {
-            name: DeviceTensor(
-                live[name] if name in live else self._memory(device, name, borrow=False),
-                output.dtype,
-                output.shape,
-            )
-            for name, output in self.outputs.items()
-        }
-        return Outcome(outputs, runs)
-
-    def _run(self, device: Device, step: Step, live: dict[Slot, Memory]) -> Run:
-        """The step's scratch, and whatever it was the last to use, go when this returns."""
-        routine, memory = step.routine, {}
-        for name, slot in step.reads.items():
-            if slot not in live:
-                live[slot] = self._memory(device, slot, borrow=True)
-            memory[name] = live[slot]
-        calls = routine.bind(device, step.programs or (), memory)
-        kernel_ms = device.run(calls) if calls else 0.0
-        for name, slot in step.writes.items():
-            live[slot] = memory[routine.outputs[name].buffer]
-        for slot in step.releases:
-            del live[slot]
-        name = device.facts.name
-        return Run(device=name, instance=routine.instance, cache=step.tier, kernel_ms=kernel_ms)
-
-    def _memory(self, device: Device, slot: Slot, *, borrow: bool) -> Memory:
-        source = self._sources[slot]
-        if isinstance(source, DeviceTensor):
-            return source.memory
-        return device.upload(source.reshape(-1).view(np.uint8), borrow=borrow)
+    def _place(self, part: Slice) -> list[tuple[Memory, Bytes]]:
+        """Give memory to the slots that begin here. Gives the uploads that this calls for."""
+        memory, device, uploads = self._memory, self._device, []
+        for slot, donor in part.begins.items():
+            if donor is not None:
+                memory[slot] = memory[donor]
+            elif slot not in self._arrays:
+                memory[slot] = device.allocate(self.graph.sizes[slot])
+            else:
+                data = self._arrays[slot].reshape(-1).view(np.uint8)
+                # A result outlives the request, and so must not lie in the request's buffer.
+                borrowed = None if slot in self.graph.results else device.borrow(data)
+                memory[slot] = borrowed or device.allocate(data.nbytes)
+                if borrowed is None:
+                    uploads.append((memory[slot], data))
+        return uploads

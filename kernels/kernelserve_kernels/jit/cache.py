@@ -14,7 +14,7 @@ from platformdirs import user_cache_path
 
 from kernelserve_kernels.ir.plan import Kernel
 from kernelserve_kernels.jit.compilers import Compiler
-from kernelserve_kernels.jit.disk import DEFAULT_LIMIT_BYTES, Store
+from kernelserve_kernels.jit.disk import DEFAULT_LIMIT_BYTES, DiskCache
 from kernelserve_kernels.jit.source import render
 
 Tier: TypeAlias = Literal["memory", "disk", "compiled"]
@@ -49,7 +49,7 @@ class KernelCache:
         max_programs: int = 2048,
         max_disk_bytes: int = DEFAULT_LIMIT_BYTES,
     ) -> None:
-        self._store = None if directory is None else Store(Path(directory), max_disk_bytes)
+        self._disk = None if directory is None else DiskCache(Path(directory), max_disk_bytes)
         self._compiler = compiler
         self._load = load
         self._max_programs = max_programs
@@ -85,16 +85,16 @@ class KernelCache:
 
     def binary(self, kernel: Kernel) -> tuple[bytes, Tier]:
         source = render(kernel)
-        if self._store is None:
+        if self._disk is None:
             return self._compile(kernel, source), "compiled"
         fingerprint = self._compiler.fingerprint
         key = hashlib.sha256(f"{fingerprint}\0{source}".encode()).hexdigest()
-        if (binary := self._store.read(key)) is None:
-            with self._store.lock(key):
+        if (binary := self._disk.read(key)) is None:
+            with self._disk.lock(key):
                 # Another process may have compiled it while we waited.
-                if (binary := self._store.read(key)) is None:
+                if (binary := self._disk.read(key)) is None:
                     binary = self._compile(kernel, source)
-                    self._store.write(key, binary, source, _about(kernel, fingerprint))
+                    self._disk.write(key, binary, source, _about(kernel, fingerprint))
                     return binary, "compiled"
         with self._lock:
             self.counts["disk"] += 1
@@ -108,14 +108,14 @@ class KernelCache:
             "memory": {"entries": len(self._programs), "max_entries": self._max_programs},
             "disk": None,
         }
-        if store := self._store:
-            entries, nbytes = store.usage()
+        if disk := self._disk:
+            entries, nbytes = disk.usage()
             report["disk"] = {
-                "directory": str(store.path),
+                "directory": str(disk.path),
                 "entries": entries,
                 "bytes": nbytes,
-                "max_bytes": store.limit_bytes,
-                "problem": store.problem,
+                "max_bytes": disk.limit_bytes,
+                "problem": disk.problem,
             }
         return report
 

@@ -28,14 +28,14 @@ _ABANDONED_AFTER_S = 600
 log = logging.getLogger(__name__)
 
 
-class Entry(NamedTuple):
+class StoredKernel(NamedTuple):
     key: str
     about: dict[str, Any]
     binary: bytes
     last_used: float
 
 
-class Store:
+class DiskCache:
     """Never fails: what cannot be read is a miss, and what cannot be written is not kept."""
 
     def __init__(self, directory: Path, limit_bytes: int = DEFAULT_LIMIT_BYTES) -> None:
@@ -82,7 +82,7 @@ class Store:
                 held.enter_context(lock.acquire(timeout=TIME_LIMIT_S, poll_interval=0.01))
             yield
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[StoredKernel]:
         """The valid entries, the most recently used first."""
         found = (self._entry(path.stem) for path, _ in self._files() if path.suffix == _BINARY)
         return sorted(filter(None, found), key=lambda entry: -entry.last_used)
@@ -98,7 +98,7 @@ class Store:
             if path.suffix != _TEMPORARY or _is_abandoned(status.st_mtime):
                 path.unlink(missing_ok=True)
 
-    def _entry(self, key: str) -> Entry | None:
+    def _entry(self, key: str) -> StoredKernel | None:
         try:
             with open(self.path / f"{key}{_BINARY}", "rb") as file:
                 status = os.fstat(file.fileno())
@@ -111,7 +111,7 @@ class Store:
             return None
         line, _, binary = body.partition(b"\n")
         about = json.loads(line)
-        return Entry(key, about, binary, status.st_mtime) if about["key"] == key else None
+        return StoredKernel(key, about, binary, status.st_mtime) if about["key"] == key else None
 
     def _prepare(self) -> None:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -14,6 +14,7 @@ from kernelserve_api.requests import ProfileRequest
 from kernelserve_api.tensors import Array
 from kernelserve_kernels.devices.base import Memory
 from kernelserve_kernels.engine import Engine
+from kernelserve_kernels.engine.builder import passes_of
 from kernelserve_kernels.engine.routines import Routine
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.plan import Plan
@@ -32,7 +33,7 @@ _REFERENCE_BYTES_PER_ELEMENT = 32
 _log = logging.getLogger(__name__)
 
 
-class Profile:
+class Profiler:
     """An iterator that measures one candidate at a time, so that other work can run in between.
 
     Making one validates the request and uses no device. It is for one thread at a time.
@@ -50,11 +51,10 @@ class Profile:
             message = f"shape is {list(request.shape)}, which leaves nothing to time"
             raise InvalidRequest(message, field="shape")
         self._default, self._key = default.instance, default.problem.tuning_key
+        planner = planner_for(type(default.problem), default.facts)
         names = request.instances or [
             default.instance,
-            *planner_for(type(default.problem), default.facts).candidates(
-                default.problem, default.facts
-            ),
+            *planner.candidates(default.problem, default.facts),
         ]
         routines = {plan.instance: Routine(plan) for plan in map(self._plan, names)}
         self._candidates = list(routines.values())
@@ -73,8 +73,8 @@ class Profile:
         self._fill, self._spoil = self._filling(inputs), self._spoiling(outputs)
 
         self.total = len(self._candidates)
-        self.work_bytes = self._traffic
-        """What one run of one candidate reads and writes."""
+        self.work_bytes = self._traffic * passes_of(workload.request)
+        """The work of one run of one candidate."""
         self.peak_bytes = (
             input_bytes
             + max(routine.allocated_bytes for routine in (self._copy, *self._candidates))
@@ -106,7 +106,7 @@ class Profile:
         self._deadline = time.monotonic() + self._request.time_limit_s
         self._bench.run(self._fill, self._data)
         self._bench.set_up()
-        self._samples = self._bench.read(self._sample_inputs, self._data)
+        self._samples = self._bench.run(self._sample_inputs, dict(self._data))
 
     def compile_next(self) -> None:
         """Compile the next candidate, and before the first one work out the reference."""
@@ -180,10 +180,10 @@ class Profile:
 
     def _measure(self, routine: Routine) -> tuple[float, float, bool]:
         memory = dict(self._data)
-        calls = self._bench.bind(routine, memory)
+        step = self._bench.bind(routine, memory)
         self._bench.run(self._spoil, memory)
-        kernel_ms = self._bench.time(calls)
-        samples = self._bench.read(self._sample_outputs, memory)
+        kernel_ms = self._bench.time(step)
+        samples = self._bench.run(self._sample_outputs, memory)
         checks = [compare(samples[name], wanted) for name, wanted in self._expected.items()]
         return kernel_ms, max(check.max_error for check in checks), all(c.ok for c in checks)
 

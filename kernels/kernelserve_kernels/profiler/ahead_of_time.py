@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels.devices.gpu import GATE
 from kernelserve_kernels.devices.hip import wave_size_of
+from kernelserve_kernels.devices.lane import GATE
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.plan import Kernel

@@ -1,18 +1,18 @@
 """Running plans over tensors that stay in place, and timing them fairly."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import median
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.enums import ReduceTensorOp
 from kernelserve_api.tensors import Array
-from kernelserve_kernels.devices.base import Call, Memory
+from kernelserve_kernels.devices.base import Dispatch, Memory, Submission
 from kernelserve_kernels.engine import Engine
 from kernelserve_kernels.engine.routines import Routine
-from kernelserve_kernels.engine.run import DeviceTensor
 from kernelserve_kernels.ir.plan import Plan
 from kernelserve_kernels.ir.problems import Map, Noise, Reduction
+from kernelserve_kernels.jit.cache import Program
 from kernelserve_kernels.planners.registry import solve
 
 MIN_REPEATS, MAX_REPEATS = 3, 25
@@ -22,9 +22,9 @@ REPEAT_FOR_S = 0.2
 class Bench:
     def __init__(self, engine: Engine, traffic: int) -> None:
         """`traffic` is how many bytes the work to be timed reads and writes."""
-        self._engine = engine
+        self._device, self._cache = engine.device, engine.cache
         self._memory: dict[str, Memory] = {}
-        self._eviction: Sequence[Call] = ()
+        self._eviction: Sequence[Dispatch] = ()
         facts = engine.device.facts
 
         # Reading other data empties the cache, and leaves the next kernel nothing to write back.
@@ -48,35 +48,31 @@ class Bench:
         self._eviction = ()
         self._memory.clear()
 
-    def compile(self, routine: Routine) -> None:
-        for kernel in routine.kernels:
-            self._engine.cache.program(kernel)
+    def compile(self, routine: Routine) -> list[Program]:
+        return [self._cache.program(kernel)[0] for kernel in routine.kernels]
 
-    def bind(self, routine: Routine, memory: dict[str, Memory]) -> list[Call]:
-        programs = [self._engine.cache.program(kernel)[0] for kernel in routine.kernels]
-        return routine.bind(self._engine.device, programs, memory)
+    def bind(self, routine: Routine, memory: dict[str, Memory]) -> list[Dispatch]:
+        """Add the routine's buffers to `memory`, which holds its inputs and must outlive it."""
+        for buffer, nbytes in routine.buffers.items():
+            memory[buffer] = self._device.allocate(nbytes)
+        return routine.bind(self.compile(routine), memory)
 
-    def run(self, routine: Routine, memory: dict[str, Memory]) -> None:
-        if calls := self.bind(routine, memory):
-            self._engine.device.run(calls)
-
-    def read(self, routine: Routine, inputs: Mapping[str, Memory]) -> dict[str, Array]:
+    def run(self, routine: Routine, memory: dict[str, Memory]) -> dict[str, Array]:
         """Run a routine, and download its outputs."""
-        memory = dict(inputs)
-        self.run(routine, memory)
+        step, outputs = self.bind(routine, memory), routine.outputs
+        downloads = [memory[output.buffer] for output in outputs.values()]
+        done = self._device.submit(Submission([], [step], downloads)).wait()
         return {
-            name: self._engine.download(DeviceTensor(memory[out.buffer], out.dtype, out.shape))
-            for name, out in routine.outputs.items()
+            name: data.view(output.dtype.numpy).reshape(output.shape)
+            for (name, output), data in zip(outputs.items(), done.downloads, strict=True)
         }
 
-    def time(self, calls: Sequence[Call]) -> float:
+    def time(self, step: Sequence[Dispatch]) -> float:
         """The median time in milliseconds, after a warm-up, with the cache emptied each time."""
-        device = self._engine.device
-        device.run(calls)
+        submission = Submission(steps=[self._eviction, step])
+        self._device.submit(submission).wait()
         times: list[float] = []
         enough = time.monotonic() + REPEAT_FOR_S
         while len(times) < (MAX_REPEATS if time.monotonic() < enough else MIN_REPEATS):
-            if self._eviction:
-                device.run(self._eviction)
-            times.append(device.run(calls))
+            times.append(self._device.submit(submission).wait().step_ms[1])
         return max(median(times), 1e-6)  # a coarse clock must not give an infinite rate

@@ -1,70 +1,61 @@
-"""The FastAPI application: the table of routes, behind the gate."""
+"""The FastAPI application: the routers, behind the gate."""
 
 from functools import cache
+from importlib.metadata import version
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
+from fastapi.exception_handlers import http_exception_handler
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kernelserve_api.errors import InvalidRequest, NotFound, brief
-from kernelserve_service.http.exchange import EXCHANGE
+from kernelserve_service.http import openapi
 from kernelserve_service.http.gate import Gate
-from kernelserve_service.http.openapi import document
-from kernelserve_service.http.replies import Reply, json_reply
-from kernelserve_service.http.route import Route
-from kernelserve_service.http.routes import ROUTES
+from kernelserve_service.http.replies import json_reply
+from kernelserve_service.http.routes import ROUTERS, ROUTES
 from kernelserve_service.node import Node
 
-
-def create_app(node: Node) -> ASGIApp:
-    """FastAPI, with a shortcut for fixed paths: its layers are a tenth of a small request."""
-    framework = _create_framework(node)
-    shortcuts = {
-        (route.method, route.path): Gate(_Endpoint({route.method: route}), node)
-        for route in ROUTES
-        if "{" not in route.path
-    }
-
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        await shortcuts.get((scope["method"], scope["path"]), framework)(scope, receive, send)
-
-    return app
+_DESCRIPTION = (
+    "Layernorm and reductions from compiled, cached kernels. Bodies are JSON, safetensors or "
+    ".npy; a reply has the request's format unless `Accept` names another."
+)
 
 
-def _create_framework(node: Node) -> FastAPI:
-    app = FastAPI(title="kernelserve", redoc_url=None, swagger_ui_oauth2_redirect_url=None)
-    app.openapi = cache(  # type: ignore[method-assign]
-        lambda: document(ROUTES, needs_token=node.token is not None)
+def create_app(node: Node, replica: str, token: bytes | None = None) -> FastAPI:
+    app = FastAPI(
+        title="kernelserve",
+        version=version("kernelserve"),
+        description=_DESCRIPTION,
+        redoc_url=None,
+        swagger_ui_oauth2_redirect_url=None,
+        redirect_slashes=False,
+        generate_unique_id_function=openapi.operation_id,
+        exception_handlers={404: _not_found, 405: _wrong_method},
     )
-    app.router.redirect_slashes = False
-    for path in dict.fromkeys(route.path for route in ROUTES):
-        routes = {route.method: route for route in ROUTES if route.path == path}
-        app.add_route(path, _Endpoint(routes), methods=list(routes))  # type: ignore[arg-type]
-    app.add_exception_handler(HTTPException, _no_such_route)
-    app.add_middleware(Gate, node=node)
+    for router in ROUTERS:
+        app.include_router(router)
+    for route in ROUTES:  # Probes and caches send HEAD, which FastAPI does not add by itself.
+        if "GET" in (route.methods or ()):
+            hidden = app.head(route.path, dependencies=route.dependencies, include_in_schema=False)
+            hidden(route.endpoint)
+    app.add_middleware(Gate, node=node, replica=replica, token=token)
+    inferred = app.openapi
+    app.openapi = cache(  # type: ignore[method-assign]
+        lambda: openapi.complete(inferred(), needs_token=token is not None)
+    )
     return app
 
 
-class _Endpoint:
-    """The routes of one path. As plain ASGI, it skips dependency injection, which none needs."""
-
-    def __init__(self, routes: dict[str, Route]) -> None:
-        self._routes = routes
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = self._routes.get(scope["method"]) or self._routes["GET"]  # for HEAD
-        exchange = scope[EXCHANGE]
-        exchange.route = route.path
-        reply = await route.handler(exchange)
-        await reply(scope, receive, send)
+async def _not_found(request: Request, error: HTTPException) -> Response:
+    if "endpoint" in request.scope:  # A route raised it.
+        return await http_exception_handler(request, error)
+    raise NotFound(f"there is no route {brief(request.scope['path'])}: /docs lists them")
 
 
-async def _no_such_route(request: Request, error: Exception) -> Reply:
-    assert isinstance(error, HTTPException)
-    path = brief(request.scope["path"])
-    if error.status_code == 405 and error.headers:
-        allowed = error.headers["Allow"]
-        wrong = InvalidRequest(f"{path} takes {allowed}, not {request.method}")
-        return json_reply(wrong.to_json(), status=405, headers={"allow": allowed})
-    raise NotFound(f"there is no route {path}: /docs lists them")
+async def _wrong_method(request: Request, error: HTTPException) -> Response:
+    """FastAPI names only the methods of the first route that has the path."""
+    path = request.scope["path"]
+    methods = {name for r in ROUTES if r.path_regex.match(path) for name in r.methods or ()}
+    methods |= {"HEAD"} if "GET" in methods else set()
+    allowed = ", ".join(sorted(methods)) or (error.headers or {}).get("Allow", "")
+    wrong = InvalidRequest(f"{brief(path)} takes {allowed}, not {request.method}")
+    return json_reply(wrong.to_json(), status=405, headers={"allow": allowed})

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from time import perf_counter
 from typing import TypeAlias
 
 import numpy as np
@@ -10,7 +9,8 @@ import numpy as np
 from kernelserve_api.errors import InvalidRequest
 from kernelserve_kernels.devices.base import Bytes
 from kernelserve_service.http.compression import inflate, is_compressed
-from kernelserve_service.http.exchange import CallerGone, Exchange
+from kernelserve_service.http.exchange import Exchange
+from kernelserve_service.node.job import CallerGone
 
 JsonEnd: TypeAlias = Callable[[bytes, int], int]
 """From a body's first bytes and its size, the offset at which its JSON ends and raw data starts."""
@@ -19,19 +19,19 @@ SNIFF_BYTES = 16
 """How many first bytes a `JsonEnd` gets, if the body has as many."""
 
 _ALIGNMENT = 64
-_QUICK_ALLOCATION = 4 << 20
 
 
 async def read_body(exchange: Exchange, json_end: JsonEnd) -> Bytes:
     """The whole body, decompressed."""
-    started = perf_counter()
     compressed = is_compressed(exchange.header(b"content-encoding"))
-    exchange.reserve(exchange.declared_bytes or 0)
-    body = await _Reader(exchange, (lambda first, size: 0) if compressed else json_end).read()
-    if compressed:
-        body = await _decompress(exchange, body, json_end)
-    exchange.spend("receive", perf_counter() - started)
-    exchange.body_bytes = len(body)
+    exchange.scheduler.claim(exchange.job, exchange.declared_bytes or 0)
+    with exchange.job.timing("receive"):
+        body = await _BodyReader(
+            exchange, (lambda first, size: 0) if compressed else json_end
+        ).read()
+        if compressed:
+            body = await _decompress(exchange, body, json_end)
+    exchange.job.body_bytes = len(body)
     return body
 
 
@@ -39,7 +39,7 @@ def check_json_size(exchange: Exchange, nbytes: int) -> None:
     exchange.settings.check("max_json_bytes", nbytes, "the request has {} bytes of JSON")
 
 
-class _Reader:
+class _BodyReader:
     def __init__(self, exchange: Exchange, json_end: JsonEnd) -> None:
         self._exchange = exchange
         self._json_end = json_end
@@ -77,7 +77,7 @@ class _Reader:
         filled = len(first)
         connection = exchange.connection
         while exchange.has_unread_body:
-            if connection and connection.can_receive_directly(exchange.scope):
+            if connection and exchange.can_receive_directly:
                 if not await connection.receive_into(view[filled:]):
                     raise CallerGone
                 exchange.has_unread_body = False
@@ -95,7 +95,7 @@ class _Reader:
             size = len(body) + len(chunk)
             exchange.settings.check("max_body_bytes", size, "the body has at least {} bytes")
             check_json_size(exchange, self._json_end(first, size))
-            exchange.reserve(len(chunk))
+            exchange.scheduler.claim(exchange.job, len(chunk))
             body += chunk
             if not exchange.has_unread_body:
                 return np.frombuffer(body, np.uint8)
@@ -105,19 +105,13 @@ class _Reader:
         message = await self._exchange.receive()
         if message["type"] == "http.disconnect":
             raise CallerGone
-        self._exchange.has_unread_body = message.get("more_body", False)
         return bytes(message.get("body", b""))
 
 
 async def _allocate(exchange: Exchange, size: int, json_end: int) -> Bytes:
     """A pooled buffer, placed so that the data after the JSON is aligned for the kernels."""
-    node = exchange.node
     lead = -json_end % _ALIGNMENT if json_end < size else 0
-    allocate = node.engine.device.host_buffer
-    if size <= _QUICK_ALLOCATION and node.worker.is_idle:
-        return allocate(lead + size)[lead:]
-    # Pinning fresh memory takes a while, and a driver may first wait for the running kernel.
-    return (await asyncio.wrap_future(node.helpers.submit(allocate, lead + size)))[lead:]
+    return (await exchange.scheduler.host_buffer(lead + size))[lead:]
 
 
 async def _decompress(exchange: Exchange, packed: Bytes, json_end: JsonEnd) -> Bytes:
@@ -141,8 +135,8 @@ async def _decompress(exchange: Exchange, packed: Bytes, json_end: JsonEnd) -> B
             view[: len(piece)] = piece
             view = view[len(piece) :]
 
-    size, data_offset = await exchange.offload(exchange.node.helpers, measure)
-    exchange.reserve(size)
+    size, data_offset = await exchange.scheduler.on_thread(exchange.job, measure)
+    exchange.scheduler.claim(exchange.job, size)
     body = await _allocate(exchange, size, data_offset)
-    await exchange.offload(exchange.node.helpers, fill, body.data)
+    await exchange.scheduler.on_thread(exchange.job, fill, body.data)
     return body

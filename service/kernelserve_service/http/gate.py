@@ -1,4 +1,4 @@
-"""The one middleware: what is checked before any route, and recorded after it."""
+"""The service's own middleware: what is checked before any route, and recorded after it."""
 
 import asyncio
 import hmac
@@ -7,6 +7,7 @@ from contextlib import suppress
 from time import perf_counter
 from traceback import format_exception
 
+from fastapi.routing import APIRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kernelserve_api.errors import (
@@ -17,9 +18,10 @@ from kernelserve_api.errors import (
     Unauthorized,
     Unavailable,
 )
-from kernelserve_service.http.exchange import EXCHANGE, CallerGone, Exchange
+from kernelserve_service.http.exchange import EXCHANGE, Exchange
 from kernelserve_service.http.replies import error_reply
 from kernelserve_service.node import Node
+from kernelserve_service.node.job import CallerGone
 from kernelserve_service.telemetry import logs
 
 HEALTH_PATHS = frozenset({"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"})
@@ -30,52 +32,47 @@ _LINGER_S = 5
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, node: Node) -> None:
-        self._app = app
-        self._node = node
+    def __init__(self, app: ASGIApp, node: Node, replica: str, token: bytes | None) -> None:
+        self._app, self._node, self._replica, self._token = app, node, replica, token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = scope[EXCHANGE] = Exchange(self._node, scope, receive)
-        sender = _Sender(exchange, send)
+        exchange = scope[EXCHANGE] = Exchange(self._node, self._replica, scope, receive)
+        sender = _ReplySender(exchange, send)
         try:
-            try:
+            with self._node.scheduler.hosting(exchange.job):
                 if scope["path"] not in HEALTH_PATHS:
                     self._check_token(exchange)
                     sender.name_replica()
                     self._check_head(exchange)
-                await self._app(scope, receive, sender)
-                exchange.check_caller()  # uvicorn drops a reply to nobody in silence
-            except CallerGone:
-                exchange.free_kept()
-                sender.status = _CALLER_GONE
-                if exchange.connection:
-                    exchange.connection.abort()
-            except (Exception, asyncio.CancelledError) as error:
-                exchange.free_kept()
-                reply = error_reply(explain(exchange, error))
-                if sender.status is not None:
-                    raise
-                with suppress(CallerGone):
-                    await reply(scope, receive, sender)
+                await self._app(scope, exchange.receive, sender)
+        except CallerGone:
+            sender.status = _CALLER_GONE
+            if exchange.connection:
+                exchange.connection.abort()
+        except (Exception, asyncio.CancelledError) as error:
+            reply = error_reply(explain(exchange, error))
+            if sender.status is not None:
+                raise
+            with suppress(CallerGone):
+                await reply(scope, receive, sender)
         finally:
-            exchange.release()
             self._record(exchange, sender.status or _CALLER_GONE)
         await sender.finish()
 
     def _check_token(self, exchange: Exchange) -> None:
-        if self._node.token is None:
+        if self._token is None:
             return
         scheme, _, given = exchange.header(b"authorization").partition(" ")
         if scheme.lower() != "bearer":
             raise Unauthorized("this service needs a token: send 'Authorization: Bearer TOKEN'")
-        if not hmac.compare_digest(given.strip().encode("latin-1"), self._node.token):
+        if not hmac.compare_digest(given.strip().encode("latin-1"), self._token):
             raise Unauthorized("the bearer token is wrong")
 
     def _check_head(self, exchange: Exchange) -> None:
         wanted = exchange.header(b"kernelserve-replica")
-        if wanted and wanted != self._node.replica:
+        if wanted and wanted != self._replica:
             raise NotFound(
-                f"the request is for replica {wanted[:253]!r}, but reached {self._node.replica!r}",
+                f"the request is for replica {wanted[:253]!r}, but reached {self._replica!r}",
                 code="wrong_replica",
             )
         if exchange.declared_bytes:
@@ -86,8 +83,9 @@ class Gate:
     def _record(self, exchange: Exchange, status: int) -> None:
         scope = exchange.scope
         seconds = perf_counter() - exchange.started
-        route = exchange.route
-        self._node.metrics.observe(route, status, seconds, exchange.seconds.items())
+        # The route's pattern, since the path itself may hold a tensor's id, or anything at all.
+        route = found.path if isinstance(found := scope.get("route"), APIRoute) else "other"
+        self._node.metrics.observe(route, status, seconds, exchange.job.seconds.items())
         is_probe = scope["path"] in HEALTH_PATHS or route == "/metrics"
         logs.event(
             logging.DEBUG if is_probe else logging.INFO,
@@ -98,7 +96,7 @@ class Gate:
             route=route,
             status=status,
             ms=round(seconds * 1e3, 3),
-            body_bytes=exchange.body_bytes,
+            body_bytes=exchange.job.body_bytes,
             **exchange.log_fields,
         )
 
@@ -122,7 +120,7 @@ def explain(exchange: Exchange, error: BaseException) -> KernelServeError:
     return known
 
 
-class _Sender:
+class _ReplySender:
     """Adds the headers that every reply has, and ends an early reply so that it arrives.
 
     Closing a socket with bytes unread resets it, and the caller may see a broken pipe in place of
@@ -137,7 +135,7 @@ class _Sender:
         self._lingers = False
 
     def name_replica(self) -> None:
-        self._headers.append((b"kernelserve-replica", self._exchange.node.replica.encode()))
+        self._headers.append((b"kernelserve-replica", self._exchange.replica.encode()))
 
     async def __call__(self, message: Message) -> None:
         if message["type"] == "http.response.start":
@@ -167,5 +165,5 @@ class _Sender:
 
     def _server_timing(self) -> bytes:
         total = perf_counter() - self._exchange.started
-        parts = [*self._exchange.seconds.items(), ("total", total)]
+        parts = [*self._exchange.job.seconds.items(), ("total", total)]
         return ", ".join([f"{name};dur={seconds * 1e3:.3f}" for name, seconds in parts]).encode()

@@ -1,25 +1,22 @@
 """From a body to a request model, and from outputs to a reply, each where it stalls nobody."""
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import BrokenExecutor
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
-from time import perf_counter
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
 from kernelserve_api import formats
-from kernelserve_api.errors import InvalidRequest, OutOfMemory
+from kernelserve_api.errors import InvalidRequest
 from kernelserve_api.fields import unknown_field
 from kernelserve_api.formats import Format, json_text
 from kernelserve_api.requests import Request
-from kernelserve_api.tensors import Array, Encoding, Resident
+from kernelserve_api.tensors import Encoding
 from kernelserve_kernels.devices.base import Bytes
-from kernelserve_kernels.engine.run import Job
+from kernelserve_kernels.engine.graph import Value
 from kernelserve_service.http.body import SNIFF_BYTES, check_json_size, read_body
 from kernelserve_service.http.exchange import Exchange
-from kernelserve_service.http.route import BINARY, parameter
+from kernelserve_service.http.openapi import BINARY, parameter
 from kernelserve_service.node.parsers import Reader, read_array
 
 T = TypeVar("T")
@@ -35,6 +32,7 @@ _QUICK_NUMBERS = 2 << 10
 _THREAD_JSON_BYTES = 1 << 20
 
 _PARSED_BYTES_PER_JSON_BYTE = 17  # measured on a list of short floats
+_TEXT_BYTES_PER_NUMBER = 26  # the longest float64, and a separator
 _COPIES_FOR_A_PROCESS = 4  # the body and its arrays are each pickled and unpickled
 _REORDERED_NPY = re.compile(rb"(?s)\x93NUMPY.{4}[^}]{0,256}?(>|True)")  # big-endian, column-major
 
@@ -49,7 +47,7 @@ async def read_request(exchange: Exchange, model: type[R]) -> tuple[R, Format]:
     body = await read_body(exchange, json_end)
     sent = formats.request_format(content_type, body.data)
     json_bytes = _json_end(sent, body[:SNIFF_BYTES].tobytes(), len(body))
-    query, limits = _query_pairs(exchange), exchange.node.limits
+    query, limits = _query_pairs(exchange), exchange.settings.limits
     read = partial(formats.read_request, model, format=sent, query=query, limits=limits)
     return await decode(exchange, read, body, json_bytes), reply_format(exchange, sent)
 
@@ -58,9 +56,11 @@ def reply_format(exchange: Exchange, default: Format) -> Format:
     return formats.reply_format(exchange.header(b"accept") or None, default)
 
 
-def in_json(job: Job, form: Format, encoding: Encoding) -> Mapping[str, Encoding]:
-    """The outputs that a reply spells out in JSON, and how."""
-    return dict.fromkeys(job.outputs, encoding) if form is Format.JSON else {}
+def text_bytes(spelled: Iterable[Value], encoding: Encoding = "data") -> int:
+    """The most memory that it takes to spell these outputs out in JSON."""
+    if encoding == "data":
+        return sum(output.size * _TEXT_BYTES_PER_NUMBER for output in spelled)
+    return sum(output.nbytes * 4 // 3 for output in spelled)
 
 
 def read_query(exchange: Exchange, known: Collection[str]) -> dict[str, str]:
@@ -77,31 +77,26 @@ def read_query(exchange: Exchange, known: Collection[str]) -> dict[str, str]:
 
 async def decode(exchange: Exchange, read: Reader[T], body: Bytes, json_bytes: int) -> T:
     """Call `read`, which must pickle, on the body."""
-    started = perf_counter()
+    scheduler, job = exchange.scheduler, exchange.job
     check_json_size(exchange, json_bytes)
     parsed_bytes = json_bytes * _PARSED_BYTES_PER_JSON_BYTE
-    if json_bytes > _THREAD_JSON_BYTES:
-        with exchange.reserving(parsed_bytes + len(body) * _COPIES_FOR_A_PROCESS):
-            result = await _decode_in_process(exchange, read, body)
-    elif json_bytes > _QUICK_JSON_BYTES or len(body) > _QUICK_COPY_BYTES:
-        with exchange.reserving(len(body) if _REORDERED_NPY.match(body.data) else parsed_bytes):
-            result = await exchange.offload(exchange.node.helpers, read, body.data)
-    else:
-        result = read(body.data)
-    exchange.spend("decode", perf_counter() - started)
-    return result
+    with job.timing("decode"):
+        if json_bytes > _THREAD_JSON_BYTES:
+            with scheduler.claiming(job, parsed_bytes + len(body) * _COPIES_FOR_A_PROCESS):
+                return await scheduler.in_parser(job, read_array, read, body)
+        if json_bytes > _QUICK_JSON_BYTES or len(body) > _QUICK_COPY_BYTES:
+            nbytes = len(body) if _REORDERED_NPY.match(body.data) else parsed_bytes
+            with scheduler.claiming(job, nbytes):
+                return await scheduler.on_thread(job, read, body.data)
+        return read(body.data)
 
 
-async def encode(
-    exchange: Exchange, write: Callable[[], T], spelled: Collection[Array | Resident]
-) -> T:
-    """Call `write`, which spells out the tensors `spelled` in JSON."""
-    started = perf_counter()
-    numbers = sum(tensor.size for tensor in spelled if not isinstance(tensor, Resident))
-    is_quick = numbers <= _QUICK_NUMBERS
-    result = write() if is_quick else await exchange.offload(exchange.node.helpers, write)
-    exchange.spend("encode", perf_counter() - started)
-    return result
+async def encode(exchange: Exchange, write: Callable[[], T], spelled: Iterable[Value]) -> T:
+    """Call `write`, which spells out the outputs `spelled` in JSON."""
+    with exchange.job.timing("encode"):
+        if sum(output.size for output in spelled) <= _QUICK_NUMBERS:
+            return write()
+        return await exchange.scheduler.on_thread(exchange.job, write)
 
 
 def query_parameters(model: type[Request]) -> Sequence[Mapping[str, Any]]:
@@ -112,13 +107,6 @@ def query_parameters(model: type[Request]) -> Sequence[Mapping[str, Any]]:
     schema = {"type": "object", "properties": properties, "additionalProperties": False}
     described = parameter("query", "fields", description, **schema)
     return [described | {"style": "form", "explode": True, "example": {}}]
-
-
-async def _decode_in_process(exchange: Exchange, read: Reader[T], body: Bytes) -> T:
-    for _attempt in range(2):  # another request's parse may have been the cause
-        with suppress(BrokenExecutor):
-            return await exchange.offload(exchange.node.parsers, read_array, read, body)
-    raise OutOfMemory("the process that parsed the JSON was killed: send a binary format")
 
 
 def _query_pairs(exchange: Exchange) -> list[tuple[str, str]]:

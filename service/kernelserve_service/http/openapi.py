@@ -1,10 +1,10 @@
-"""The OpenAPI document. Routes read their own bodies, so FastAPI could not infer it."""
+"""What FastAPI cannot infer for the OpenAPI document, since our routes read their own bodies."""
 
 import re
-from collections.abc import Sequence
-from importlib.metadata import version
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
+from fastapi.routing import APIRoute
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
@@ -12,67 +12,64 @@ from kernelserve_api.errors import STATUS_OF_CODE
 from kernelserve_api.replies import Error
 from kernelserve_service.http.gate import HEALTH_PATHS
 from kernelserve_service.http.replies import JSON
-from kernelserve_service.http.route import Content, Route, Schema
+
+Schema: TypeAlias = type[BaseModel] | Mapping[str, Any]
+Content: TypeAlias = Mapping[str, Schema]
+"""A body's schema for each media type."""
+
+BINARY: Schema = {"type": "string", "format": "binary"}
+ANY_OBJECT: Content = {JSON: {"type": "object"}}
 
 _REFERENCE = "#/components/schemas/{model}"
-_DESCRIPTION = (
-    "Layernorm and reductions from compiled, cached kernels. Bodies are JSON, safetensors or "
-    ".npy; a reply has the request's format unless `Accept` names another."
-)
-
-
-def document(routes: Sequence[Route], *, needs_token: bool) -> dict[str, Any]:
-    schemas = [Error, *(s for r in routes for s in (*r.body.values(), *r.reply.values()))]
-    models: dict[type[BaseModel], None] = dict.fromkeys(s for s in schemas if isinstance(s, type))
-    _, definitions = models_json_schema(
-        [(model, "validation") for model in models], ref_template=_REFERENCE
-    )
-    paths: dict[str, dict[str, Any]] = {}
-    for route in routes:
-        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, needs_token)
-    return {
-        "openapi": "3.1.0",
-        "info": {
-            "title": "kernelserve",
-            "version": version("kernelserve"),
-            "description": _DESCRIPTION,
-        },
-        "paths": paths,
-        "components": {
-            "schemas": definitions["$defs"],
-            "responses": {f"Error{status}": _error(status) for status in _ERROR_STATUSES},
-            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
-        },
-    }
-
-
 _ERROR_STATUSES = sorted(set(STATUS_OF_CODE.values()))
 
+_mentioned: dict[type[BaseModel], None] = {}
 
-def _operation(route: Route, needs_token: bool) -> dict[str, Any]:
-    is_health = route.path in HEALTH_PATHS
-    success: dict[str, Any] = {"description": "Success"}
-    if route.reply:
-        success["content"] = _content(route.reply)
-    errors = {
-        str(status): {"$ref": f"#/components/responses/Error{status}"}
-        for status in ([503] if is_health else _ERROR_STATUSES)
+
+def described(
+    summary: str,
+    reply: Content | None = None,
+    body: Content | None = None,
+    parameters: Sequence[Mapping[str, Any]] = (),
+) -> dict[str, Any]:
+    """Keywords for a route's decorator."""
+    extra: dict[str, Any] = {"parameters": list(parameters)}
+    if body:
+        extra["requestBody"] = {"required": True, "content": _content(body)}
+    responses = {200: {"content": _content(reply)}} if reply else {}
+    return {"summary": summary, "responses": responses, "openapi_extra": extra}
+
+
+def parameter(place: str, name: str, description: str, **schema: Any) -> dict[str, Any]:
+    return {
+        "in": place,
+        "name": name,
+        "required": place == "path",
+        "description": description,
+        "schema": {"type": "string"} | schema,
     }
-    operation = {
-        "operationId": "_".join([route.method.lower(), *re.findall(r"\w+", route.path)]),
-        "summary": route.summary,
-        "tags": [_tag(route.path)],
-        "parameters": list(route.parameters),
-        "responses": {str(route.status): success, **errors},
-        "security": [{"token": []}] if needs_token and not is_health else [],
-    }
-    if route.body:
-        operation["requestBody"] = {"required": True, "content": _content(route.body)}
-    return operation
 
 
-def _tag(path: str) -> str:
-    return {"v1": "kernelserve", "v2": "Open Inference Protocol"}.get(path[1:3], "monitoring")
+def operation_id(route: APIRoute) -> str:
+    return "_".join([min(route.methods or ()).lower(), *re.findall(r"\w+", route.path)])
+
+
+def complete(document: dict[str, Any], *, needs_token: bool) -> dict[str, Any]:
+    """Add the models that `described` has seen, the errors and the token to FastAPI's document."""
+    components = document.setdefault("components", {})
+    components["responses"] = {f"Error{status}": _error(status) for status in _ERROR_STATUSES}
+    components.setdefault("securitySchemes", {})["token"] = {"type": "http", "scheme": "bearer"}
+    models = [(model, "validation") for model in _mentioned]
+    _, definitions = models_json_schema(models, ref_template=_REFERENCE)  # type: ignore[arg-type]
+    components.setdefault("schemas", {}).update(definitions["$defs"])
+    for path, operations in document["paths"].items():
+        for operation in operations.values():
+            for status in [503] if path in HEALTH_PATHS else _ERROR_STATUSES:
+                error = {"$ref": f"#/components/responses/Error{status}"}
+                operation["responses"].setdefault(str(status), error)
+            if needs_token and path not in HEALTH_PATHS:
+                operation["security"] = [{"token": []}]
+    return document
 
 
 def _error(status: int) -> dict[str, Any]:
@@ -87,6 +84,7 @@ def _content(content: Content) -> dict[str, Any]:
 def _media(schema: Schema) -> dict[str, Any]:
     if not isinstance(schema, type):
         return {"schema": schema}
+    _mentioned[schema] = None
     media = {"schema": {"$ref": _REFERENCE.format(model=schema.__name__)}}
     if example := getattr(schema, "example", None):
         media["example"] = example

@@ -39,7 +39,7 @@ class Connection(HttpToolsProtocol):
         self._cycles: deque[Any] = deque()  # the requests that have no whole reply yet
         self._head_bytes: int | None = 0  # None while a body is being parsed
         self._parsed_body_bytes = 0
-        self._reader = _Reader(self)
+        self._reader = _SocketReader(self)
 
     @property
     def read_size(self) -> int:
@@ -54,11 +54,11 @@ class Connection(HttpToolsProtocol):
         """For a short reply. uvicorn writes the head and the body apart, at twice the cost."""
         return _OneWrite(self._cycles[0])
 
-    def can_receive_directly(self, scope: Scope) -> bool:
-        """Whether the next bytes on the socket are, as they stand, this request's body."""
+    def can_receive_directly(self, receive: Receive) -> bool:
+        """Whether the next bytes on the socket are, as they stand, what `receive` would give."""
         return (
             self.scheme == "http"
-            and self.cycle.scope["headers"] is scope["headers"]
+            and receive == self.cycle.receive  # It is this request, and no middleware is listening.
             and self.cycle.more_body
             and not self.cycle.body
             and not self.transport.is_closing()
@@ -202,7 +202,7 @@ class _OneWrite:
             self._transport.write(b"".join(self._parts))
 
 
-class _Reader(asyncio.BufferedProtocol):
+class _SocketReader(asyncio.BufferedProtocol):
     """Stands between a socket and its `Connection`, and says where each read lands."""
 
     _scratch = memoryview(bytearray(_LONG_READ))  # shared: a read is parsed before the next starts
@@ -272,7 +272,7 @@ async def _try_direct_receive() -> None:
         try:
             first = (await receive())["body"]
             rest = bytearray(len(body) - len(first))
-            if scope[CONNECTION].can_receive_directly(scope):
+            if scope[CONNECTION].can_receive_directly(receive):
                 far.sendall(body[1:])
                 await scope[CONNECTION].receive_into(memoryview(rest))
             with scope[CONNECTION].in_one_write():

@@ -12,7 +12,8 @@ from starlette.types import Receive, Scope, Send
 
 from kernelserve_api.errors import STATUS_OF_CODE, KernelServeError
 from kernelserve_api.replies import Run
-from kernelserve_service.http.exchange import EXCHANGE, CallerGone
+from kernelserve_service.http.exchange import EXCHANGE
+from kernelserve_service.node.job import CallerGone
 
 JSON = "application/json"
 NDJSON = "application/x-ndjson"
@@ -21,11 +22,11 @@ _JOIN_BELOW = 64 << 10
 _SLICE = 4 << 20  # TLS copies whatever it is given
 
 
-class Reply(Response):
+class BufferResponse(Response):
     def __init__(
         self,
-        buffers: Sequence[bytes | memoryview] = (),
-        media_type: str | None = None,
+        buffers: Sequence[bytes | memoryview],
+        media_type: str,
         *,
         status: int = 200,
         headers: Mapping[str, str] | None = None,
@@ -35,10 +36,8 @@ class Reply(Response):
         self._buffers = buffers
         self._nbytes = sum(map(len, buffers))
         self.raw_headers = [(k.encode(), v.encode()) for k, v in (headers or {}).items()]
-        if media_type:
-            self.raw_headers.append((b"content-type", media_type.encode()))
-        if status != 204:
-            self.raw_headers.append((b"content-length", b"%d" % self._nbytes))
+        self.raw_headers.append((b"content-type", media_type.encode()))
+        self.raw_headers.append((b"content-length", b"%d" % self._nbytes))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = scope[EXCHANGE]
@@ -46,9 +45,14 @@ class Reply(Response):
             with exchange.connection.in_one_write() if exchange.connection else nullcontext():
                 await _start(self, send)
                 await send({"type": "http.response.body", "body": b"".join(self._buffers)})
-            return
+        else:
+            await self._send_in_pieces(send, exchange.settings.body_timeout_s)
+        if self.background:
+            await self.background()
+
+    async def _send_in_pieces(self, send: Send, timeout_s: float) -> None:
         try:
-            async with asyncio.timeout(exchange.settings.body_timeout_s):
+            async with asyncio.timeout(timeout_s):
                 await _start(self, send)
                 for piece in _pieces(self._buffers):
                     await _send_part(send, piece)
@@ -58,7 +62,7 @@ class Reply(Response):
             raise CallerGone from None
 
 
-class LinesReply(Response):
+class LinesResponse(Response):
     """JSON values, one on a line, each sent as soon as it exists."""
 
     def __init__(self, lines: AsyncIterator[bytes]) -> None:
@@ -82,15 +86,15 @@ def to_json(value: object) -> bytes:
 
 def json_reply(
     value: object, *, status: int = 200, headers: Mapping[str, str] | None = None
-) -> Reply:
-    return Reply([to_json(value)], JSON, status=status, headers=headers)
+) -> Response:
+    return BufferResponse([to_json(value)], JSON, status=status, headers=headers)
 
 
 def run_header(run: Run) -> dict[str, str]:
     return {"kernelserve-run": run.model_dump_json()}
 
 
-def error_reply(error: KernelServeError) -> Reply:
+def error_reply(error: KernelServeError) -> Response:
     status = STATUS_OF_CODE.get(error.code, 500)
     headers = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}.get(status)
     return json_reply(error.to_json(), status=status, headers=headers)

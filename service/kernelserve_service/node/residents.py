@@ -6,7 +6,6 @@ job reads it.
 
 import secrets
 import threading
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -20,7 +19,7 @@ _PREFIX_BYTES = 4
 _SECRET_BYTES = 16
 
 
-class _Entry(NamedTuple):
+class _Stored(NamedTuple):
     tensor: DeviceTensor
     last_used: float
 
@@ -32,7 +31,7 @@ class TensorStore:
         max_bytes: int,
         max_tensors: int,
         ttl_s: float,
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float],
     ) -> None:
         self.max_bytes = max_bytes
         self.nbytes = 0
@@ -40,7 +39,7 @@ class TensorStore:
         self._ttl_s = ttl_s
         self._clock = clock
         self._prefix = secrets.token_hex(_PREFIX_BYTES)  # tells this process's ids from others'
-        self._entries: OrderedDict[str, _Entry] = OrderedDict()  # least recently used first
+        self._entries: OrderedDict[str, _Stored] = OrderedDict()  # least recently used first
         self._endings: OrderedDict[str, str] = OrderedDict()
         self._reserved_bytes = 0
         self._reserved_tensors = 0
@@ -66,7 +65,7 @@ class TensorStore:
     def add(self, tensor: DeviceTensor) -> str:
         tensor_id = self._prefix + secrets.token_hex(_SECRET_BYTES)
         with self._lock:
-            self._entries[tensor_id] = _Entry(tensor, self._clock())
+            self._entries[tensor_id] = _Stored(tensor, self._clock())
             self.nbytes += tensor.nbytes
         return tensor_id
 
@@ -77,7 +76,7 @@ class TensorStore:
             if tensor_id not in self._entries:
                 raise NotFound(f"tensor {tensor_id[:64]!r} {self._why_missing(tensor_id)}")
             tensor = self._entries.pop(tensor_id).tensor
-            self._entries[tensor_id] = _Entry(tensor, self._clock())
+            self._entries[tensor_id] = _Stored(tensor, self._clock())
         return tensor
 
     def free(self, tensor_id: str) -> None:

@@ -1,142 +1,245 @@
-"""A job's way through the node: limits, quota, compiler, device, and back."""
+"""The scheduler owns each job from admission to its last byte. It knows no HTTP.
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+Every cost that a caller can cause is counted and given a thread here: memory, planning, compiles
+and turns on the device. Only the event loop calls it, so it needs no locks.
+"""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
 from time import perf_counter
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from kernelserve_api.replies import Run
-from kernelserve_api.requests import OperationRequest
-from kernelserve_api.tensors import Array, Encoding, Resident
-from kernelserve_kernels.engine.run import DeviceTensor, Job
-from kernelserve_kernels.ir.descriptor import Descriptor
-from kernelserve_service.http.exchange import Exchange, Phase
+from kernelserve_api.errors import NotFound, OutOfMemory, Unavailable
+from kernelserve_api.replies import Profile, ProfileProgress, Run
+from kernelserve_api.requests import BatchRequest, OperationRequest, ProfileRequest
+from kernelserve_api.tensors import Array, Resident
+from kernelserve_kernels.devices.base import Bytes
+from kernelserve_kernels.engine import Engine
+from kernelserve_kernels.engine.run import GraphRun
+from kernelserve_kernels.profiler import Profiler
+from kernelserve_service.node.job import Job, Phase
+from kernelserve_service.node.parsers import ParserProcesses
+from kernelserve_service.node.residents import TensorStore
+from kernelserve_service.node.worker import DeviceWorker
+from kernelserve_service.settings import Settings
+from kernelserve_service.telemetry.metrics import Metrics
 
 T = TypeVar("T")
 
-_TEXT_BYTES_PER_NUMBER = 26  # the longest float64, and a separator
+# More than these would hold up the event loop.
+_QUICK_STEPS = 16
+_QUICK_ALLOCATION = 4 << 20
 
-QUICK_STEPS = 16
-"""A batch of more steps would hold up the event loop, however small its tensors are."""
+_RUNS_OF_A_SLOW_CANDIDATE = 10
 
 
-@dataclass(frozen=True, slots=True)
-class Finished:
+class Results(NamedTuple):
     outputs: dict[str, Array | Resident]
     runs: dict[str, Run]
 
+
+class Scheduler:
+    def __init__(
+        self,
+        settings: Settings,
+        engine: Engine,
+        store: TensorStore,
+        metrics: Metrics,
+        clock: Callable[[], float],
+    ) -> None:
+        self._settings, self._engine, self._store, self._metrics = settings, engine, store, metrics
+        self.admitted_jobs = 0
+        self.claimed_bytes = 0
+        self._fault: str | None = None
+        # Each kind of slow work has its own line, so that none waits behind another kind.
+        self.worker = DeviceWorker(engine.device.lanes, settings.kernel_timeout_s, clock)
+        self._compilers = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "compiler")
+        self._helpers = ThreadPoolExecutor(8, "helper")
+        self._parsers = ParserProcesses()
+
     @property
-    def run(self) -> Run:
-        """The last step's."""
-        return next(reversed(self.runs.values()))
+    def fault(self) -> str | None:
+        """Why this process can serve no more. Once there is a reason, it stays."""
+        if self._fault is None:
+            if self.worker.is_hung:
+                self._fault = "a job has hung on the device (--kernel-timeout-s)"
+            elif reason := self._engine.device.fault:
+                self._fault = f"the device has failed: {reason}"
+        return self._fault
 
+    def check_ready(self) -> None:
+        if fault := self.fault:
+            raise Unavailable(f"{fault}; the service is about to restart", code="not_ready")
 
-async def run_job(
-    exchange: Exchange,
-    job: Job,
-    *,
-    in_json: Mapping[str, Encoding],
-    passes: int = 1,
-    kept: Collection[str] | None = None,
-) -> Finished:
-    """Run a job, keep the outputs in `kept` (by default, those it names), and fetch the others.
-
-    `in_json` has the outputs that the reply will spell out in JSON, which takes memory too.
-    """
-    node = exchange.node
-    kept = job.kept if kept is None else kept
-    work_bytes = job.work_bytes * passes
-    kept_sizes = [job.outputs[name].nbytes for name in kept]
-    returned_bytes = sum(output.nbytes for name, output in job.outputs.items() if name not in kept)
-    text_bytes = sum(
-        _text_bytes(job.outputs[name], how) for name, how in in_json.items() if name not in kept
-    )
-    exchange.settings.check("max_output_bytes", returned_bytes, "the outputs have {} bytes")
-    exchange.settings.check("max_output_bytes", text_bytes, "as JSON the outputs may take {} bytes")
-
-    def execute() -> tuple[dict[str, DeviceTensor | Array], dict[str, Run]]:
-        outcome = node.engine.execute(job)
-        outputs = {
-            name: tensor if name in kept else node.engine.download(tensor)
-            for name, tensor in outcome.outputs.items()
-        }
-        return outputs, outcome.runs
-
-    with node.store.reserve(kept_sizes):
-        # The body and the kept outputs are counted already.
-        peak_bytes = job.peak_bytes
-        working_bytes = peak_bytes - exchange.body_bytes - sum(kept_sizes)
-        check_work(exchange, work_bytes)
-        await admit_job(exchange, job, max(working_bytes, returned_bytes) + text_bytes)
-        moved_bytes = max(work_bytes, peak_bytes, returned_bytes)  # a plain copy has no kernel
-        is_long = len(job.steps) > QUICK_STEPS
-        produced, runs = await on_device(
-            exchange, execute, moved_bytes, "transfer", is_slow=is_long
-        )
-        outputs = {name: _keep(exchange, output) for name, output in produced.items()}
-
-    kernel_seconds = sum(run.kernel_ms for run in runs.values()) / 1e3
-    exchange.spend("kernel", kernel_seconds)
-    exchange.spend("transfer", -min(kernel_seconds, exchange.seconds["transfer"]))
-    for run in runs.values():
-        node.metrics.count_run(run.cache)
-    return Finished(outputs, runs)
-
-
-def passes_of(*requests: OperationRequest) -> int:
-    """How many times the bytes count as work. A device function can cost as much as a pass."""
-    return 1 + max(sum(len(getattr(r, field)) for field in r.chain_fields) for r in requests)
-
-
-def check_work(exchange: Exchange, work_bytes: int) -> None:
-    exchange.settings.check("max_work_bytes", work_bytes, "the kernels would work through {} bytes")
-
-
-async def admit_job(exchange: Exchange, job: Job, nbytes: int) -> None:
-    """Claim the job's memory, and have its kernels ready."""
-    exchange.reserve(nbytes)
-    if job.is_cold:
-        await compile_off_device(exchange, lambda: exchange.node.engine.compile(job))
-
-
-async def compile_off_device(exchange: Exchange, work: Callable[[], object]) -> None:
-    started = perf_counter()
-    await exchange.offload(exchange.node.compilers, work)
-    exchange.spend("compile", perf_counter() - started)
-
-
-async def on_device(
-    exchange: Exchange,
-    work: Callable[[], T],
-    work_bytes: int,
-    phase: Phase,
-    *,
-    is_slow: bool = False,
-) -> T:
-    node = exchange.node
-    exchange.check_caller()
-    submitted = perf_counter()
-
-    def timed() -> T:
-        started = perf_counter()
-        exchange.spend("queue", started - submitted)
-        node.check_ready()
+    @contextmanager
+    def hosting(self, job: Job) -> Iterator[None]:
+        """Whatever a job claims is its own until this block ends, so send its reply within it."""
         try:
-            return work()
+            yield
+            job.check_caller()
+        except BaseException:
+            # Nobody has learnt these ids, so nobody else would free them.
+            for tensor_id in job.kept_ids:
+                with suppress(NotFound):
+                    self._store.free(tensor_id)
+            raise
         finally:
-            exchange.spend(phase, perf_counter() - started)
+            self.admitted_jobs -= job.is_admitted
+            self.claimed_bytes -= job.claimed_bytes
+            job.close()
 
-    if not is_slow and node.worker.should_run_in_place(work_bytes):
-        return node.worker.run(timed, work_bytes)
-    return await exchange.result(node.worker.submit(timed, work_bytes))
+    def claim(self, job: Job, nbytes: int) -> None:
+        """Count memory before it is allocated. A job's first claim also admits it."""
+        settings = self._settings
+        if not job.is_admitted:
+            self.check_ready()
+            if self.admitted_jobs >= settings.max_queue:
+                raise Unavailable(
+                    f"{self.admitted_jobs} requests are in progress, "
+                    "the most that --max-queue allows"
+                )
+            self.admitted_jobs += 1
+            job.is_admitted = True
+        # What could never fit is not "busy": trying again would not help.
+        settings.check(
+            "max_inflight_bytes", job.claimed_bytes + nbytes, "the request needs {} bytes"
+        )
+        if self.claimed_bytes + nbytes > settings.max_inflight_bytes:
+            raise Unavailable(
+                f"the request needs {nbytes:,} more bytes, and {self.claimed_bytes:,} of "
+                f"{settings.max_inflight_bytes:,} are in use (--max-inflight-bytes)"
+            )
+        job.claimed_bytes += nbytes
+        self.claimed_bytes += nbytes
 
+    @contextmanager
+    def claiming(self, job: Job, nbytes: int) -> Iterator[None]:
+        """Claim memory that only the block needs."""
+        self.claim(job, nbytes)
+        try:
+            yield
+        finally:
+            job.claimed_bytes -= nbytes
+            self.claimed_bytes -= nbytes
 
-def _text_bytes(output: Descriptor, encoding: Encoding) -> int:
-    return output.size * _TEXT_BYTES_PER_NUMBER if encoding == "data" else output.nbytes * 4 // 3
+    async def host_buffer(self, nbytes: int) -> Bytes:
+        """A pooled buffer, for memory that has been claimed."""
+        allocate = self._engine.device.host_buffer
+        if nbytes <= _QUICK_ALLOCATION and self.worker.is_idle:
+            return allocate(nbytes)
+        # Pinning fresh memory takes a while, and a driver may first wait for the running kernel.
+        return await asyncio.wrap_future(self._helpers.submit(allocate, nbytes))
 
+    async def on_thread(self, job: Job, work: Callable[..., T], *arguments: object) -> T:
+        job.check_caller()
+        return await job.result(self._helpers.submit(work, *arguments))
 
-def _keep(exchange: Exchange, output: DeviceTensor | Array) -> Array | Resident:
-    if isinstance(output, DeviceTensor):
-        exchange.kept_ids.append(tensor_id := exchange.node.store.add(output))
-        return Resident(tensor_id, output.dtype, output.shape)
-    return output
+    async def in_parser(self, job: Job, work: Callable[..., T], *arguments: object) -> T:
+        """Call `work` in a child process, where it cannot take the event loop's GIL."""
+        for _attempt in range(2):  # another job's parse may have been the cause
+            job.check_caller()
+            with suppress(BrokenExecutor):
+                return await job.result(self._parsers.submit(work, *arguments))
+        raise OutOfMemory("the process that parsed the JSON was killed: send a binary format")
+
+    async def prepare(self, job: Job, request: OperationRequest | BatchRequest) -> GraphRun:
+        prepare = partial(self._engine.prepare, request, self._store.get)
+        size = len(request.steps) + len(request.inputs) if isinstance(request, BatchRequest) else 1
+        return prepare() if size <= _QUICK_STEPS else await self.on_thread(job, prepare)
+
+    async def run(self, job: Job, run: GraphRun, text_bytes: int = 0) -> Results:
+        """Check a run's costs, compile it, give it its turns, and store the outputs that it keeps.
+
+        `text_bytes` is the memory that the reply will need to spell the outputs out.
+        """
+        graph, check = run.graph, self._settings.check
+        kept_sizes = [graph.outputs[name].nbytes for name in run.kept]
+        fetched_bytes = sum(output.nbytes for output in run.fetched.values())
+        check("max_output_bytes", fetched_bytes, "the outputs have {} bytes")
+        check("max_output_bytes", text_bytes, "as JSON the outputs may take {} bytes")
+
+        with self._store.reserve(kept_sizes):
+            # The body and the kept outputs are counted already.
+            working_bytes = graph.peak_bytes - job.body_bytes - sum(kept_sizes)
+            self._admit(job, graph.work_bytes, max(working_bytes, fetched_bytes) + text_bytes)
+            if run.is_cold:
+                await self._compile(job, run.compile)
+            moved_bytes = max(graph.work_bytes, graph.peak_bytes, fetched_bytes)
+            is_slow, outcome = len(graph.steps) > _QUICK_STEPS, None
+            while outcome is None:  # Each slice queues anew, and stops if the caller has left.
+                outcome = await self._turn(job, run.advance, moved_bytes, "transfer", is_slow)
+            outputs: dict[str, Array | Resident] = {**outcome.fetched}
+            for name, tensor in outcome.kept.items():
+                job.kept_ids.append(tensor_id := self._store.add(tensor))
+                outputs[name] = Resident(tensor_id, tensor.dtype, tensor.shape)
+
+        kernel_s = sum(each.kernel_ms for each in outcome.runs.values()) / 1e3
+        job.spend("kernel", kernel_s)
+        job.spend("transfer", -min(kernel_s, job.seconds["transfer"]))
+        self._metrics.count_runs(each.cache for each in outcome.runs.values())
+        return Results({name: outputs[name] for name in graph.outputs}, outcome.runs)
+
+    async def profile(
+        self, job: Job, request: ProfileRequest
+    ) -> AsyncIterator[ProfileProgress | Profile]:
+        """Set a profile up, or fail. Gives an iterator of each result, and then the report."""
+        most_s = self._settings.max_profile_s
+        if "time_limit_s" in request.model_fields_set:
+            self._settings.check("max_profile_s", request.time_limit_s, "time_limit_s is {}")
+        elif request.time_limit_s > most_s:
+            request = request.model_copy(update={"time_limit_s": most_s})
+        profiler = await self.on_thread(job, Profiler, self._engine, request)
+        self._admit(job, profiler.work_bytes, profiler.peak_bytes)
+        turn_bytes = profiler.work_bytes * _RUNS_OF_A_SLOW_CANDIDATE
+        await self._compile(job, profiler.compile_set_up)
+        await self._turn(job, profiler.make_data, turn_bytes, "kernel")
+        await self._compile(job, profiler.compile_next)
+
+        async def measure() -> AsyncIterator[ProfileProgress | Profile]:
+            done = 0
+            while result := await self._turn(
+                job, partial(next, profiler, None), turn_bytes, "kernel"
+            ):
+                done += 1
+                yield ProfileProgress(**dict(result), done=done, total=profiler.total)
+                await self._compile(job, profiler.compile_next)
+            yield await self.on_thread(job, profiler.report)
+
+        return measure()
+
+    def close(self) -> None:
+        for executor in (self._compilers, self._helpers, self._parsers):
+            executor.shutdown(wait=False, cancel_futures=True)
+        self.worker.close()
+
+    def _admit(self, job: Job, work_bytes: int, nbytes: int) -> None:
+        self._settings.check(
+            "max_work_bytes", work_bytes, "the kernels would work through {} bytes"
+        )
+        self.claim(job, nbytes)
+
+    async def _compile(self, job: Job, work: Callable[[], object]) -> None:
+        job.check_caller()
+        with job.timing("compile"):
+            await job.result(self._compilers.submit(work))
+
+    async def _turn(
+        self, job: Job, work: Callable[[], T], work_bytes: int, phase: Phase, is_slow: bool = True
+    ) -> T:
+        """Run `work` on the device. Unless it `is_slow`, that may happen on the event loop."""
+        job.check_caller()
+        submitted = perf_counter()
+
+        def timed() -> T:
+            job.spend("queue", perf_counter() - submitted)
+            self.check_ready()
+            with job.timing(phase):
+                return work()
+
+        if not is_slow and self.worker.should_run_in_place(work_bytes):
+            return self.worker.run(timed, work_bytes)
+        return await job.result(self.worker.submit(timed, work_bytes))

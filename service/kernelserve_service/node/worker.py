@@ -1,6 +1,6 @@
-"""The device's work: one job at a time, in the order of arrival, and watched for a hang."""
+"""The threads that give jobs their turns on the device, in order of arrival, and notice a hang."""
 
-import time
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -14,14 +14,16 @@ _UNTRIED_S = 0.01
 
 
 class DeviceWorker:
-    """Only the event loop submits work."""
+    """Runs as many turns at once as the device has lanes. Only the event loop submits work."""
 
-    def __init__(self, timeout_s: float) -> None:
-        self._timeout_s = timeout_s
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="device")
+    def __init__(self, lanes: int, timeout_s: float, clock: Callable[[], float]) -> None:
+        self._timeout_s, self._clock = timeout_s, clock
+        self._threads = ThreadPoolExecutor(lanes, thread_name_prefix="device")
         self._unfinished: set[Future[Any]] = set()
-        self._deadline: float | None = None
         self._recent_s: dict[int, float] = {}  # a moving average for each power of two of work
+        self._lock = threading.Lock()  # guards all that follows
+        self._allowed_s: dict[object, float] = {}  # for each turn in progress, the oldest first
+        self._watched_since = self._watched_s = 0.0
 
     @property
     def is_idle(self) -> bool:
@@ -29,8 +31,12 @@ class DeviceWorker:
 
     @property
     def is_hung(self) -> bool:
-        deadline = self._deadline
-        return deadline is not None and time.monotonic() > deadline
+        """Only the oldest turn is watched, since the others may merely be waiting behind it.
+
+        It may be waiting for a younger one too, so it gets as long as any that it has met.
+        """
+        with self._lock:
+            return bool(self._allowed_s) and self._clock() > self._watched_since + self._watched_s
 
     def should_run_in_place(self, work_bytes: int) -> bool:
         """Whether the work would be done about as soon as a thread had woken up for it.
@@ -41,21 +47,29 @@ class DeviceWorker:
         return work_bytes <= _SMALL_WORK and recent_s < _QUICK_S and self.is_idle
 
     def submit(self, work: Callable[[], T], work_bytes: int) -> Future[T]:
-        future = self._thread.submit(self.run, work, work_bytes)
+        future = self._threads.submit(self.run, work, work_bytes)
         self._unfinished.add(future)
         future.add_done_callback(self._unfinished.discard)
         return future
 
     def run(self, work: Callable[[], T], work_bytes: int) -> T:
-        started = time.monotonic()
-        self._deadline = started + self._timeout_s * max(1, work_bytes / _WORK_PER_TIMEOUT)
+        turn, started, allowed = object(), self._clock(), self._allowed_s
+        with self._lock:
+            if not allowed:
+                self._watched_since = started
+            allowed[turn] = self._timeout_s * max(1, work_bytes / _WORK_PER_TIMEOUT)
+            self._watched_s = max(self._watched_s, allowed[turn])
         try:
             return work()
         finally:
-            self._deadline = None
+            with self._lock:
+                was_oldest, now = next(iter(allowed)) is turn, self._clock()
+                del allowed[turn]
+                if was_oldest:
+                    self._watched_since, self._watched_s = now, max(allowed.values(), default=0)
             size_class = work_bytes.bit_length()
             before_s = self._recent_s.get(size_class, _UNTRIED_S)
-            self._recent_s[size_class] = before_s + (time.monotonic() - started - before_s) / 4
+            self._recent_s[size_class] = before_s + (now - started - before_s) / 4
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        self._threads.shutdown(cancel_futures=True)

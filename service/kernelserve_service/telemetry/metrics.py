@@ -1,102 +1,51 @@
-"""Prometheus metrics. Every label takes its values from a fixed set, never from a caller.
+"""Prometheus metrics. Every label takes its values from a fixed set, never from a caller."""
 
-Only the event loop counts, so plain numbers do. The library's own metrics take a lock for each
-update, which a small request would feel.
-"""
+import collections
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 
-from bisect import bisect_left
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import accumulate
-from typing import Any
-
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
-from prometheus_client.registry import Collector
-
-from kernelserve_kernels.engine import Engine
-from kernelserve_service.node.admission import Admission
-from kernelserve_service.node.residents import TensorStore
-from kernelserve_service.node.worker import DeviceWorker
+import prometheus_client as prometheus
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _BOUNDS = (1e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 
 
-class _Histogram:
+class Metrics:
     def __init__(self) -> None:
-        self.counts = [0] * (len(_BOUNDS) + 1)
-        self.total = 0.0
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=registry)
+        counter = partial(prometheus.Counter, namespace="kernelserve", registry=registry)
+        histogram = partial(
+            prometheus.Histogram, namespace="kernelserve", registry=registry, buckets=_BOUNDS
+        )
+        # Each of these gives the series that has some labels.
+        self._requests = cache(
+            counter("requests", "Requests that ended.", ["route", "status"]).labels
+        )
+        self._runs = cache(
+            counter("runs", "Operations, by their kernels' source.", ["cache"]).labels
+        )
+        self._request_s = cache(histogram("request_seconds", "Whole requests.", ["route"]).labels)
+        self._phase_s = cache(histogram("phase_seconds", "Phases of requests.", ["phase"]).labels)
+        for tier in ("memory", "disk", "compiled"):
+            self._runs(tier)
 
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(_BOUNDS, seconds)] += 1
-        self.total += seconds
-
-
-class Metrics(Collector):
-    def __init__(
-        self, engine: Engine, worker: DeviceWorker, admission: Admission, store: TensorStore
-    ) -> None:
-        self._engine, self._worker, self._admission, self._store = engine, worker, admission, store
-        self._requests: Counter[tuple[str, str]] = Counter()
-        self._runs = Counter({("memory",): 0, ("disk",): 0, ("compiled",): 0})
-        self._request_seconds: dict[str, _Histogram] = defaultdict(_Histogram)
-        self._phase_seconds: dict[str, _Histogram] = defaultdict(_Histogram)
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+    def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
+        prometheus.Gauge(f"kernelserve_{name}", meaning, registry=self._registry).set_function(read)
 
     def observe(
         self, route: str, status: int, seconds: float, phases: Iterable[tuple[str, float]]
     ) -> None:
-        self._requests[route, str(status)] += 1
-        self._request_seconds[route].observe(seconds)
+        self._requests(route, status).inc()
+        self._request_s(route).observe(seconds)
         for phase, spent in phases:
-            self._phase_seconds[phase].observe(spent)
+            self._phase_s(phase).observe(spent)
 
-    def count_run(self, tier: str) -> None:
-        self._runs[tier,] += 1
+    def count_runs(self, tiers: Iterable[str]) -> None:
+        for tier, count in collections.Counter(tiers).items():
+            self._runs(tier).inc(count)
 
     def render(self) -> bytes:
-        """This asks the driver, so it belongs on a thread."""
-        return generate_latest(self._registry)
-
-    def collect(self) -> Iterator[Metric]:
-        yield _counter("requests", "Requests that ended.", ["route", "status"], self._requests)
-        yield _counter("runs", "Operations, by their kernels' source.", ["cache"], self._runs)
-        yield _histogram("request_seconds", "Whole requests.", "route", self._request_seconds)
-        yield _histogram("phase_seconds", "Phases of requests.", "phase", self._phase_seconds)
-        device, store = self._engine.device, self._store
-        details = device.describe()
-        for name, meaning, value in (
-            ("requests_in_progress", "Requests running or waiting.", self._admission.requests),
-            ("inflight_bytes", "Memory claimed by requests.", self._admission.nbytes),
-            ("resident_tensors", "Tensors kept on the device.", len(store)),
-            ("resident_bytes", "The size of the resident tensors.", store.nbytes),
-            ("resident_quota_bytes", "The quota of resident tensors.", store.max_bytes),
-            ("device_busy", "1 while a job is on the device.", not self._worker.is_idle),
-            ("device_memory_bytes", "The device's memory.", device.facts.memory_bytes),
-            ("device_memory_used_bytes", "Memory in use.", details["memory_used_bytes"]),
-            (
-                "device_memory_pooled_bytes",
-                "Memory kept for reuse.",
-                details["memory_pooled_bytes"],
-            ),
-        ):
-            yield GaugeMetricFamily(f"kernelserve_{name}", meaning, value)
-
-
-def _counter(name: str, meaning: str, labels: list[str], counts: Mapping[Any, int]) -> Metric:
-    family = CounterMetricFamily(f"kernelserve_{name}", meaning, labels=labels)
-    for values, count in dict(counts).items():  # a copy: the event loop may be adding one
-        family.add_metric(values, count)
-    return family
-
-
-def _histogram(name: str, meaning: str, label: str, histograms: dict[str, _Histogram]) -> Metric:
-    family = HistogramMetricFamily(f"kernelserve_{name}", meaning, labels=[label])
-    for value, histogram in dict(histograms).items():
-        buckets = zip([*map(str, _BOUNDS), "+Inf"], accumulate(histogram.counts), strict=True)
-        family.add_metric([value], list(buckets), histogram.total)
-    return family
+        return prometheus.generate_latest(self._registry)

@@ -39,10 +39,8 @@ class Machine:
     def run(self, plan, inputs, outputs):
         contents = inputs | {name: bytes([POISON]) * size for name, size in plan.buffers.items()}
         memory = self.place(contents)
-        fresh = (memory[name] for name in plan.buffers)
-        device = SimpleNamespace(allocate=lambda _: next(fresh))
         routine = Routine(plan)
-        for call in routine.bind(device, routine.kernels, dict(memory)):
+        for call in routine.bind(routine.kernels, memory):
             self.launch(call)
         return {
             name: memory[output.buffer].data.view(output.dtype.numpy).reshape(output.shape).copy()

@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 
-from kernelserve_kernels.devices.base import Call
+from kernelserve_kernels.devices.base import Dispatch, Submission
 
 
 def pack(*words):
@@ -16,13 +16,21 @@ def build(device, source):
     return device.load(device.compiler.compile(source))
 
 
+def run(device, *dispatches):
+    """Gives their time."""
+    return device.submit(Submission(steps=[dispatches])).wait().step_ms[0]
+
+
 def launch(device, program, blocks, threads, *words):
-    return device.run([Call(program, blocks, threads, pack(*words))])
+    return run(device, Dispatch(program, blocks, threads, pack(*words)))
 
 
 def put(device, array):
-    return device.upload(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    memory = device.allocate(data.nbytes)
+    device.submit(Submission(uploads=[(memory, data)])).wait()
+    return memory
 
 
-def fetch(device, memory, dtype):
-    return device.download(memory, 0, memory.nbytes).view(dtype)
+def fetch(device, memory, dtype=np.uint8):
+    return device.submit(Submission(downloads=[memory])).wait().downloads[0].view(dtype)

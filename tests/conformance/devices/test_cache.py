@@ -14,7 +14,7 @@ from kernelserve_api.errors import DeviceError, KernelServeError
 from kernelserve_cli import cache as commands
 from kernelserve_kernels.ir.plan import Kernel
 from kernelserve_kernels.jit.cache import KernelCache, slowest
-from kernelserve_kernels.jit.disk import FOLDER, Store
+from kernelserve_kernels.jit.disk import FOLDER, DiskCache
 
 # Prints the tier that served a kernel, and what the kernel then returned.
 PROCESS = """
@@ -133,7 +133,7 @@ def test_a_failed_compile_is_not_remembered(directory, kernel):
 def test_eight_processes_make_one_entry(directory, start):
     results = [output(process) for process in [start() for _ in range(8)]]
     assert sorted(results) == ["compiled 42"] + ["disk 42"] * 7
-    assert len(Store(directory).entries()) == 1
+    assert len(DiskCache(directory).entries()) == 1
 
 
 def test_a_process_killed_while_compiling_leaves_the_cache_usable(start):
@@ -219,8 +219,8 @@ def test_the_disk_tier_drops_the_least_recently_used_and_abandoned_files(directo
             os.utime(path, (earlier, earlier))
         assert tier_after_restart(directory, kernel(0)) == "disk"
         tier_after_restart(directory, kernel(n), max_disk_bytes=3000)
-        assert Store(directory).usage()[1] <= 3000
-    kept = {entry.about["parameters"]["N"] for entry in Store(directory).entries()}
+        assert DiskCache(directory).usage()[1] <= 3000
+    kept = {entry.about["parameters"]["N"] for entry in DiskCache(directory).entries()}
     assert {0, 19} <= kept
     assert 1 not in kept
     assert (abandoned.exists(), fresh.exists()) == (False, True)
@@ -228,7 +228,9 @@ def test_the_disk_tier_drops_the_least_recently_used_and_abandoned_files(directo
 
 def test_clearing_leaves_alone_a_process_that_is_writing(directory, kernel, monkeypatch):
     replace = os.replace
-    monkeypatch.setattr(os, "replace", lambda *paths: (Store(directory).clear(), replace(*paths)))
+    monkeypatch.setattr(
+        os, "replace", lambda *paths: (DiskCache(directory).clear(), replace(*paths))
+    )
     cache = KernelCache(directory, Copier())
     cache.program(kernel())
     assert cache.describe()["disk"]["problem"] is None

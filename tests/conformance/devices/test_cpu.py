@@ -12,9 +12,9 @@ import pytest
 
 from kernelserve_api.errors import DeviceError, InvalidRequest
 from kernelserve_kernels.devices import machine, open_device
-from kernelserve_kernels.devices.base import Call
+from kernelserve_kernels.devices.base import Dispatch
 from kernelserve_kernels.jit.compilers.host import HostCompiler, find_toolchain
-from tests.conformance.devices.kernels import build, fetch, launch, pack, put
+from tests.conformance.devices.kernels import build, fetch, launch, pack, put, run
 
 STEP = """
 struct Args { long long* values; long long digit; };
@@ -81,7 +81,7 @@ def test_loading_keeps_programs_apart_and_leaks_nothing(cpu):
     before = held()
     values = put(cpu, np.zeros(1, np.int64))
     programs = [cpu.load(binary) for binary in binaries * 3]
-    cpu.run([Call(program, 1, 1, pack(values, 0)) for program in programs])
+    run(cpu, *[Dispatch(program, 1, 1, pack(values, 0)) for program in programs])
     assert fetch(cpu, values, np.int64)[0] == 121212
     assert len(held() - before) == len(programs)
     del programs
@@ -100,14 +100,15 @@ def test_kernels_do_not_share_their_templates_variables(cpu):
         assert fetch(cpu, values, np.int64)[0] == digit
 
 
-def test_upload_borrows_only_aligned_data_and_only_when_asked(cpu):
+def test_only_aligned_data_is_borrowed_and_only_when_asked(cpu):
     data = cpu.host_buffer(100)
     data[:] = np.arange(100)
-    assert cpu.upload(data, borrow=True).address == data.ctypes.data
-    assert cpu.upload(data).address != data.ctypes.data
-    shifted = cpu.upload(data[2:], borrow=True)
+    assert cpu.borrow(data).address == data.ctypes.data
+    assert put(cpu, data).address != data.ctypes.data
+    assert cpu.borrow(data[2:]) is None
+    shifted = put(cpu, data[2:])
     assert shifted.address % 16 == 0
-    assert cpu.download(shifted, 3, 2).tolist() == [5, 6]
+    assert fetch(cpu, shifted)[3:5].tolist() == [5, 6]
 
 
 def test_the_fingerprint_follows_flags_and_real_features(cpu):

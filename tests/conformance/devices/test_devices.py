@@ -3,16 +3,17 @@
 import gc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from kernelserve_api.errors import DeviceError, OutOfMemory
 from kernelserve_kernels.devices import open_device
-from kernelserve_kernels.devices.base import Call
+from kernelserve_kernels.devices.base import Dispatch, Submission
 from kernelserve_kernels.ir.plan import Kernel
 from kernelserve_kernels.jit.cache import KernelCache
-from tests.conformance.devices.kernels import fetch, pack, put
+from tests.conformance.devices.kernels import fetch, pack, put, run
 
 APPEND_DIGIT = Kernel.of(str(Path(__file__).with_name("append_digit.hip")))
 
@@ -49,35 +50,59 @@ def test_bytes_survive_a_round_trip(opened, nbytes, source):
         assert buffer.ctypes.data % 64 == 0
         data = np.frombuffer(memoryview(buffer)[3:], np.uint8)
         data[:] = expected
-    memory = opened.upload(data)
+    memory = put(opened, data)
     if data.flags.writeable:
         data[:] = 0
     assert (memory.nbytes, memory.address % 16) == (nbytes, 0)
-    assert np.array_equal(opened.download(memory, 0, nbytes), expected)
+    assert np.array_equal(fetch(opened, memory), expected)
     third = nbytes // 3
-    assert np.array_equal(opened.download(memory, third, third), expected[third : 2 * third])
+    part = SimpleNamespace(address=memory.address + third, nbytes=third)
+    assert np.array_equal(fetch(opened, part), expected[third : 2 * third])
     with pytest.raises(DeviceError, match="outside"):
-        opened.download(memory, 1, nbytes)
+        opened.submit(Submission(uploads=[(memory, np.zeros(nbytes + 1, np.uint8))]))
 
 
 def test_calls_run_in_order_and_each_block_once_for_many_callers(opened, cache):
     program, _ = cache.program(APPEND_DIGIT)
 
-    def run(blocks):
+    def check(blocks):
         values = put(opened, np.zeros(blocks + 1, np.int64))
-        time_ms = opened.run([Call(program, blocks, 1, pack(values, digit)) for digit in (1, 2, 3)])
+        time_ms = run(
+            opened, *[Dispatch(program, blocks, 1, pack(values, digit)) for digit in (1, 2, 3)]
+        )
         assert fetch(opened, values, np.int64).tolist() == [123] * blocks + [0]
         assert (time_ms > 0) == (blocks > 0)
 
     with ThreadPoolExecutor(4) as callers:
-        list(callers.map(run, [0, 1, 2, 3, 7, 1000] * 20))
+        list(callers.map(check, [0, 1, 2, 3, 7, 1000] * 20))
 
 
 def test_a_long_batch_runs_whole(opened, cache):
     program, _ = cache.program(APPEND_DIGIT)
     values = put(opened, np.zeros(2000, np.int64))
-    opened.run([Call(program, 1, 1, pack(values.address + 8 * at, at)) for at in range(2000)])
+    run(opened, *[Dispatch(program, 1, 1, pack(values.address + 8 * at, at)) for at in range(2000)])
     assert fetch(opened, values, np.int64).tolist() == list(range(2000))
+
+
+def test_a_submission_uploads_runs_and_downloads_in_order_and_times_each_step(opened, cache):
+    program, _ = cache.program(APPEND_DIGIT)
+    values = opened.allocate(8 * 50)
+    steps = [[Dispatch(program, 1, 1, pack(values.address + 8 * at, 7))] for at in range(50)]
+    steps[20] = []
+    sevens = Submission([(values, np.arange(50).view(np.uint8))], steps, [values])
+    step_ms, (result,) = opened.submit(sevens).wait()
+    assert result.view(np.int64).tolist() == [at if at == 20 else at * 10 + 7 for at in range(50)]
+    assert [ms > 0 for ms in step_ms] == list(map(bool, steps))
+
+
+def test_kernels_run_in_the_order_of_submission_whichever_is_awaited_first(opened, cache):
+    program, _ = cache.program(APPEND_DIGIT)
+    values, digits = put(opened, np.zeros(1, np.int64)), range(1, opened.lanes + 1)
+    steps = ([Dispatch(program, 1, 1, pack(values, digit))] for digit in digits)
+    tickets = [opened.submit(Submission(steps=[step])) for step in steps]
+    for ticket in reversed(tickets):
+        ticket.wait()
+    assert str(fetch(opened, values, np.int64)[0]) == "".join(map(str, digits))
 
 
 def test_memory_is_counted_and_reused(opened):

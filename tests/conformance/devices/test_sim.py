@@ -5,8 +5,7 @@ import pytest
 
 from kernelserve_api.errors import DeviceError
 from kernelserve_kernels.devices import open_device
-from kernelserve_kernels.devices.base import Call
-from tests.conformance.devices.kernels import build, fetch, launch, pack, put
+from tests.conformance.devices.kernels import build, fetch, launch, put
 
 CASES = {
     "sum": """
@@ -164,4 +163,4 @@ def test_freed_memory_is_out_of_bounds(sim):
 )
 def test_impossible_launches_are_refused(sim, blocks, threads, words, message):
     with pytest.raises(DeviceError, match=message):
-        sim.device.run([Call(sim.program, blocks, threads, pack(*[0] * words))])
+        launch(sim.device, sim.program, blocks, threads, *[0] * words)

@@ -25,7 +25,7 @@ from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.operations import plan_request, plan_views
 from kernelserve_kernels.operations.workspace import Workspace
 from kernelserve_kernels.planners.cpu import CpuReductions
-from kernelserve_kernels.profiler import Profile
+from kernelserve_kernels.profiler import Profiler
 from kernelserve_kernels.reference import compare, expect
 
 FACTS = Facts("hip:0", "AMD Instinct MI300X", "gfx942", 64, 304, 2**28, 192 * 2**30)
@@ -101,7 +101,7 @@ def test_a_candidate_that_skips_its_work_is_wrong_and_is_not_saved(engine, monke
     request = ProfileRequest(
         operation="reduce", shape=(300, 2000), fields=fields, instances=["busy", "idle"], save=True
     )
-    profile = Profile(engine, request)
+    profile = Profiler(engine, request)
     assert [result.ok for result in profile] == [True, False]
     assert profile.report().saved == "busy"
 
@@ -115,9 +115,9 @@ def test_a_candidate_that_cannot_run_ends_a_profile_only_if_the_device_is_lost(
         raise DeviceError("too many registers")
 
     fields = {"op": "max", "axes": 0}
-    profile = Profile(engine, ProfileRequest(operation="reduce", shape=(300, 2000), fields=fields))
+    profile = Profiler(engine, ProfileRequest(operation="reduce", shape=(300, 2000), fields=fields))
     assert next(profile).ok
-    owner, name = (engine.cache, "program") if trouble == "compile" else (engine.device, "run")
+    owner, name = (engine.cache, "program") if trouble == "compile" else (engine.device, "submit")
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, fail)
         if trouble == "fatal":
@@ -134,11 +134,11 @@ def test_a_candidate_that_cannot_run_ends_a_profile_only_if_the_device_is_lost(
 def test_set_up_either_compiles_or_runs_kernels_at_each_stage(engine, monkeypatch):
     """So that the service can watch every kernel for a hang, and hold up none for a compile."""
     fields = {"op": "max", "axes": 0}
-    profile = Profile(engine, ProfileRequest(operation="reduce", shape=(300, 2000), fields=fields))
+    profile = Profiler(engine, ProfileRequest(operation="reduce", shape=(300, 2000), fields=fields))
     for stage, forbidden in [
-        (profile.compile_set_up, (engine.device, "run")),
+        (profile.compile_set_up, (engine.device, "submit")),
         (profile.make_data, (engine.cache, "binary")),
-        (profile.compile_next, (engine.device, "run")),
+        (profile.compile_next, (engine.device, "submit")),
         (profile.__next__, (engine.cache, "binary")),
     ]:
         with monkeypatch.context() as patch:
@@ -166,11 +166,11 @@ def test_tuning_survives_a_restart_and_the_clearing_of_the_cache(start_server, t
 
 def test_a_tuned_instance_that_no_longer_exists_is_passed_over(engine, tmp_path):
     request = LayernormRequest(x=np.ones((4, 96), np.float32))
-    default = engine.run(request).run.instance
+    default = engine.prepare(request).finish().runs["layernorm"].instance
     Tuning(tmp_path, engine.device.facts).save("layer float32 acc=float32 rows length=96", "gone")
     restarted = type(engine)(engine.device, tmp_path)
     assert restarted.tuning.find(problem(LAYERNORM, (4, 96))) == "gone"
-    assert restarted.prepare(request).steps[0].routine.instance == default
+    assert restarted.prepare(request).graph.steps[0].routine.instance == default
 
 
 def test_a_tuned_instance_whose_grid_would_be_too_large_is_passed_over():

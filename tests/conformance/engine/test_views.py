@@ -28,8 +28,10 @@ def fetch(node_url):
         yield fetch
 
 
-def launches(job):
-    return [kernel.path.split("/")[0] for step in job.steps for kernel in step.routine.kernels]
+def launches(run):
+    return [
+        kernel.path.split("/")[0] for step in run.graph.steps for kernel in step.routine.kernels
+    ]
 
 
 @pytest.mark.parametrize(("dtype", "count"), [("float32", 300), ("int8", 100), ("float16", 50)])
@@ -96,8 +98,8 @@ def test_a_chain_over_a_large_transpose(node):
 
 def test_patches_are_for_transposes_that_fill_them(engine):
     def input_of(shape, *view):
-        job = engine.prepare_copy(Operand(np.zeros(shape), parse_view(view)))
-        (kernel,) = job.steps[0].routine.kernels
+        run = engine.prepare_copy(Operand(np.zeros(shape), parse_view(view)))
+        (kernel,) = run.graph.steps[0].routine.kernels
         return dict(kernel.parameters)["Input"].partition("<")[0]
 
     assert input_of((99, 99), TRANSPOSE) == "Transposed"
@@ -183,7 +185,7 @@ def test_only_what_strides_cannot_say_or_read_quickly_is_gathered_and_only_once(
 def test_a_broadcast_is_never_materialized(engine):
     view = [{"pad": {"widths": [[1, 1]]}}, {"broadcast": [2**20, 1024]}]
     x = Operand(np.zeros(1022, np.float32), parse_view(view))
-    job = engine.prepare(LayernormRequest(x=x))
-    assert job.outputs["y"].nbytes == 2**32
-    assert job.peak_bytes < 2**32 + 2**16
-    assert job.work_bytes >= 2**33
+    run = engine.prepare(LayernormRequest(x=x))
+    assert run.graph.outputs["y"].nbytes == 2**32
+    assert run.graph.peak_bytes < 2**32 + 2**16
+    assert run.graph.work_bytes >= 2**33

@@ -84,6 +84,9 @@ export_method("hipStreamSynchronize cuStreamSynchronize", "synchronize", c_void_
 export_method("hipStreamDestroy cuStreamDestroy", "destroy", c_void_p)
 export_method("hipEventDestroy cuEventDestroy", "destroy", c_void_p)
 export_method("hipEventRecord cuEventRecord", "record", c_void_p, c_void_p)
+export(
+    "hipStreamWaitEvent cuStreamWaitEvent", ignoring_flags("wait_for"), c_void_p, c_void_p, c_uint
+)
 export_method(
     "hipEventElapsedTime cuEventElapsedTime", "elapsed_ms", c_void_p, c_void_p, result=c_float
 )

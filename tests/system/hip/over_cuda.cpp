@@ -130,6 +130,10 @@ int hipEventCreate(Handle* event) { return CUDA(cuEventCreate, event, 0u); }
 int hipEventRecord(Handle event, Handle stream) { return CUDA(cuEventRecord, event, stream); }
 int hipEventDestroy(Handle event) { return CUDA(cuEventDestroy, event); }
 
+int hipStreamWaitEvent(Handle stream, Handle event, unsigned flags) {
+  return CUDA(cuStreamWaitEvent, stream, event, flags);
+}
+
 int hipEventElapsedTime(float* milliseconds, Handle start, Handle end) {
   return CUDA(cuEventElapsedTime, milliseconds, start, end);
 }

@@ -15,12 +15,13 @@ import struct
 import sys
 import threading
 import traceback
+from collections import deque
 from pathlib import Path
 from typing import NamedTuple
 
 from kernelserve_api.errors import DeviceError, OutOfMemory
 from kernelserve_kernels.devices import open_device
-from kernelserve_kernels.devices.base import Call
+from kernelserve_kernels.devices.base import Dispatch, Submission
 from kernelserve_kernels.ir.plan import Kernel
 from kernelserve_kernels.jit.cache import KernelCache
 from kernelserve_kernels.jit.compilers import code_object
@@ -46,8 +47,30 @@ class Module(NamedTuple):
     max_threads: int
 
 
+class Stream:
+    """Its work is done by whichever thread needs it to be."""
+
+    def __init__(self):
+        self._queue, self._running = deque(), threading.Lock()
+        self.add = self._queue.append
+
+    def run(self, until=lambda: False):
+        while not until():
+            with self._running:
+                if until() or not self._queue:
+                    return
+                self._queue.popleft()()
+
+
+class Record:
+    """One recording of an event. A later one does not change what a stream waits for."""
+
+    def __init__(self, stream):
+        self.stream, self.time_ms = stream, None
+
+
 class Event:
-    time_ms = None
+    record = Record(None)
 
 
 def injected():
@@ -71,6 +94,7 @@ class PretendGpu:
         self._objects, self._handles = {}, itertools.count(0x1000, 0x10)
         self._is_poisoned = False
         self._clock_ms = 0.0
+        self.waits = 0
 
     def activate(self, number):
         if number != 0:
@@ -112,7 +136,7 @@ class PretendGpu:
         self._copy(to, self._pinned, source, self._device, nbytes, stream)
 
     def create_stream(self, flags):
-        return self._add([])
+        return self._add(Stream())
 
     def create_event(self):
         return self._add(Event())
@@ -122,17 +146,21 @@ class PretendGpu:
         del self._objects[handle]
 
     def synchronize(self, stream):
-        queue = self._get(stream, list)
-        while queue:
-            queue.pop(0)()
+        self.waits += 1
+        self._get(stream, Stream).run()
 
     def record(self, event, stream):
-        event = self._get(event, Event)
-        event.time_ms = None
-        self._get(stream, list).append(lambda: setattr(event, "time_ms", self._clock_ms))
+        record = self._get(event, Event).record = Record(self._get(stream, Stream))
+        record.stream.add(lambda: setattr(record, "time_ms", self._clock_ms))
+
+    def wait_for(self, stream, event):
+        record = self._get(event, Event).record
+        if record.stream is None:
+            raise Failure(INVALID_VALUE, "waiting for an event that was never recorded")
+        self._get(stream, Stream).add(lambda: record.stream.run(lambda: record.time_ms is not None))
 
     def elapsed_ms(self, start, end):
-        start, end = (self._get(event, Event).time_ms for event in (start, end))
+        start, end = (self._get(event, Event).record.time_ms for event in (start, end))
         if None in (start, end):
             raise Failure(NOT_READY)
         return end - start
@@ -165,10 +193,10 @@ class PretendGpu:
             raise Failure(INVALID_VALUE, "not a launch that the simulator can run")
         address = ctypes.c_void_p.from_address(parameters).value
         arguments = ctypes.string_at(address, module.program.argument_bytes)
-        call = Call(module.program, blocks, threads, arguments)
-        self._get(stream, list).append(lambda: self._run(function, call))
+        dispatch = Dispatch(module.program, blocks, threads, arguments)
+        self._get(stream, Stream).add(lambda: self._run(function, dispatch))
 
-    def _run(self, function, call):
+    def _run(self, function, dispatch):
         self._get(function, Module)
         if injected() == "hang":
             sys.stderr.write(f"{STUCK}\n")
@@ -176,7 +204,7 @@ class PretendGpu:
         try:
             if injected() == "poisoned":
                 raise DeviceError("an injected fault")
-            self._clock_ms += self._sim.run([call])
+            self._clock_ms += self._sim.submit(Submission(steps=[[dispatch]])).wait().step_ms[0]
         except DeviceError as error:
             self._is_poisoned = True
             raise Failure(ILLEGAL_ADDRESS, str(error)) from None
@@ -195,7 +223,7 @@ class PretendGpu:
                     raise Failure(INVALID_VALUE, "a copy's range is not memory of the right kind")
 
         check()
-        self._get(stream, list).append(lambda: (check(), ctypes.memmove(to, source, nbytes)))
+        self._get(stream, Stream).add(lambda: (check(), ctypes.memmove(to, source, nbytes)))
 
     def _add(self, thing):
         self._objects[handle := next(self._handles)] = thing

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from kernelserve import DeviceError, OutOfMemory, ReduceRequest
+from tests.held import Held
 from tests.servers import ServerFailed
-from tests.service.support import eventually, get, post
+from tests.service.support import SUM, Wire, assert_serves, broadcast, eventually, get, post, whole
 from tests.system.hip.pretend_gpu import STUCK
-from tests.system.hip.watchdog import Watchdog
 
 DEVICE_TESTS = ("-m", "pytest", "-q", "--no-header", "tests/conformance/devices/test_devices.py")
 X = np.arange(6000, dtype=np.float32).reshape(6, 1000) % 7
@@ -88,22 +88,50 @@ def test_auto_prefers_amd_and_the_device_survives_what_is_not_fatal(serve, fault
 def test_after_a_fatal_fault_readiness_fails_and_the_process_exits(
     serve, fault, tmp_path, trouble, cause
 ):
-    watchdog = Watchdog(tmp_path)
-    server = serve(kernel_timeout_s=2, prefix=watchdog.prefix())
+    held = Held(tmp_path)
+    server = serve(kernel_timeout_s=2, prefix=held.prefix)
     with server.client() as client:
         assert sums_are_right(client)
     assert get(f"{server.url}/readyz").status_code == 200
     fault.write_text(trouble)
     request = {"x": {"dtype": "float32", "data": X.tolist()}, "op": "add", "axes": 1}
-    with ThreadPoolExecutor(1) as caller, watchdog.grace.held() as is_about_to_exit:
+    with ThreadPoolExecutor(1) as caller:
         doomed = caller.submit(post, f"{server.url}/v1/reduce", json=request)
         if trouble == "hang":
             eventually(lambda: STUCK in server.log)
-            watchdog.set_time(3)
-        eventually(lambda: is_about_to_exit() and cause in server.log)
+            held.clock.advance(3)
+        eventually(lambda: "exiting" in server.log and cause in server.log)
         assert get(f"{server.url}/readyz").status_code == 503
+        held.clock.advance(2)
     assert doomed.exception() or doomed.result().is_server_error
     assert server.wait() == 70
+
+
+def test_copies_move_while_another_job_s_kernel_runs(serve, fault):
+    server = serve(drain_timeout_s=0.1)
+    with server.client() as client:
+        assert_serves(server)
+        fault.write_text("hang")
+        with Wire(server, whole("/v1/reduce", SUM | {"x": broadcast(1 << 22, dtype="float64")})):
+            eventually(lambda: STUCK in server.log)
+            assert np.array_equal(client.put(X).numpy(), X)
+
+
+def test_a_batch_waits_for_the_gpu_once(python, gfx942, cache_dir):
+    script = f"""if True:
+        import numpy as np
+        from pathlib import Path
+        from kernelserve import BatchRequest
+        from kernelserve_kernels.engine import Engine
+        from tests.system.hip.libraries import gpu
+
+        engine = Engine.open("hip", Path({str(cache_dir)!r}))
+        steps = [dict(operation="map", x=np.full(8, n, "f4"), steps="neg") for n in range(100)]
+        batch = BatchRequest(steps=steps, outputs=[f"{{n}}.y" for n in range(100)])
+        fetched = engine.prepare(batch).finish().fetched
+        print(gpu().waits, int(sum(fetched.values())[0]))
+    """
+    assert python(gfx942, "-c", script).split() == ["1", "-4950"]
 
 
 def test_whoever_drops_a_program_does_not_wait_for_its_unloading(python, gfx942, cache_dir):
@@ -111,17 +139,17 @@ def test_whoever_drops_a_program_does_not_wait_for_its_unloading(python, gfx942,
         import threading
         from pathlib import Path
         from kernelserve_kernels.jit.cache import KernelCache
-        from kernelserve_kernels.devices import gpu, open_device
+        from kernelserve_kernels.devices import lane, open_device
 
         cache_dir = Path({str(cache_dir)!r})
         device = open_device("hip", cache_dir)
         driver = type(device._driver)
         unload = driver.unload
         driver.unload = lambda *call: (unload(*call), print(threading.current_thread().name))
-        KernelCache(cache_dir, device.compiler, device.load).program(gpu.GATE)
+        KernelCache(cache_dir, device.compiler, device.load).program(lane.GATE)
         device.close()
     """
-    assert python(gfx942, "-c", script).split() == ["janitor"]
+    assert python(gfx942, "-c", script).split() == ["frees"]
 
 
 def test_a_gpu_that_is_not_there_is_a_start_up_error(serve):

@@ -1,4 +1,4 @@
-// A team of threads that share out the tasks of one step at a time.
+// A team of threads that share out the tasks of one launch at a time.
 //
 // The caller keeps the first task and competes for the rest. It waits only for the workers that
 // joined in: one that is slow to wake costs nothing.
@@ -16,13 +16,13 @@ namespace {
 using i64 = long long;
 
 // Its arguments follow it in memory.
-struct Step {
+struct Launch {
   void (*function)(const void* arguments, i64 task);
   i64 tasks;
   i64 argument_bytes;
 };
 
-// Long enough to bridge the steps of a request, and short enough to leave the cores to the network.
+// Long enough to bridge the launches of a request, and short enough to leave the cores to the network.
 constexpr i64 SPIN_NS = 50'000;
 constexpr size_t STACK_BYTES = 8 << 20;
 constexpr int ORDER = __ATOMIC_SEQ_CST;
@@ -62,17 +62,17 @@ struct alignas(64) Signal {
 };
 
 struct Team {
-  Signal posted;  // counts the steps
-  Signal inside;  // counts the workers that may be looking at `step`
+  Signal posted;  // counts the launches
+  Signal inside;  // counts the workers that may be looking at `launch`
   alignas(64) i64 next_task;
-  alignas(64) const Step* step;
+  alignas(64) const Launch* launch;
   bool stopping;
   pthread_mutex_t turn;
   pid_t process;
   int workers;
   pthread_t* threads;
 
-  void work(const Step* on) {
+  void work(const Launch* on) {
     for (i64 task; (task = __atomic_fetch_add(&next_task, 1, __ATOMIC_RELAXED)) < on->tasks;)
       on->function(on + 1, task);
   }
@@ -80,20 +80,20 @@ struct Team {
   void serve() {
     for (unsigned seen = posted.load(); !__atomic_load_n(&stopping, ORDER); seen = posted.load()) {
       inside.add(1);
-      if (const Step* on = __atomic_load_n(&step, ORDER)) work(on);
+      if (const Launch* on = __atomic_load_n(&launch, ORDER)) work(on);
       if (inside.add(-1) == 0) inside.wake(1);
       posted.wait_while(seen);
     }
   }
 
-  void share(const Step* on) {
+  void share(const Launch* on) {
     next_task = 1;
-    __atomic_store_n(&step, on, ORDER);
+    __atomic_store_n(&launch, on, ORDER);
     posted.add(1);
     posted.wake(on->tasks - 1 < workers ? on->tasks - 1 : workers);
     on->function(on + 1, 0);
     work(on);
-    __atomic_store_n(&step, nullptr, ORDER);
+    __atomic_store_n(&launch, nullptr, ORDER);
     while (const unsigned busy = inside.load()) inside.wait_while(busy);
   }
 
@@ -149,18 +149,18 @@ extern "C" Team* ks_threads_start(int count) {
   return nullptr;
 }
 
-// Returns the milliseconds that the steps took, without any wait for another caller's.
-extern "C" double ks_threads_run(Team* team, const char* steps, i64 bytes) {
+// Returns the milliseconds that the launches took, without any wait for another caller's.
+extern "C" double ks_threads_run(Team* team, const char* launches, i64 bytes) {
   i64 elapsed_ns = 0;
-  for (const char* at = steps; at < steps + bytes;) {
-    const auto* step = reinterpret_cast<const Step*>(at);
-    at += sizeof(Step) + step->argument_bytes;
-    if (step->tasks < 1) continue;
-    const bool is_shared = step->tasks > 1;
+  for (const char* at = launches; at < launches + bytes;) {
+    const auto* launch = reinterpret_cast<const Launch*>(at);
+    at += sizeof(Launch) + launch->argument_bytes;
+    if (launch->tasks < 1) continue;
+    const bool is_shared = launch->tasks > 1;
     if (is_shared) pthread_mutex_lock(&team->turn);
     const i64 start = now_ns();
-    if (is_shared) team->share(step);
-    else step->function(step + 1, 0);
+    if (is_shared) team->share(launch);
+    else launch->function(launch + 1, 0);
     elapsed_ns += now_ns() - start;
     if (is_shared) pthread_mutex_unlock(&team->turn);
   }

@@ -1,5 +1,8 @@
-"""Every route of the service."""
+"""Every route of the service. Each module has one of FastAPI's routers."""
+
+from fastapi.routing import APIRoute
 
 from kernelserve_service.http.routes import inference, operations, profile, status, tensors
 
-ROUTES = (*operations.ROUTES, *tensors.ROUTES, *profile.ROUTES, *status.ROUTES, *inference.ROUTES)
+ROUTERS = [module.router for module in (operations, tensors, profile, status, inference)]
+ROUTES = [route for router in ROUTERS for route in router.routes if isinstance(route, APIRoute)]

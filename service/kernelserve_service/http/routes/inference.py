@@ -1,16 +1,16 @@
 """The Open Inference Protocol. A model is an operation."""
 
-from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from typing import cast
 
+from fastapi import APIRouter, Response
+
 from kernelserve_api.errors import NotFound, brief, unreadable
-from kernelserve_api.tensors import Array, Encoding
+from kernelserve_api.tensors import Array
 from kernelserve_kernels.operations import OPERATIONS, Operation
 from kernelserve_service.http.body import check_json_size, read_body
-from kernelserve_service.http.exchange import Exchange
+from kernelserve_service.http.exchange import Current, Exchange
 from kernelserve_service.http.inference import (
     HEADER_LENGTH,
     MODEL_VERSION,
@@ -19,10 +19,11 @@ from kernelserve_service.http.inference import (
     read_inference,
     write_inference,
 )
-from kernelserve_service.http.messages import decode, encode
-from kernelserve_service.http.replies import JSON, Reply, json_reply, run_header
-from kernelserve_service.http.route import ANY_OBJECT, BINARY, Route, parameter
-from kernelserve_service.node.scheduler import passes_of, run_job
+from kernelserve_service.http.messages import decode, encode, text_bytes
+from kernelserve_service.http.openapi import ANY_OBJECT, BINARY, described, parameter
+from kernelserve_service.http.replies import JSON, BufferResponse, json_reply, run_header
+
+router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 
 _OCTETS = "application/octet-stream"
 _SERVER = {
@@ -30,13 +31,24 @@ _SERVER = {
     "version": version("kernelserve"),
     "extensions": ["binary_tensor_data", "model_configuration", "parameters"],
 }
+_MODEL = parameter("path", "model", "An operation.", enum=[*OPERATIONS]) | {"example": "layernorm"}
+_VERSION = parameter("path", "version", "There is only one.", enum=[MODEL_VERSION])
+_VERSION["example"] = MODEL_VERSION
+_JSON_SIZE = parameter(
+    "header",
+    "Inference-Header-Content-Length",
+    "The size of the JSON, where raw tensors follow it.",
+    type="integer",
+    minimum=0,
+)
 
 
-async def _server(exchange: Exchange) -> Reply:
+@router.get("", **described("The server's name and extensions.", ANY_OBJECT))
+async def _server() -> Response:
     return json_reply(_SERVER)
 
 
-async def _metadata(exchange: Exchange) -> Reply:
+async def _metadata(exchange: Current) -> Response:
     """The protocol cannot say "any type, any rank", so this shows one that works."""
     model = _model(exchange)
 
@@ -54,7 +66,7 @@ async def _metadata(exchange: Exchange) -> Reply:
     )
 
 
-async def _config(exchange: Exchange) -> Reply:
+async def _config(exchange: Current) -> Response:
     model = _model(exchange)
 
     def describe(name: str) -> dict[str, object]:
@@ -71,38 +83,36 @@ async def _config(exchange: Exchange) -> Reply:
     )
 
 
-async def _ready(exchange: Exchange) -> Reply:
-    exchange.node.check_ready()
+async def _ready(exchange: Current) -> Response:
+    exchange.scheduler.check_ready()
     return json_reply({"name": _model(exchange).name, "ready": True})
 
 
-async def _infer(exchange: Exchange) -> Reply:
-    node, model = exchange.node, _model(exchange)
+async def _infer(exchange: Current) -> Response:
+    model = _model(exchange)
     stated = _header_length(exchange)
     check_json_size(exchange, (exchange.declared_bytes or 0) if stated is None else stated)
     body = await read_body(exchange, lambda first, size: size if stated is None else stated)
     header_bytes = len(body) if stated is None else stated
     if header_bytes > len(body):
         raise unreadable(f"{HEADER_LENGTH} is {header_bytes}, but the body has {len(body)} bytes")
-    read = partial(read_inference, model.request, header_bytes, node.limits)
+    read = partial(read_inference, model.request, header_bytes, exchange.settings.limits)
     inference = await decode(exchange, read, body, header_bytes)
 
-    in_json: dict[str, Encoding] = {
-        name: "data" for name, is_binary in inference.is_binary.items() if not is_binary
-    }
-    job = node.engine.prepare(inference.request)
-    finished = await run_job(exchange, job, passes=passes_of(inference.request), in_json=in_json)
-    outputs = cast(dict[str, Array], finished.outputs)  # nothing is kept
-    write = partial(write_inference, inference, outputs, finished.run)
-    header, raw = await encode(exchange, write, [outputs[name] for name in in_json])
+    graph_run = await exchange.scheduler.prepare(exchange.job, inference.request)
+    spelled = [graph_run.fetched[name] for name, raw in inference.is_binary.items() if not raw]
+    outputs, runs = await exchange.scheduler.run(exchange.job, graph_run, text_bytes(spelled))
+    run = runs[model.name]
+    write = partial(write_inference, inference, cast(dict[str, Array], outputs), run)
+    header, raw = await encode(exchange, write, spelled)
     if not raw:
-        return Reply(header, JSON, headers=run_header(finished.run))
+        return BufferResponse(header, JSON, headers=run_header(run))
     length = {HEADER_LENGTH: str(sum(map(len, header)))}
-    return Reply([*header, *raw], _OCTETS, headers=run_header(finished.run) | length)
+    return BufferResponse([*header, *raw], _OCTETS, headers=run_header(run) | length)
 
 
 def _model(exchange: Exchange) -> Operation:
-    name = exchange.path_parameter("model")
+    name = exchange.scope["path_params"]["model"]
     if name not in OPERATIONS:
         raise NotFound(f"there is no model {brief(name)}: the models are {', '.join(OPERATIONS)}")
     if (wanted := exchange.scope["path_params"].get("version", MODEL_VERSION)) != MODEL_VERSION:
@@ -121,44 +131,22 @@ def _header_length(exchange: Exchange) -> int | None:
     return int(text or 0) or None
 
 
-def _under_each_model(*routes: Route) -> Iterator[Route]:
-    model = parameter("path", "model", "An operation.", enum=list(OPERATIONS))
-    numbered = parameter("path", "version", "There is only one.", enum=[MODEL_VERSION])
-    for prefix, parameters in (
-        ("/v2/models/{model}", [model | {"example": "layernorm"}]),
-        (
-            "/v2/models/{model}/versions/{version}",
-            [model | {"example": "layernorm"}, numbered | {"example": MODEL_VERSION}],
-        ),
+for _prefix, _parameters in (
+    ("/models/{model}", [_MODEL]),
+    ("/models/{model}/versions/{version}", [_MODEL, _VERSION]),
+):
+    for _suffix, _endpoint, _summary in (
+        ("", _metadata, "A model's inputs and outputs."),
+        ("/config", _config, "The same, as Triton's configuration."),
+        ("/ready", _ready, "Succeeds if the model exists."),
     ):
-        for route in routes:
-            yield replace(
-                route, path=prefix + route.path, parameters=[*parameters, *route.parameters]
-            )
-
-
-ROUTES = (
-    Route("GET", "/v2", _server, "The server's name and extensions.", ANY_OBJECT),
-    *_under_each_model(
-        Route("GET", "", _metadata, "A model's inputs and outputs.", ANY_OBJECT),
-        Route("GET", "/config", _config, "The same, as Triton's configuration.", ANY_OBJECT),
-        Route("GET", "/ready", _ready, "Succeeds if the model exists.", ANY_OBJECT),
-        Route(
-            "POST",
-            "/infer",
-            _infer,
-            "Run an operation.",
-            reply={JSON: InferReply, _OCTETS: BINARY},
-            body={JSON: InferRequest, _OCTETS: BINARY},
-            parameters=[
-                parameter(
-                    "header",
-                    "Inference-Header-Content-Length",
-                    "The size of the JSON, where raw tensors follow it.",
-                    type="integer",
-                    minimum=0,
-                )
-            ],
-        ),
-    ),
-)
+        router.get(_prefix + _suffix, **described(_summary, ANY_OBJECT, None, _parameters))(
+            _endpoint
+        )
+    _description = described(
+        "Run an operation.",
+        reply={JSON: InferReply, _OCTETS: BINARY},
+        body={JSON: InferRequest, _OCTETS: BINARY},
+        parameters=[*_parameters, _JSON_SIZE],
+    )
+    router.post(f"{_prefix}/infer", **_description)(_infer)

@@ -1,80 +1,56 @@
 """A route for each operation in the table, and one for a batch of them."""
 
+from collections.abc import Awaitable, Callable
 from functools import partial
+
+from fastapi import APIRouter, Response
 
 from kernelserve_api.formats import Format, write_reply
 from kernelserve_api.replies import BatchReply, OperationReply
-from kernelserve_api.requests import BatchRequest, OperationRequest
-from kernelserve_kernels.engine.run import Job
-from kernelserve_kernels.operations import OPERATIONS
-from kernelserve_service.http.exchange import Exchange
+from kernelserve_api.requests import OPERATIONS, BatchRequest, OperationRequest
+from kernelserve_service.http.exchange import Current
 from kernelserve_service.http.messages import (
     BINARY_BODIES,
     encode,
-    in_json,
     query_parameters,
     read_request,
+    text_bytes,
 )
-from kernelserve_service.http.replies import JSON, Reply, run_header
-from kernelserve_service.http.route import BINARY, Route
-from kernelserve_service.node.scheduler import QUICK_STEPS, passes_of, run_job
+from kernelserve_service.http.openapi import BINARY, described
+from kernelserve_service.http.replies import JSON, BufferResponse, run_header
+
+router = APIRouter(tags=["kernelserve"])
 
 
-async def _operate(model: type[OperationRequest], exchange: Exchange) -> Reply:
-    node = exchange.node
-    request, form = await read_request(exchange, model)
-    job = node.engine.prepare(request, node.resolve)
-    return await _answer(exchange, job, form, request, passes_of(request))
+def _endpoint(model: type[OperationRequest | BatchRequest]) -> Callable[..., Awaitable[Response]]:
+    async def run(exchange: Current) -> Response:
+        request, form = await read_request(exchange, model)
+        graph_run = await exchange.scheduler.prepare(exchange.job, request)
+        if form is Format.NPY and graph_run.kept:  # it has no place for an id
+            form = Format.JSON
+        spelled = graph_run.fetched.values() if form is Format.JSON else ()
+        nbytes = text_bytes(spelled, request.encoding)
+        outputs, runs = await exchange.scheduler.run(exchange.job, graph_run, nbytes)
+        only = runs[request.operation] if isinstance(request, OperationRequest) else None
+        write = partial(write_reply, outputs, only or runs, form, request.encoding)
+        body = await encode(exchange, write, spelled)
+        return BufferResponse(body.parts, body.format, headers=run_header(only) if only else None)
+
+    return run
 
 
-async def _batch(exchange: Exchange) -> Reply:
-    node = exchange.node
-    batch, form = await read_request(exchange, BatchRequest)
-    if len(batch.steps) + len(batch.inputs) <= QUICK_STEPS:
-        job = node.engine.prepare_batch(batch, node.resolve)
-    else:
-        job = await exchange.offload(node.helpers, node.engine.prepare_batch, batch, node.resolve)
-    passes = passes_of(*(step.request for step in batch.steps))
-    return await _answer(exchange, job, form, batch, passes)
+for _model in OPERATIONS.values():
+    _description = described(
+        _model.__doc__ or _model.operation,
+        reply={JSON: OperationReply, **BINARY_BODIES},
+        body={JSON: _model, **BINARY_BODIES},
+        parameters=query_parameters(_model),
+    )
+    router.add_api_route(_model.path, _endpoint(_model), methods=["POST"], **_description)
 
-
-async def _answer(
-    exchange: Exchange,
-    job: Job,
-    form: Format,
-    request: OperationRequest | BatchRequest,
-    passes: int,
-) -> Reply:
-    if form is Format.NPY and job.kept:  # it has no place for an id
-        form = Format.JSON
-    spelled = in_json(job, form, request.encoding)
-    finished = await run_job(exchange, job, passes=passes, in_json=spelled)
-    is_batch = isinstance(request, BatchRequest)
-    runs = finished.runs if is_batch else finished.run
-    write = partial(write_reply, finished.outputs, runs, form, request.encoding)
-    body = await encode(exchange, write, [finished.outputs[name] for name in spelled])
-    return Reply(body.parts, body.format, headers=None if is_batch else run_header(finished.run))
-
-
-ROUTES = (
-    *(
-        Route(
-            "POST",
-            operation.request.path,
-            partial(_operate, operation.request),
-            operation.summary,
-            reply={JSON: OperationReply, **BINARY_BODIES},
-            body={JSON: operation.request, **BINARY_BODIES},
-            parameters=query_parameters(operation.request),
-        )
-        for operation in OPERATIONS.values()
-    ),
-    Route(
-        "POST",
-        BatchRequest.path,
-        _batch,
-        "Run several operations, which may read each other's outputs on the device.",
-        reply={JSON: BatchReply, **BINARY_BODIES},
-        body={JSON: BatchRequest, Format.SAFETENSORS.value: BINARY},
-    ),
+_description = described(
+    "Run several operations, which may read each other's outputs on the device.",
+    reply={JSON: BatchReply, **BINARY_BODIES},
+    body={JSON: BatchRequest, Format.SAFETENSORS.value: BINARY},
 )
+router.add_api_route(BatchRequest.path, _endpoint(BatchRequest), methods=["POST"], **_description)

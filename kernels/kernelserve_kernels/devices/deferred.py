@@ -5,23 +5,25 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 
-class Janitor:
-    """A driver frees nothing until the running kernel ends, and the thread that drops the last
-    reference to a resource may be an event loop, which cannot wait for that."""
+class DeferredFrees:
+    """A driver frees nothing until the running kernel ends, and an event loop cannot wait for that.
+
+    So whoever drops the last reference to a resource leaves the freeing to this thread.
+    """
 
     def __init__(self) -> None:
         # Unlike an executor's, this queue may be used by a finalizer that interrupts its own user.
-        self._chores: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._is_closed = False
-        self._thread = threading.Thread(target=self._work, name="janitor", daemon=True)
+        self._thread = threading.Thread(target=self._work, name="frees", daemon=True)
         self._thread.start()
 
-    def submit(self, chore: Callable[[], None]) -> None:
-        """`chore` must not raise. After `close`, it is done in place."""
+    def submit(self, free: Callable[[], None]) -> None:
+        """`free` must not raise. After `close`, it is done in place."""
         if self._is_closed:
-            chore()
+            free()
         else:
-            self._chores.put(chore)
+            self._queue.put(free)
 
     def wait(self) -> None:
         """Until all that was submitted is done."""
@@ -32,10 +34,10 @@ class Janitor:
 
     def close(self) -> None:
         self._is_closed = True
-        self._chores.put(None)
+        self._queue.put(None)
         self._thread.join()
 
     def _work(self) -> None:
-        while chore := self._chores.get():
-            chore()
-            del chore  # or what it refers to would live until the next one
+        while free := self._queue.get():
+            free()
+            del free  # or what it refers to would live until the next one

@@ -1,4 +1,4 @@
-"""Batches, summaries, and how jobs use memory and threads."""
+"""Batches, summaries, and how runs use memory and threads."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +10,9 @@ from kernelserve import InvalidRequest, MapRequest
 from kernelserve_api.requests import BatchRequest
 from kernelserve_api.tensors import Operand
 from kernelserve_api.views import parse_view
-from kernelserve_kernels.engine import builder as preparation
+from kernelserve_kernels.engine import Engine, builder, graph
+from kernelserve_kernels.engine.graph import IDLE_BYTES
+from tests.conformance.devices.kernels import fetch
 from tests.conformance.engine.checks import assert_same_bits
 from tests.service.support import post
 
@@ -44,7 +46,7 @@ def test_steps_read_inputs_and_earlier_outputs_through_views(cpu_ks):
 def test_a_bad_step_is_named_before_any_step_is_compiled(engine):
     bad = {"name": "bad", "operation": "reduce", "x": {"ref": "good.y"}, "op": "add", "axes": 2}
     with pytest.raises(InvalidRequest, match=r"step 'bad'.*axis 2") as refusal:
-        engine.prepare_batch(BatchRequest(inputs={"a": X}, steps=[negate("good", "a"), bad]))
+        engine.prepare(BatchRequest(inputs={"a": X}, steps=[negate("good", "a"), bad]))
     assert (refusal.value.step, refusal.value.field) == ("bad", "axes")
     assert not any(engine.cache.counts.values())
 
@@ -58,30 +60,52 @@ def test_a_resident_tensor_must_be_what_the_request_says(cpu_ks, cpu_url):
 
 
 def test_intermediates_are_freed_as_soon_as_they_are_dead(engine, monkeypatch):
-    x = np.ones(2**18, np.float32)
+    x = np.ones(IDLE_BYTES // 2, np.float32)
     steps = [negate(f"s{n}", f"s{n - 1}.y" if n else "a") for n in range(20)]
-    job = engine.prepare_batch(BatchRequest(inputs={"a": x}, steps=steps))
-    used, run = [], engine.device.run
+    run = engine.prepare(BatchRequest(inputs={"a": x}, steps=steps))
+    used, submit = [], engine.device.submit
 
-    def measured(calls):
+    def measured(submission):
         used.append(engine.device.describe()["memory_used_bytes"])
-        return run(calls)
+        return submit(submission)
 
-    monkeypatch.setattr(engine.device, "run", measured)
-    (y,) = engine.execute(job).outputs.values()
-    assert_same_bits(engine.download(y), x)
-    assert job.peak_bytes == 2 * x.nbytes
+    monkeypatch.setattr(engine.device, "submit", measured)
+    (y,) = run.finish().fetched.values()
+    assert_same_bits(y, x)
+    assert run.graph.peak_bytes == 2 * x.nbytes
     assert x.nbytes < max(used) < 3 * x.nbytes
+
+
+@pytest.mark.parametrize("idle_bytes", [0, 4096, IDLE_BYTES])
+def test_random_batches_equal_their_steps_run_one_by_one(
+    device, cache_dir, monkeypatch, idle_bytes
+):
+    """However the batch is sliced, and whichever tensors share memory."""
+    monkeypatch.setattr(graph, "IDLE_BYTES", idle_bytes)
+    engine, rng = Engine.open(device, cache_dir), np.random.default_rng(idle_bytes)
+    for _ in range(10):
+        inputs = {f"in{n}": rng.random(256 * (1 + n % 2), np.float32) for n in range(4)}
+        known, steps = dict(inputs), []
+        for name in map(str, range(24)):
+            source = rng.choice(list(known))
+            width = int(rng.choice([0, 0, 256]))
+            steps.append(negate(name, source, view=[{"pad": {"widths": [[0, width]]}}]))
+            known[f"{name}.y"] = -np.pad(known[source], (0, width))
+        wanted = rng.choice(list(known)[4:], 3, replace=False).tolist()
+        outcome = engine.prepare(BatchRequest(inputs=inputs, steps=steps, outputs=wanted)).finish()
+        assert list(outcome.runs) == [step["name"] for step in steps]
+        for name in wanted:
+            assert_same_bits(outcome.fetched[name], known[name])
+    engine.close()
 
 
 @pytest.mark.parametrize("view", [[], [{"reshape": [-1]}]])
 def test_a_kept_tensor_never_shares_the_memory_of_its_request(engine, view):
     body = engine.device.host_buffer(4096).view(np.float32)
     body[:] = 1
-    job = engine.prepare_copy(Operand(body, parse_view(view)))
-    kept = engine.execute(job).outputs["x"]
+    kept = engine.prepare_copy(Operand(body, parse_view(view)), keep=True).finish().kept["x"]
     body[:] = 2
-    assert (engine.download(kept) == 1).all()
+    assert (fetch(engine.device, kept.memory, np.float32) == 1).all()
 
 
 def test_a_batch_compiles_each_of_its_kernels_once(start_server, tmp_path):
@@ -95,28 +119,29 @@ def test_a_batch_compiles_each_of_its_kernels_once(start_server, tmp_path):
     assert [run.cache for run in batch.runs.values()] == ["compiled"] * 2 + ["memory"] * 99
 
 
-def test_a_job_is_cold_until_its_kernels_are_loaded(engine):
-    job = engine.prepare(MapRequest(x=X, steps=["neg"]))
-    assert job.is_cold
-    engine.compile(job)
-    assert engine.execute(job).run.cache != "memory"
+def test_a_run_is_cold_until_its_kernels_are_loaded(engine):
+    run = engine.prepare(MapRequest(x=X, steps=["neg"]))
+    assert run.is_cold
+    run.compile()
+    assert run.finish().runs["map"].cache != "memory"
     again = engine.prepare(MapRequest(x=X + 1, steps=["neg"]))
     assert not again.is_cold
-    assert again.steps[0].routine is job.steps[0].routine
-    assert engine.execute(again).run.cache == "memory"
+    assert again.graph is run.graph
+    assert again.finish().runs["map"].cache == "memory"
 
 
 def test_threads_share_a_bounded_cache_of_plans(engine, monkeypatch):
-    monkeypatch.setattr(preparation, "MAX_CACHED_PLANS", 4)
+    monkeypatch.setattr(builder, "MAX_CACHED_PLANS", 4)
+    engine = Engine(engine.device, None)
 
     def is_right(number):
         x = np.full(1 + number % 9, number, np.float32)
-        y = engine.run(MapRequest(x=x, steps=["neg"])).outputs["y"]
-        return np.array_equal(engine.download(y), -x)
+        y = engine.prepare(MapRequest(x=x, steps=["neg"])).finish().fetched["y"]
+        return np.array_equal(y, -x)
 
     with ThreadPoolExecutor(8) as threads:
         assert all(threads.map(is_right, range(500)))
-    assert len(engine.plans) == 4
+    assert len(engine.plans.routines) == len(engine.plans.graphs) == 4
 
 
 def test_a_summary_skips_nan_and_shows_the_edges(node):

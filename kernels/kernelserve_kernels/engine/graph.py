@@ -1,0 +1,122 @@
+"""Graphs: a request's steps and memory, worked out once. A graph holds no tensor."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import NamedTuple, TypeAlias
+
+from kernelserve_api.dtypes import DType
+from kernelserve_kernels.engine.routines import Routine
+
+IDLE_BYTES = 8 << 20
+"""How much more memory than it needs a run may hold, to spare it a wait for the device."""
+
+Slot: TypeAlias = int
+"""Stands for a tensor or a scratch buffer of a graph. The inputs have the first numbers."""
+
+
+class Input(NamedTuple):
+    dtype: DType
+    shape: tuple[int, ...]
+    is_resident: bool
+
+
+class Value(NamedTuple):
+    """A contiguous tensor of a graph."""
+
+    slot: Slot
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+class Step(NamedTuple):
+    name: str
+    routine: Routine
+    slots: Mapping[str, Slot]
+    """What each buffer that the routine names stands for."""
+
+
+class Slice(NamedTuple):
+    """Steps that go to the device together, and are awaited once."""
+
+    steps: list[Step]
+    begins: dict[Slot, Slot | None]
+    """The slots that it is the first to use, each with the finished slot whose memory it takes
+    over, or with None if it needs its own."""
+    ends: list[Slot]
+    """The slots that nothing needs afterwards."""
+
+
+class Graph:
+    """Immutable, and shared by all requests that differ only in their tensors' contents.
+
+    Memory cannot go back to the pool while the device may still use it. So within a slice, a step
+    takes over the memory of finished tensors of the right size. A graph has several slices only
+    where that would leave too much memory idle.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[Input],
+        steps: Sequence[Step],
+        sizes: Sequence[int],
+        outputs: Mapping[str, Value],
+    ) -> None:
+        self.inputs, self.steps = tuple(inputs), tuple(steps)
+        self.sizes = tuple(sizes)
+        """Each slot's bytes."""
+        self.outputs = outputs
+        """By name, in the reply's order."""
+        self.results = frozenset(output.slot for output in outputs.values())
+        self.routines = tuple(dict.fromkeys(step.routine for step in steps))
+        self.work_bytes = sum(step.routine.work_bytes for step in steps)
+        """What the kernels will read and write, with every repeat of a broadcast counted."""
+        _, needed_bytes = self._cut(budget=0)
+        self.slices, self.peak_bytes = self._cut(needed_bytes + IDLE_BYTES)
+        """`peak_bytes` is the most device memory that a run holds, besides resident inputs."""
+
+    def _cut(self, budget: int) -> tuple[list[Slice], int]:
+        """Start a slice wherever idle memory would pass `budget`. Gives the slices and the peak."""
+        sizes, first_written = self.sizes, len(self.inputs)
+        resident = {slot for slot, each in enumerate(self.inputs) if each.is_resident}
+        last_user = {slot: step for step in self.steps for slot in step.slots.values()}
+        passed_through = [slot for slot in self.results - resident if slot < first_written]
+        slices = [Slice([], dict.fromkeys(passed_through), [])]
+        begun = {*resident, *passed_through}
+        live = held = peak = sum(sizes[slot] for slot in passed_through)
+        spare: dict[int, list[Slot]] = defaultdict(list)  # finished slots, by size
+
+        for step in self.steps:
+            slots = dict.fromkeys(step.slots.values())
+            begins: dict[Slot, Slot | None] = {slot: None for slot in slots if slot not in begun}
+            for slot in begins:
+                # Uploads precede a slice's kernels, so an input cannot take over their memory.
+                if slot >= first_written and spare[sizes[slot]]:
+                    begins[slot] = spare[sizes[slot]].pop()
+            has_idle = held > live
+            live += sum(sizes[slot] for slot in begins)
+            held += sum(sizes[slot] for slot, donor in begins.items() if donor is None)
+            if has_idle and held > budget:
+                slices.append(Slice([], {}, []))
+                begins, held = dict.fromkeys(begins), live
+                spare.clear()
+            peak = max(peak, held)
+            slices[-1].steps.append(step)
+            slices[-1].begins.update(begins)
+            begun.update(begins)
+
+            for slot in slots:
+                if last_user[slot] is step and slot not in self.results and slot not in resident:
+                    slices[-1].ends.append(slot)
+                    live -= sizes[slot]
+                    if slot >= first_written:  # An input may be the caller's own memory.
+                        spare[sizes[slot]].append(slot)
+        return slices, peak

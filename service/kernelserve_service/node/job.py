@@ -1,0 +1,75 @@
+"""A job is one request's stay on the node: what it holds, and where its time went."""
+
+import asyncio
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Literal, Protocol, TypeAlias, TypeVar
+
+T = TypeVar("T")
+
+Phase: TypeAlias = Literal["receive", "decode", "queue", "compile", "transfer", "kernel", "encode"]
+
+
+class CallerGone(Exception):
+    """Nobody is waiting for the reply any more."""
+
+
+class Caller(Protocol):
+    """All that the node knows of whoever asked."""
+
+    @property
+    def has_left(self) -> bool: ...
+
+    async def departure(self) -> None:
+        """Returns when the caller leaves."""
+
+
+class Job:
+    """The scheduler keeps these accounts, on the event loop."""
+
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self._departure: asyncio.Task[None] | None = None
+        self.seconds: dict[Phase, float] = {}
+        self.is_admitted = False
+        self.claimed_bytes = 0
+        self.body_bytes = 0
+        """The part of the claim that holds the request itself, with its tensors."""
+        self.kept_ids: list[str] = []
+
+    def spend(self, phase: Phase, seconds: float) -> None:
+        self.seconds[phase] = self.seconds.get(phase, 0) + seconds
+
+    @contextmanager
+    def timing(self, phase: Phase) -> Iterator[None]:
+        started = perf_counter()
+        try:
+            yield
+        finally:
+            self.spend(phase, perf_counter() - started)
+
+    def check_caller(self) -> None:
+        if self._caller.has_left:
+            raise CallerGone
+
+    async def result(self, future: Future[T]) -> T:
+        """Wait for another thread's work, and drop it if the caller leaves before it starts.
+
+        Work that has started is waited for, because it still holds this job's memory.
+        """
+        if future.done():
+            return future.result()
+        self._departure = self._departure or asyncio.create_task(self._caller.departure())
+        done = asyncio.wrap_future(future)
+        await asyncio.wait((done, self._departure), return_when=asyncio.FIRST_COMPLETED)
+        if self._departure.done():
+            if not future.cancel():
+                await done
+            raise CallerGone
+        return done.result()
+
+    def close(self) -> None:
+        if self._departure:
+            self._departure.cancel()

@@ -1,0 +1,41 @@
+"""The application on a thread of the test's process, where a test can add to it."""
+
+import asyncio
+import socket
+import threading
+
+import uvicorn
+
+from kernelserve_service.http.protocol import HEAD_TIMEOUT_S, Connection
+
+
+class SkippingLoop(asyncio.SelectorEventLoop):
+    skipped = 0
+
+    def time(self):
+        return super().time() + self.skipped
+
+
+class InProcess:
+    def __init__(self, app):
+        self._socket = socket.create_server(("127.0.0.1", 0))
+        self.port = self._socket.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        options = {"ws": "none", "lifespan": "off", "log_config": None}
+        config = uvicorn.Config(app, http=Connection, timeout_keep_alive=HEAD_TIMEOUT_S, **options)
+        self._server, self._loop = uvicorn.Server(config), SkippingLoop()
+        serving = self._server.serve([self._socket])
+        self._thread = threading.Thread(target=self._loop.run_until_complete, args=[serving])
+
+    def skip(self, seconds):
+        """Move the event loop's clock forward."""
+        self._loop.skipped += seconds
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.should_exit = True
+        self._thread.join()
+        self._loop.close()

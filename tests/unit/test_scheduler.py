@@ -1,0 +1,188 @@
+"""The scheduler, with no socket and no compiler: its device only says what it was asked to do."""
+
+import asyncio
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from kernelserve import BatchRequest, LimitExceeded, MapRequest, OutOfMemory, Unavailable
+from kernelserve_kernels.devices.base import Completion
+from kernelserve_kernels.devices.pool import Pool, host_block, view
+from kernelserve_kernels.engine import graph
+from kernelserve_kernels.ir.facts import Facts
+from kernelserve_service.node import Node
+from kernelserve_service.node.job import CallerGone, Job
+from kernelserve_service.settings import Settings
+
+X = np.ones(1000, np.float32)
+NEGATE = MapRequest(x=X, steps="neg")
+
+
+class PaperDevice:
+    """Each submission is noted, and then waits for a permit."""
+
+    facts = Facts("hip:0", "paper", "gfx942", 64, 304, 256 << 20, 1 << 30)
+    compiler = SimpleNamespace(fingerprint="paper", compile=str.encode)
+    fault, load = None, bytes
+
+    def __init__(self, lanes):
+        self.lanes, self.submissions, self.permits = lanes, [], threading.Semaphore(0)
+        self.pool = Pool("memory", host_block, capacity=1 << 30, idle_limit=0)
+        self.allocate, self.borrow = self.pool.take, lambda data: None
+        self.describe, self.close = dict, self.pool.close
+
+    def submit(self, submission):
+        self.submissions.append(len(submission.steps))
+        assert self.permits.acquire(timeout=30)
+        return Completion([1.0] * len(submission.steps), list(map(view, submission.downloads)))
+
+
+class Caller:
+    def __init__(self, node, request):
+        self._left = asyncio.Event()
+        self.leave, self.departure = self._left.set, self._left.wait
+        self.reply = asyncio.create_task(self._ask(node.scheduler, request))
+
+    @property
+    def has_left(self):
+        return self._left.is_set()
+
+    async def _ask(self, scheduler, request):
+        with scheduler.hosting(job := Job(self)):
+            scheduler.claim(job, 0)
+            return await scheduler.run(job, await scheduler.prepare(job, request))
+
+
+@pytest.fixture
+def on_node(tmp_path):
+    """Runs a test's coroutine on a new node, which must hold nothing afterwards."""
+
+    def run(test, lanes=1, **settings):
+        device = PaperDevice(lanes)
+        node = Node(Settings(cache_dir=tmp_path, **settings), device, clock=lambda: 0)
+        try:
+            asyncio.run(asyncio.wait_for(test(node, device), 30))
+        finally:
+            device.permits.release(100)
+            node.close()
+        assert (node.scheduler.admitted_jobs, node.scheduler.claimed_bytes) == (0, 0)
+        assert len(node.store) == 0
+
+    return run
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.001)
+
+
+def chain(steps):
+    """Each step's output is larger than the last's, so none can reuse memory."""
+    wider = [{"pad": {"widths": [[0, 1]]}}]
+    sources = ["x", *(f"{step}.y" for step in range(steps - 1))]
+    steps = [{"operation": "map", "x": {"ref": x, "view": wider}, "steps": "neg"} for x in sources]
+    return BatchRequest(inputs={"x": X}, steps=steps)
+
+
+def test_a_batch_is_one_submission_and_each_step_has_its_time(on_node):
+    async def test(node, device):
+        device.permits.release()
+        outputs, runs = await Caller(node, chain(100)).reply
+        assert device.submissions == [100]
+        assert outputs["99.y"].shape == (1100,)
+        assert [run.kernel_ms for run in runs.values()] == [1] * 100
+
+    on_node(test)
+
+
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_as_many_jobs_are_on_the_device_as_it_has_lanes(on_node, lanes):
+    async def test(node, device):
+        callers = [Caller(node, NEGATE) for _ in range(5)]
+        await until(lambda: len(device.submissions) >= lanes)
+        for caller in callers:
+            caller.leave()
+        await until(lambda: node.scheduler.admitted_jobs == lanes)
+        assert node.scheduler.claimed_bytes == lanes * 2 * X.nbytes  # They still hold their memory.
+        device.permits.release(5)
+        replies = await asyncio.gather(*(each.reply for each in callers), return_exceptions=True)
+        assert list(map(type, replies)) == [CallerGone] * 5
+        assert len(device.submissions) == lanes
+
+    on_node(test, lanes)
+
+
+def test_between_slices_others_take_their_turn_and_a_caller_can_leave(on_node, monkeypatch):
+    monkeypatch.setattr(graph, "IDLE_BYTES", 0)
+
+    async def test(node, device):
+        long = Caller(node, chain(10))
+        await until(lambda: device.submissions)
+        fetch = node.engine.prepare_copy(NEGATE.x)
+        with node.scheduler.hosting(job := Job(SimpleNamespace(has_left=False, departure=forever))):
+            short = asyncio.create_task(node.scheduler.run(job, fetch))
+            await until(lambda: job.is_admitted)
+            device.permits.release(2)
+            await short
+        await until(lambda: len(device.submissions) == 3)
+        long.leave()
+        device.permits.release(100)
+        with pytest.raises(CallerGone):
+            await long.reply
+        assert [steps > 0 for steps in device.submissions] == [True, False, True]
+
+    on_node(test)
+
+
+async def forever():
+    await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize(
+    ("limit", "keep", "error"),
+    [
+        ("max_work_bytes", False, LimitExceeded),
+        ("max_output_bytes", False, LimitExceeded),
+        ("max_inflight_bytes", False, LimitExceeded),
+        ("max_resident_bytes", True, OutOfMemory),
+    ],
+)
+def test_a_job_past_a_limit_costs_no_compile_and_no_turn(on_node, limit, keep, error):
+    async def test(node, device):
+        with pytest.raises(error, match=limit.replace("_", "-")):
+            await Caller(node, MapRequest(x=X, steps="neg", keep=keep)).reply
+        assert not any(node.engine.cache.counts.values())
+        assert device.submissions == []
+
+    on_node(test, **{limit: X.nbytes - 1})
+
+
+@pytest.mark.parametrize("limit", [{"max_queue": 1}, {"max_inflight_bytes": 3 * X.nbytes}])
+def test_a_full_node_is_busy_only_until_a_job_ends(on_node, limit):
+    async def test(node, device):
+        first = Caller(node, NEGATE)
+        await until(lambda: device.submissions)
+        with pytest.raises(Unavailable) as refusal:
+            await Caller(node, NEGATE).reply
+        assert refusal.value.code == "busy"
+        device.permits.release(2)
+        await first.reply
+        await Caller(node, NEGATE).reply
+
+    on_node(test, **limit)
+
+
+def test_what_a_job_kept_is_freed_if_its_reply_is_never_sent(on_node):
+    async def test(node, device):
+        device.permits.release()
+        caller = SimpleNamespace(has_left=False, departure=forever)
+        run = node.engine.prepare_copy(NEGATE.x, keep=True)
+        hosting = node.scheduler.hosting(job := Job(caller))
+        with pytest.raises(CallerGone), hosting:  # noqa: PT012
+            await node.scheduler.run(job, run)
+            assert len(node.store) == 1
+            caller.has_left = True
+
+    on_node(test)
