@@ -1,44 +1,37 @@
-"""Imports point one way: service to kernels and clients, and kernels to the shared models."""
+"""The rules of the layout that import-linter's contracts, in pyproject.toml, cannot state."""
 
 import ast
-import subprocess
-import sys
+import re
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[2]
-HTTP = ("httpx", "fastapi", "starlette", "uvicorn")
-SDK_ONLY = ("kernelserve._client", "kernelserve._transport", "kernelserve_api.formats")
+PACKAGES = {
+    marker.parent.name: marker.parent
+    for folder in ("clients", "kernels", "service")
+    for marker in sorted((ROOT / folder).glob("*/__init__.py"))
+} | {"benchmarks": ROOT / "benchmarks"}
 
 
 def imports(folder):
-    for path in (ROOT / folder).rglob("*.py"):
+    for path in folder.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from ((path, alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
+            elif isinstance(node, ast.ImportFrom) and not node.level:
                 yield from ((path, f"{node.module}.{alias.name}") for alias in node.names)
 
 
-@pytest.mark.parametrize(
-    ("folder", "forbidden"),
-    [
-        ("clients", ("kernelserve_kernels", "kernelserve_service", "fastapi", "torch")),
-        (
-            "kernels",
-            ("kernelserve_service", "kernelserve.Client", "kernelserve.Async", *SDK_ONLY, *HTTP),
-        ),
-    ],
-)
-def test_direction(folder, forbidden):
-    found = list(imports(folder))
+@pytest.mark.parametrize("package", PACKAGES)
+def test_no_package_imports_anothers_underscore_names(package):
+    found = list(imports(PACKAGES[package]))
     assert found
-    assert [(path, name) for path, name in found if name.startswith(forbidden)] == []
+    foreign = [(path, name) for path, name in found if not name.startswith(f"{package}.")]
+    assert [(path, name) for path, name in foreign if re.search(r"\._(?!_\w+__$)", name)] == []
 
 
-def test_importing_the_sdk_loads_no_other_part():
-    program = "import sys, kernelserve; print(*sys.modules)"
-    loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
-    assert "kernelserve" in loaded
-    assert not loaded & {"kernelserve_kernels", "kernelserve_service", "fastapi", "torch"}
+@pytest.mark.parametrize("package", ["kernelserve_kernels", "kernelserve_service"])
+def test_at_most_five_modules_stand_loose(package):
+    loose = [path.name for path in PACKAGES[package].glob("*.py")]
+    assert 0 < len(loose) <= 5, loose
