@@ -2,67 +2,36 @@
 
 import json
 import re
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from tests.servers import clean_environment
+from tests.system.manual import blocks, pages, programs
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+PAGES = pages(Path(__file__).parents[2])
 
 
-def pages_with(language):
-    return [pytest.param(page, id=page.name) for page in PAGES if blocks(page, language)]
+def examples(language):
+    return [pytest.param(text, id=page.name) for page in PAGES for text in programs(page, language)]
 
 
-@pytest.fixture
-def run_example(cpu_url, cache_dir, tmp_path):
-    def run(*command, text):
-        if not shutil.which(command[0]):
-            pytest.skip(f"{command[0]} is not installed")
-        text = re.sub(r"(localhost|127\.0\.0\.1):8000", cpu_url.removeprefix("http://"), text)
-        settings = {"KERNELSERVE_URL": cpu_url, "KERNELSERVE_CACHE_DIR": cache_dir}
-        done = subprocess.run(
-            [*command, text],
-            env=clean_environment(settings),
-            cwd=tmp_path,
-            capture_output=True,
-            text=True,
-            timeout=300,
-        )
-        assert done.returncode == 0, f"{text}\n{done.stdout}\n{done.stderr}"
-        return done.stdout
-
-    return run
+@pytest.mark.parametrize("text", examples("python"))
+def test_python_examples_run(text, run_example):
+    run_example("python", text)
 
 
-@pytest.mark.parametrize("page", pages_with("python"))
-def test_python_examples_run(page, run_example):
-    run_example(sys.executable, "-c", text="\n".join(blocks(page, "python")))
+@pytest.mark.parametrize("text", examples("sh"))
+def test_curl_examples_succeed(text, run_example):
+    assert run_example("sh", text)
 
 
-@pytest.mark.parametrize("page", pages_with("sh"))
-def test_curl_examples_succeed(page, run_example):
-    strict_curl = 'curl() { command curl --silent --show-error --fail-with-body "$@"; }\n'
-    assert run_example("bash", "-ec", text=strict_curl + "\n".join(blocks(page, "sh")))
-
-
-@pytest.mark.parametrize("page", pages_with("js"))
-def test_javascript_examples_run(page, run_example):
-    for block in blocks(page, "js"):
-        assert run_example("node", "--input-type=module", "--eval", text=block)
+@pytest.mark.parametrize("text", examples("js"))
+def test_javascript_examples_run(text, run_example):
+    assert run_example("js", text)
 
 
 def test_the_readme_shows_the_real_reply(run_example):
-    reply = json.loads(run_example("bash", "-ec", text=blocks(PAGES[0], "sh")[0]))
+    reply = json.loads(run_example("sh", blocks(PAGES[0], "sh")[0]))
     shown = json.loads(blocks(PAGES[0], "json")[0])
     assert reply["outputs"] == shown["outputs"]
     assert reply["run"].keys() == shown["run"].keys()
