@@ -18,6 +18,7 @@ from kernelserve_service.__main__ import main
 from kernelserve_service.settings import Settings
 
 OPERATIONS = ("layernorm", "rmsnorm", "groupnorm", "softmax", "reduce", "map")
+MADE_BY_THE_SDK = ("Batch", "Placeholder", "RemoteTensor")  # so their constructors are private
 
 
 def is_ours(kind):
@@ -34,7 +35,8 @@ def python_names(name, thing):
     elif inspect.isclass(thing):
         if issubclass(thing, Exception):
             yield from (f"{name} is a {base.__name__}" for base in thing.__mro__)
-        for key in {key for base in thing.__mro__ if is_ours(base) for key in vars(base)}:
+        keys = {key for base in thing.__mro__ if is_ours(base) for key in vars(base)}
+        for key in keys - {"__init__"} if name.endswith(MADE_BY_THE_SDK) else keys:
             member = getattr(thing, key, None)
             if not key.startswith("_") or (key.endswith("__") and inspect.isfunction(member)):
                 yield from python_names(f"{name}.{key}", member)
