@@ -38,7 +38,7 @@ def random_problems(count, elements):
 def test_a_divisor_divides_exactly(value, dividend, just_below_a_multiple):
     if just_below_a_multiple:
         dividend = max(dividend // value * value - 1, 0)
-    _, multiplier, shift = divisor(value)
+    multiplier, shift = (divisor(value)[name] for name in ("multiplier", "shift"))
     assert 2 * dividend * (multiplier % 2**64) >> 64 + shift == dividend // value
 
 

@@ -1,10 +1,11 @@
 """Plans: the kernels to launch, their arguments, and the buffers that they need."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self, TypeAlias
 
 from kernelserve_api.dtypes import DType
+from kernelserve_api.errors import LimitExceeded
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.problems import Problem
@@ -18,7 +19,16 @@ Parameter: TypeAlias = bool | int | DType | str
 Word: TypeAlias = int | float | Descriptor | None
 """Eight bytes of a kernel's `Args`: an i64, a double, a first element's address, or null."""
 
-Arguments: TypeAlias = "Word | Iterable[Arguments]"
+Argument: TypeAlias = "Word | Fields | list[Argument]"
+Fields: TypeAlias = dict[str, Argument]
+"""A C++ struct's fields, by name and in order. A nested struct is a dict, and an array a list."""
+
+_KINDS = {int: "integer", float: "f64", Descriptor: "pointer", type(None): "pointer"}
+MAX_GRID_THREADS = 2**32 - 1  # HIP's limit
+
+
+class Trailing(list[Argument]):
+    """The used part of an array that ends `Args`. Its length may vary without a new kernel."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +37,8 @@ class Kernel:
 
     path: str
     parameters: tuple[tuple[str, Parameter], ...]
+    signature: str = field(default="", hash=False)
+    """What the compiler checks `Args` against: a line such as `f64 output.alpha` for each word."""
 
     @classmethod
     def of(cls, path: str, **parameters: Parameter) -> Self:
@@ -61,14 +73,33 @@ class Plan:
         self.buffers[tensor.buffer] = tensor.nbytes
         return tensor
 
-    def launch(self, kernel: Kernel, arguments: Arguments, blocks: int, threads: int = 1) -> None:
-        """Add a launch. `arguments` lists the fields of the kernel's `Args`, nested as they are."""
-        self.launches.append(Launch(kernel, blocks, threads, tuple(_flatten(arguments))))
+    def launch(self, kernel: Kernel, blocks: int, threads: int = 1, /, **fields: Argument) -> None:
+        """Add a launch. The kernel will compile only if `fields` match its `Args`."""
+        if blocks * threads > MAX_GRID_THREADS and self.facts.family == "gpu":
+            raise LimitExceeded(
+                f"this problem needs {blocks * threads} threads with this instance, "
+                f"and a GPU launches at most {MAX_GRID_THREADS}"
+            )
+        words: list[Word] = []
+        signature: list[str] = []
+        for name, value in fields.items():
+            _flatten(name, value, words, signature)
+        checked = Kernel(kernel.path, kernel.parameters, "\n".join(signature))
+        self.launches.append(Launch(checked, blocks, threads, tuple(words)))
 
 
-def _flatten(arguments: Arguments) -> Iterator[Word]:
-    if arguments is None or isinstance(arguments, int | float | Descriptor):
-        yield arguments
+def _flatten(path: str, value: Argument, words: list[Word], signature: list[str]) -> None:
+    if isinstance(value, dict):
+        for name, member in value.items():
+            _flatten(f"{path}.{name}", member, words, signature)
+    elif isinstance(value, list):
+        is_trailing = isinstance(value, Trailing)
+        for at, element in enumerate(value):
+            _flatten(f"{path}[{at}]", element, words, [] if is_trailing and at else signature)
+        if is_trailing:
+            signature.append(f"trailing {path}")
+    elif kind := _KINDS.get(type(value)):
+        words.append(value)
+        signature.append(f"{kind} {path}")
     else:
-        for argument in arguments:
-            yield from _flatten(argument)
+        raise TypeError(f"the kernel argument {path} cannot be a {type(value).__name__}")

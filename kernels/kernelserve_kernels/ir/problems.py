@@ -6,7 +6,7 @@ Outputs are allocated already, contiguous and never empty.
 from dataclasses import dataclass
 from enum import StrEnum
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.enums import ReduceTensorOp
@@ -27,9 +27,9 @@ class Chain:
         return f"Chain<{', '.join([fast, *(name for name, _ in self.steps)])}>"
 
     @property
-    def words(self) -> tuple[float, ...]:
-        """The chain as a field of `Args`. C++ has no empty arrays, so there is a spare word."""
-        return (*(float(constant) for _, constant in self.steps), 0.0)
+    def fields(self) -> dict[str, Any]:
+        """The chain as a kernel argument. C++ has no empty arrays, so there is a spare constant."""
+        return {"constants": [*(float(constant) for _, constant in self.steps), 0.0]}
 
 
 class Problem:

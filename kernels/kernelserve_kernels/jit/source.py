@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 from kernelserve_api.dtypes import DType
@@ -20,7 +21,8 @@ def cpp_type(dtype: DType) -> str:
 
 def render(kernel: Kernel) -> str:
     declarations = "".join(_declare(name, value) for name, value in kernel.parameters)
-    return expand(kernel.path).replace(_PARAMETERS, declarations)
+    source = expand(kernel.path).replace(_PARAMETERS, declarations)
+    return source + _check_arguments(kernel.signature) if kernel.signature else source
 
 
 @cache
@@ -50,3 +52,14 @@ def _declare(name: str, value: Parameter) -> str:
             return f"using {name} = {cpp_type(value)};\n"
         case str():
             return f"using {name} = {value};\n"
+
+
+def _check_arguments(signature: str) -> str:
+    """Assertions that `Args` has exactly the signature's fields, in order and of the same kinds."""
+    words, _, array = signature.partition("\ntrailing ")
+    kinds = {field: kind for kind, field in map(str.split, words.splitlines())}
+    fields, spare = list(kinds), f"KS_SPARE({array})" if array else "0"
+    checks = [f"KS_KIND({field}, {kind})" for field, kind in kinds.items()]
+    checks += [f"KS_FIRST({fields[0]})", *(f"KS_NEXT({a}, {b})" for a, b in pairwise(fields))]
+    checks += [f"KS_LAST({fields[-1]}, {spare})"]
+    return expand("common/arguments.h") + "".join(f"{check};\n" for check in checks)

@@ -3,13 +3,13 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from math import prod
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_kernels.ir.descriptor import BUFFER_ALIGNMENT, Descriptor, row_major_strides
-from kernelserve_kernels.ir.plan import Arguments, Kernel, Parameter, Plan
+from kernelserve_kernels.ir.plan import MAX_GRID_THREADS, Argument, Fields, Kernel, Parameter, Plan
 from kernelserve_kernels.ir.problems import Map, Noise
-from kernelserve_kernels.ir.views import Extent, View
+from kernelserve_kernels.ir.views import Extent, Stage, View
 from kernelserve_kernels.planners.registry import Pinned, Planner, register
 
 INSTANCE = "elementwise"
@@ -18,46 +18,22 @@ INSTANCE = "elementwise"
 MAX_DEPTH = 6
 """The most stages that one kernel reads through: a GPU takes 4 KiB of arguments."""
 
+_DENSE = "Dense<X>"
 _MAX_RANK = 12
 _SHALLOW_RANK = 4
 _THREADS = 256
-_MAX_BLOCKS = (2**32 - 1) // _THREADS
+_MAX_BLOCKS = MAX_GRID_THREADS // _THREADS
 _CPU_PATCH_SIDE = 128
 _MIN_TRANSPOSED_LENGTH = 16  # of both axes; shorter ones would leave most of a patch empty
 
 
-class _Patches(NamedTuple):
-    """A `Transposed` input: its type, its fields, and how many patches cover it."""
+class _Input(NamedTuple):
+    """One of the structs in `elementwise/inputs.h`."""
 
     cpp_type: str
-    words: Arguments
-    total: int
-
-    @classmethod
-    def of(cls, x: View | Noise, side: int) -> Self | None:
-        """None unless `x` is strided, and has its unit stride on another axis than the last."""
-        tensor = x.without_reshape().descriptor() if isinstance(x, View) else None
-        if tensor is None:
-            return None
-        merged = View.of(tensor).top.merged_axes()
-        spacings = row_major_strides([axis.length for axis in merged])
-        axes = [(axis.length, axis.stride, gap) for axis, gap in zip(merged, spacings, strict=True)]
-        down = next((axis for axis in axes[:-1] if axis[1] == 1), None)
-        if down is None or len(axes) > _SHALLOW_RANK or abs(axes[-1][1]) <= 1:
-            return None
-        square = [axes[-1], down]
-        others = [axis for axis in axes[::-1] if axis not in square]
-        others += [(1, 0, 0)] * (_SHALLOW_RANK - len(axes))
-        counts = [-(-axis[0] // side) for axis in square] + [axis[0] for axis in others]
-        if min(axis[0] for axis in square) < _MIN_TRANSPOSED_LENGTH or prod(counts) > _MAX_BLOCKS:
-            return None
-        words = (tensor, list(zip(square + others, counts, strict=True)))
-        return cls(f"Transposed<X, {side}, {_SHALLOW_RANK}>", words, prod(counts))
-
-
-def is_transposed(tensor: Descriptor) -> bool:
-    """Whether a copy of the tensor would be made in patches, and so quickly."""
-    return _Patches.of(View.of(tensor), _CPU_PATCH_SIDE) is not None
+    fields: Fields
+    patches: int = 0
+    """How many patches cover a transposed input."""
 
 
 class _Elementwise(Planner[Map]):
@@ -78,88 +54,109 @@ class _Elementwise(Planner[Map]):
 @register(Map, "gpu")
 class GpuElementwise(_Elementwise):
     def _launch(self, plan: Plan, problem: Map) -> None:
-        patches = _Patches.of(problem.x, side=32 if problem.x.dtype.itemsize == 8 else 64)
-        parameters, arguments = _describe(problem, patches)
-        if patches:
+        source = _input(problem.x, side=32 if problem.x.dtype.itemsize == 8 else 64)
+        parameters, fields = _describe(problem, source)
+        if source.patches:
             kernel = Kernel.of("elementwise/transpose.hip", **parameters, THREADS=_THREADS)
-            plan.launch(kernel, arguments, patches.total, _THREADS)
+            plan.launch(kernel, source.patches, _THREADS, **fields)
             return
         lanes = BUFFER_ALIGNMENT // max(problem.x.dtype.itemsize, problem.y.dtype.itemsize)
         # A chain is inlined once for each element that a thread holds, so narrow types hold fewer.
-        packs = 4 if lanes <= 4 and _is_dense(problem.x) else 2
+        packs = 4 if lanes <= 4 and source.cpp_type == _DENSE else 2
         kernel = Kernel.of(
             "elementwise/gpu.hip", **parameters, THREADS=_THREADS, PACKS=packs, LANES=lanes
         )
         tiles = -(-problem.y.size // (_THREADS * packs * lanes))
-        plan.launch(kernel, arguments, min(tiles, _MAX_BLOCKS), _THREADS)
+        plan.launch(kernel, min(tiles, _MAX_BLOCKS), _THREADS, **fields)
 
 
 @register(Map, "cpu")
 class CpuElementwise(_Elementwise):
     def _launch(self, plan: Plan, problem: Map) -> None:
-        patches = _Patches.of(problem.x, side=_CPU_PATCH_SIDE)
-        parameters, arguments = _describe(problem, patches)
+        source = _input(problem.x, side=_CPU_PATCH_SIDE)
+        parameters, fields = _describe(problem, source)
         task_size = 2**16 if problem.only_moves else 2**13
         touched_bytes = problem.y.size * problem.x.dtype.itemsize + problem.y.nbytes
         overflows_cache = touched_bytes >= plan.facts.usable_cache_bytes
         # The rows of a patch share their first and last lines with other patches.
-        streams = overflows_cache and not patches and not problem.only_moves
+        streams = overflows_cache and not source.patches and not problem.only_moves
         kernel = Kernel.of(
             "elementwise/cpu.cpp", **parameters, TASK_SIZE=task_size, STREAMING=streams
         )
-        plan.launch(
-            kernel, arguments, patches.total if patches else -(-problem.y.size // task_size)
-        )
+        plan.launch(kernel, source.patches or -(-problem.y.size // task_size), **fields)
 
 
-def _describe(problem: Map, patches: _Patches | None) -> tuple[dict[str, Parameter], Arguments]:
+def is_transposed(tensor: Descriptor) -> bool:
+    """Whether a copy of the tensor would be made in patches, and so quickly."""
+    return _transposed(View.of(tensor), _CPU_PATCH_SIDE) is not None
+
+
+def _describe(problem: Map, source: _Input) -> tuple[dict[str, Parameter], Fields]:
     """The parameters and the `Args` of `elementwise/mapping.h`."""
     x, y = problem.x, problem.y
-    source: Arguments
-    if isinstance(x, Noise):
-        input_type, source = "Noise", (x.seed, float(x.low), float(x.high))
-    elif patches:
-        input_type, source = patches.cpp_type, patches.words
-    else:
-        input_type, source = ("Dense<X>", x.descriptor()) if _is_dense(x) else _staged(x)
     types: dict[str, Parameter] = {"X": x.dtype, "Value": problem.acc, "Y": y.dtype}
     if problem.only_moves:
         # As integers, the elements keep their bits, and types of one size share a kernel.
         types = dict.fromkeys(types, f"u{8 * y.dtype.itemsize}")
     parameters: dict[str, Parameter] = {
         **types,
-        "Input": input_type,
+        "Input": source.cpp_type,
         "Head": problem.head.cpp_type,
         "Tail": problem.tail.cpp_type,
         "HAS_SINE": problem.sine is not None,
         "FAST_SINE": problem.sine is not None and problem.tail.fast,
     }
-    return parameters, (y, problem.sine, y.size, problem.head.words, problem.tail.words, source)
+    outputs: Fields = {"y": y, "sine": problem.sine, "size": y.size}
+    chains: Fields = {"head": problem.head.fields, "tail": problem.tail.fields}
+    return parameters, {**outputs, **chains, "input": source.fields}
 
 
-def _is_dense(x: View | Noise) -> bool:
-    tensor = x.descriptor() if isinstance(x, View) else None
-    return (
-        tensor is not None
-        and tensor.is_contiguous
-        and tensor.offset * tensor.dtype.itemsize % BUFFER_ALIGNMENT == 0
-    )
+def _input(x: View | Noise, side: int) -> _Input:
+    """The fastest way to read `x`. A transposed view is read in patches of this `side`."""
+    if isinstance(x, Noise):
+        return _Input("Noise", {"seed": x.seed, "low": float(x.low), "high": float(x.high)})
+    tensor = x.descriptor()
+    if tensor and tensor.is_contiguous and tensor.offset * x.dtype.itemsize % BUFFER_ALIGNMENT == 0:
+        return _Input(_DENSE, {"data": tensor})
+    return _transposed(x, side) or _staged(x)
 
 
-def _staged(view: View) -> tuple[str, Arguments]:
-    """The type and the fields of a `Staged`. Two capacities keep the compiles few."""
+def _transposed(view: View, side: int) -> _Input | None:
+    """None unless the view is strided, and has its unit stride on another axis than the last."""
+    tensor = view.without_reshape().descriptor()
+    if tensor is None:
+        return None
+    merged = View.of(tensor).top.merged_axes()
+    spacings = row_major_strides([axis.length for axis in merged])
+    axes = [(axis.length, axis.stride, gap) for axis, gap in zip(merged, spacings, strict=True)]
+    down = next((axis for axis in axes[:-1] if axis[1] == 1), None)
+    if down is None or len(axes) > _SHALLOW_RANK or abs(axes[-1][1]) <= 1:
+        return None
+    square = [axes[-1], down]
+    others = [axis for axis in axes[::-1] if axis not in square]
+    others += [(1, 0, 0)] * (_SHALLOW_RANK - len(axes))
+    counts = [-(-axis[0] // side) for axis in square] + [axis[0] for axis in others]
+    if min(axis[0] for axis in square) < _MIN_TRANSPOSED_LENGTH or prod(counts) > _MAX_BLOCKS:
+        return None
+    fields: list[Argument] = [
+        {"length": length, "stride": stride, "spacing": spacing, "patches": count}
+        for (length, stride, spacing), count in zip(square + others, counts, strict=True)
+    ]
+    cpp_type = f"Transposed<X, {side}, {_SHALLOW_RANK}>"
+    return _Input(cpp_type, {"data": tensor, "axes": fields}, prod(counts))
+
+
+def _staged(view: View) -> _Input:
+    """Any view. Its arrays come in only two sizes, so that few kernels are compiled."""
     stages = [(stage, stage.merged_axes() or [Extent.whole(1, 0)]) for stage in view.stages]
     is_shallow = len(stages) == 1 and len(stages[0][1]) <= _SHALLOW_RANK
     depth, rank = (1, _SHALLOW_RANK) if is_shallow else (MAX_DEPTH, _MAX_RANK)
     index = "u32" if all(stage.size < 2**32 for stage in view.stages) else "u64"
-    unused_axis = Extent.whole(0, 0)
-    unused_stage = (0, 0, 0, [unused_axis] * rank)
-    fields = [
-        (len(axes), stage.offset, stage.fill, axes[::-1] + [unused_axis] * (rank - len(axes)))
-        for stage, axes in stages
-    ]
-    start = Descriptor.contiguous(view.buffer, view.dtype, (0,))
-    return (
-        f"Staged<X, {index}, {depth}, {rank}>",
-        (start, len(stages), fields + [unused_stage] * (depth - len(stages))),
-    )
+    fields: list[Argument] = []
+    for stage, axes in stages + [(Stage(()), [])] * (depth - len(stages)):
+        padded: list[Argument] = [axis._asdict() for axis in reversed(axes)]
+        padded += [Extent.whole(0, 0)._asdict()] * (rank - len(axes))
+        fields += [{"rank": len(axes), "offset": stage.offset, "fill": stage.fill, "axes": padded}]
+    data = Descriptor.contiguous(view.buffer, view.dtype, (0,))
+    cpp_type = f"Staged<X, {index}, {depth}, {rank}>"
+    return _Input(cpp_type, {"data": data, "depth": len(stages), "stages": fields})

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.enums import ReduceTensorOp as Op
-from kernelserve_kernels.ir.plan import Arguments, Parameter
+from kernelserve_kernels.ir.plan import Fields, Parameter
 from kernelserve_kernels.ir.problems import Reduction
 from kernelserve_kernels.jit.source import cpp_type
 
@@ -66,7 +66,7 @@ def output_parameters(problem: Reduction) -> dict[str, Parameter]:
     }
 
 
-def output_arguments(problem: Reduction) -> Arguments:
-    """The fields of `Output`."""
-    scales = (float(problem.alpha), float(problem.beta))
-    return (problem.y, problem.indices, problem.prior, problem.length, scales, problem.post.words)
+def output_fields(problem: Reduction) -> Fields:
+    tensors: Fields = {"y": problem.y, "indices": problem.indices, "prior": problem.prior}
+    scales: Fields = {"alpha": float(problem.alpha), "beta": float(problem.beta)}
+    return {**tensors, "count": problem.length, **scales, "post": problem.post.fields}

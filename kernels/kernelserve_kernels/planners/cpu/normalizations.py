@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from kernelserve_api.dtypes import DType
 from kernelserve_kernels.ir.descriptor import Axis, merge_axes, split_axes
 from kernelserve_kernels.ir.facts import Facts
-from kernelserve_kernels.ir.plan import Kernel, Plan
+from kernelserve_kernels.ir.plan import Fields, Kernel, Plan
 from kernelserve_kernels.ir.problems import Normalization
 from kernelserve_kernels.planners.cpu import tasks
 
@@ -36,6 +36,7 @@ _LISTED = [Instance(plan, streaming) for plan in _PLANS for streaming in (False,
 INSTANCES = {instance.name: instance for instance in _LISTED}
 
 _OPERANDS = ("X", "RESIDUAL", "GAMMA", "BETA", "Y")
+_TENSORS = ("x", "residual", "gamma", "beta", "y", "sum", "mean", "inv_std")
 _PART = 32768  # elements, as in normalize_rows.cpp
 _UNROLLED = range(16, 65, 16)  # rows of a few whole vectors, whose loops cost more than their work
 _SUMMARY_WORDS = 4
@@ -102,13 +103,19 @@ def add_launches(plan: Plan, problem: Normalization, instance: Instance) -> None
         blocks = tasks.divide_up(slices, each)
 
     kernel = _kernel(problem, layout, source, instance.streaming)
-    inputs = (problem.x, problem.residual, problem.gamma, problem.beta)
-    outputs = (problem.y, problem.sum, problem.mean, problem.inv_std)
-    constants = (float(problem.epsilon), problem.post.words)
-    axes = tasks.axes_arguments(layout.kept, layout.reduced)
-    sizes = (length, slices, each, layout.group_size, axes)
+    fields: Fields = {
+        **{name: getattr(problem, name) for name in _TENSORS},
+        "epsilon": float(problem.epsilon),
+        "post": problem.post.fields,
+        "partials": partials,
+        "length": length,
+        "slices": slices,
+        "slices_per_task": each,
+        "group_size": layout.group_size,
+        **tasks.axes_fields(layout.kept, layout.reduced, [f"AT_{name}" for name in _OPERANDS]),
+    }
     for phase in phases:
-        plan.launch(kernel, (phase, inputs, outputs, constants, partials, sizes), blocks)
+        plan.launch(kernel, blocks, phase=phase, **fields)
 
 
 def _axes(problem: Normalization) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:

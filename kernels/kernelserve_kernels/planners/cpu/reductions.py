@@ -106,11 +106,22 @@ def add_launches(plan: Plan, problem: Reduction, instance: Instance) -> None:
     kernel = _kernel(problem, layout)
 
     def launch(is_combining: bool, each: int) -> None:
-        operands = (problem.x, reducers.output_arguments(problem), problem.pre.words, partials)
-        sizes = (slices, each, parts, part_length, layout.fold, layout.inner)
-        axes = tasks.axes_arguments(layout.kept, layout.reduced)
-        blocks = tasks.divide_up(slices, each) * (1 if is_combining else parts)
-        plan.launch(kernel, (int(is_combining), operands, sizes, axes), blocks)
+        plan.launch(
+            kernel,
+            tasks.divide_up(slices, each) * (1 if is_combining else parts),
+            is_combining=int(is_combining),
+            x=problem.x,
+            output=reducers.output_fields(problem),
+            pre=problem.pre.fields,
+            partials=partials,
+            slices=slices,
+            slices_per_task=each,
+            parts=parts,
+            part_length=part_length,
+            fold=layout.fold,
+            inner=layout.inner,
+            **tasks.axes_fields(layout.kept, layout.reduced, ["0"]),
+        )
 
     part_bytes = problem.length * problem.x.dtype.itemsize // parts
     launch(False, tasks.slices_per_task(slices, part_bytes, layout.tile))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kernelserve_kernels.ir.descriptor import Axis
-from kernelserve_kernels.ir.plan import Arguments
+from kernelserve_kernels.ir.plan import Fields, Trailing
 
 TASK_BYTES = 256 << 10
 """The least input that repays waking another core."""
@@ -32,6 +32,11 @@ def step(stride: int) -> int:
     return stride if stride in (0, 1) else _ANY_STEP
 
 
-def axes_arguments(kept: Sequence[Axis], reduced: Sequence[Axis]) -> Arguments:
-    """The last fields of `Args`."""
-    return (len(kept), len(reduced), kept, reduced)
+def axes_fields(kept: Sequence[Axis], reduced: Sequence[Axis], operands: Sequence[str]) -> Fields:
+    """The last fields of `Args`. `operands` are the C++ indices of each axis's strides."""
+    names = [f"of[{operand}]" for operand in operands]
+    axes = Trailing(
+        {"length": length, "strides": dict(zip(names, strides, strict=True))}
+        for length, strides in (*kept, *reduced)
+    )
+    return {"kept_rank": len(kept), "reduced_rank": len(reduced), "axes": axes}

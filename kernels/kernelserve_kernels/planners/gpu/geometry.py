@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from math import gcd, prod
 from typing import Self
 
-from kernelserve_api.errors import LimitExceeded
 from kernelserve_kernels.ir.descriptor import Axis, Descriptor, merge_axes
-from kernelserve_kernels.ir.plan import Arguments, Kernel, Plan
+from kernelserve_kernels.ir.plan import Fields
 
 VECTOR_BYTES = 16
 BLOCK = 256
 _ANY_STEP = "ANY_STEP"
-_MAX_GRID_THREADS = 2**32 - 1  # HIP's limit
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -27,19 +25,11 @@ def clamp(value: int, low: int, high: int) -> int:
     return max(low, min(value, high))
 
 
-def divisor(value: int) -> Arguments:
-    """The fields of a `Divisor` (Granlund and Montgomery), with the multiplier as an i64."""
+def divisor(value: int) -> Fields:
+    """A `Divisor`, by Granlund and Montgomery's method. The multiplier is passed as an i64."""
     shift = (value - 1).bit_length()
-    return value, (1 << 63 + shift) // value + 1 - (1 << 64), shift
-
-
-def launch(plan: Plan, kernel: Kernel, arguments: Arguments, blocks: int, threads: int) -> None:
-    if blocks * threads > _MAX_GRID_THREADS:
-        raise LimitExceeded(
-            f"this problem needs {blocks * threads} threads with this instance, "
-            f"and a GPU launches at most {_MAX_GRID_THREADS}"
-        )
-    plan.launch(kernel, arguments, blocks, threads)
+    multiplier = (1 << 63 + shift) // value + 1 - (1 << 64)
+    return {"value": value, "multiplier": multiplier, "shift": shift}
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,9 +71,11 @@ class Layout:
         return f"Layout<{len(self.axes)}, {self.step if self.step in known_steps else _ANY_STEP}>"
 
     @property
-    def words(self) -> Arguments:
-        inner = [(stride, divisor(length)) for length, stride in reversed(self.axes[1:])]
-        return *inner, self.axes[0][1]
+    def fields(self) -> Fields:
+        fields: Fields = {"stride": self.axes[0][1]}
+        for length, stride in self.axes[1:]:
+            fields = {"stride": stride, "length": divisor(length), "outer": fields}
+        return fields
 
     def vector_size(self, limit: int, across: "Layout", offset: int) -> int:
         """The longest vector along this layout that is always whole and aligned."""

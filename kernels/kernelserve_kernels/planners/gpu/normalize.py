@@ -1,13 +1,14 @@
 """Launches for a normalization: whole rows, rows shared by blocks, or two passes."""
 
+from collections.abc import Mapping
 from math import gcd, inf, sqrt
 
 from kernelserve_api.dtypes import DType
 from kernelserve_kernels.ir.descriptor import Descriptor
-from kernelserve_kernels.ir.plan import Arguments, Kernel, Parameter, Plan
+from kernelserve_kernels.ir.plan import Argument, Fields, Kernel, Parameter, Plan
 from kernelserve_kernels.ir.problems import Norm, Normalization
 from kernelserve_kernels.jit.source import cpp_type
-from kernelserve_kernels.planners.gpu.geometry import BLOCK, Layout, ceil_div, divisor, launch
+from kernelserve_kernels.planners.gpu.geometry import BLOCK, Layout, ceil_div, divisor
 from kernelserve_kernels.planners.gpu.tiles import ALONG_K, ALONG_M, MAX_COOPERATING_BLOCKS, Tile
 
 _LOOKAHEAD_FROM_LENGTH = 512
@@ -24,7 +25,7 @@ _STATE_SIZES = {
 
 class NormalizationLaunches:
     def __init__(self, plan: Plan, problem: Normalization, tile: Tile) -> None:
-        self._plan, self._facts, self._problem, self._tile = plan, plan.facts, problem, tile
+        self._plan, self._problem, self._tile = plan, problem, tile
         self._rows = problem.x.size // problem.length
         self._row_tiles = ceil_div(self._rows, tile.rows)
         self._parts = ceil_div(problem.length, tile.length)
@@ -32,41 +33,39 @@ class NormalizationLaunches:
     def add(self) -> None:
         tile = self._tile
         # Blocks that wait for each other must fit on the device together.
-        most_parts = min(MAX_COOPERATING_BLOCKS, tile.block, 2 * self._facts.compute_units)
+        most_parts = min(MAX_COOPERATING_BLOCKS, tile.block, 2 * self._plan.facts.compute_units)
         if self._parts == 1:
-            self._launch_tiles("whole")
+            self._launch_tiles("whole", {})
         elif tile.rows == 1 and self._parts <= most_parts and not tile.split:
             self._cooperate()
         else:
             self._take_two_passes()
 
     def _cooperate(self) -> None:
-        board = self._allocate_summaries()
-        words = board.nbytes // DType.INT32.itemsize
+        slots = self._allocate_summaries()
+        count = slots.nbytes // DType.INT32.itemsize
         clear = Kernel.of("gpu/norm/clear.hip", BLOCK=BLOCK)
-        launch(self._plan, clear, (board, words), ceil_div(words, BLOCK), BLOCK)
-        self._launch_tiles(
-            "cooperative",
-            divisor(self._parts),
-            board,
-            MAX_PARTS=MAX_COOPERATING_BLOCKS,
-        )
+        self._plan.launch(clear, ceil_div(count, BLOCK), BLOCK, words=slots, count=count)
+        limit = {"MAX_PARTS": MAX_COOPERATING_BLOCKS}
+        self._launch_tiles("cooperative", limit, parts=divisor(self._parts), slots=slots)
 
     def _take_two_passes(self) -> None:
         problem = self._problem
         summaries = self._allocate_summaries()
         transform_size = _STATE_SIZES[problem.norm][1]
         transforms = self._plan.allocate("transforms", problem.acc, (self._rows, transform_size))
-        grid = (divisor(self._row_tiles), self._parts)
+        grid: Fields = {"row_tiles": divisor(self._row_tiles), "parts": self._parts}
+        scratch: Fields = {"summaries": summaries, "transforms": transforms}
 
-        self._launch_tiles("parts", grid, summaries, transforms, SECOND_PASS=False)
+        self._launch_tiles("parts", {"SECOND_PASS": False}, **grid, **scratch)
         team = 8 if self._parts <= 32 else BLOCK if self._parts <= BLOCK else 1024
         block = max(team, BLOCK)
-        parameters, arguments = self._describe(vectorised=False)
+        parameters, fields = self._describe(vectorised=False)
         merge = Kernel.of("gpu/norm/merge.hip", BLOCK=block, TEAM=team, **parameters)
-        arguments = (arguments, self._parts, self._tile.length, summaries, transforms)
-        launch(self._plan, merge, arguments, ceil_div(self._rows, block // team), block)
-        self._launch_tiles("parts", grid, summaries, transforms, SECOND_PASS=True)
+        blocks = ceil_div(self._rows, block // team)
+        parts: Fields = {"parts": self._parts, "part_length": self._tile.length}
+        self._plan.launch(merge, blocks, block, problem=fields, **parts, **scratch)
+        self._launch_tiles("parts", {"SECOND_PASS": True}, **grid, **scratch)
 
     def _lookahead(self) -> int:
         """How many blocks ahead a block prefetches, or 0 if tiles are small or not in one piece."""
@@ -78,7 +77,7 @@ class NormalizationLaunches:
         if not is_in_one_piece or columns.size < _LOOKAHEAD_FROM_LENGTH:
             return 0
         tile_bytes = tile.rows * min(columns.size, tile.length) * x.dtype.itemsize
-        return ceil_div(_LOOKAHEAD_BYTES_PER_UNIT * self._facts.compute_units, tile_bytes)
+        return ceil_div(_LOOKAHEAD_BYTES_PER_UNIT * self._plan.facts.compute_units, tile_bytes)
 
     def _sure_columns(self) -> int:
         """Without vectors each element has a bounds test, which a half-full tile spares half."""
@@ -90,9 +89,10 @@ class NormalizationLaunches:
         shape = (self._rows, self._parts, _STATE_SIZES[self._problem.norm][0])
         return self._plan.allocate("summaries", self._problem.acc, shape)
 
-    def _launch_tiles(self, name: str, *more: Arguments, **more_parameters: Parameter) -> None:
+    def _launch_tiles(self, name: str, own: Mapping[str, Parameter], **fields: Argument) -> None:
+        """Launch a block for each tile, with the kernel's `own` parameters and `fields` last."""
         tile = self._tile
-        parameters, arguments = self._describe(vectorised=True)
+        parameters, problem = self._describe(vectorised=True)
         kernel = Kernel.of(
             f"gpu/norm/{name}.hip",
             BLOCK=tile.block,
@@ -105,17 +105,12 @@ class NormalizationLaunches:
             VECTOR_DIM=tile.dim,
             SURE_COLUMNS=self._sure_columns(),
             **parameters,
-            **more_parameters,
+            **own,
         )
-        launch(
-            self._plan,
-            kernel,
-            (arguments, self._lookahead(), more),
-            self._row_tiles * self._parts,
-            tile.block,
-        )
+        blocks, ahead = self._row_tiles * self._parts, self._lookahead()
+        self._plan.launch(kernel, blocks, tile.block, problem=problem, lookahead=ahead, **fields)
 
-    def _describe(self, *, vectorised: bool) -> tuple[dict[str, Parameter], Arguments]:
+    def _describe(self, *, vectorised: bool) -> tuple[dict[str, Parameter], Fields]:
         """The parameters of `problem.h`, and the fields of its `Problem`."""
         problem, tile = self._problem, self._tile
         operands = {
@@ -127,30 +122,35 @@ class NormalizationLaunches:
             "Y": (problem.y, tile.dim, tile.y_vector),
         }
         parameters: dict[str, Parameter] = {
-            "WAVE": self._facts.wave_size,
+            "WAVE": self._plan.facts.wave_size,
             "Acc": problem.acc,
             "Norm": f"{problem.norm}<Acc>",
             "Post": problem.post.cpp_type,
         }
-        fields: list[Arguments] = []
+        fields: Fields = {}
         for name, (tensor, dim, size) in operands.items():
-            parameters[name], words = _operand(
+            parameters[name], fields[name.lower()] = _operand(
                 tensor, problem.axes, dim, size if vectorised else 1, name in ("Gamma", "Beta")
             )
-            fields.append(words)
         root = sqrt(problem.epsilon)
-        epsilon = (float(problem.epsilon), root, 1 / root if root else inf)
-        sizes = (self._rows, problem.length, 1 / problem.length)
-        statistics = (problem.mean, problem.inv_std)
-        return parameters, (fields, statistics, sizes, epsilon, problem.post.words)
+        inverse = 1 / root if root else inf
+        return parameters, fields | {
+            "mean": problem.mean,
+            "inv_std": problem.inv_std,
+            "rows": self._rows,
+            "length": problem.length,
+            "inverse_length": 1 / problem.length,
+            "epsilon": {"value": float(problem.epsilon), "root": root, "inverse_root": inverse},
+            "post": problem.post.fields,
+        }
 
 
 def _operand(
     tensor: Descriptor | None, reduced: tuple[int, ...], dim: int, limit: int, broadcasts: bool
-) -> tuple[str, Arguments]:
+) -> tuple[str, Fields]:
     """An `Operand`'s type and fields. Only one that usually `broadcasts` is compiled for it."""
     if tensor is None:
-        return "Absent", (None, 0, 0)
+        return "Absent", {"data": None, "rows": {"stride": 0}, "columns": {"stride": 0}}
     rows, columns = Layout.split(tensor, reduced)
     along, across = (columns, rows) if dim == ALONG_K else (rows, columns)
     if broadcasts and along.step == 0:
@@ -160,7 +160,5 @@ def _operand(
     zero = (0,) if broadcasts else ()
     row_steps = zero if dim == ALONG_K else (1, *zero)
     layouts = f"{rows.cpp_type(*row_steps)}, {columns.cpp_type(1, *zero)}"
-    return (
-        f"Operand<{cpp_type(tensor.dtype)}, {layouts}, {dim}, {size}>",
-        (tensor, rows.words, columns.words),
-    )
+    fields: Fields = {"data": tensor, "rows": rows.fields, "columns": columns.fields}
+    return f"Operand<{cpp_type(tensor.dtype)}, {layouts}, {dim}, {size}>", fields

@@ -3,9 +3,9 @@
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest
 from kernelserve_kernels.ir.descriptor import Descriptor
-from kernelserve_kernels.ir.plan import Arguments, Kernel, Parameter, Plan
+from kernelserve_kernels.ir.plan import Fields, Kernel, Parameter, Plan
 from kernelserve_kernels.ir.problems import Reduction
-from kernelserve_kernels.planners.gpu.geometry import BLOCK, Layout, ceil_div, divisor, launch
+from kernelserve_kernels.planners.gpu.geometry import BLOCK, Layout, ceil_div, divisor
 from kernelserve_kernels.planners.gpu.schedules import (
     ColumnSchedule,
     RowSchedule,
@@ -18,7 +18,7 @@ from kernelserve_kernels.planners.gpu.traversals import (
     RowTraversal,
     SlabTraversal,
 )
-from kernelserve_kernels.planners.reducers import output_arguments, output_parameters, reducer
+from kernelserve_kernels.planners.reducers import output_fields, output_parameters, reducer
 
 # A slice is split further than its instance asks where a thread would otherwise pass these, which
 # bound the rounding error, and keep a block's sum of bytes within an i32.
@@ -28,7 +28,7 @@ _MAX_ROW_TERMS = 4096
 
 class ReductionLaunches:
     def __init__(self, plan: Plan, problem: Reduction) -> None:
-        self._plan, self._facts, self._problem = plan, plan.facts, problem
+        self._plan, self._problem = plan, problem
         self._reducer = reducer(problem)
         # Threads past a slice's end count positions too, so an i32 needs room to spare.
         is_narrow = problem.indices is None or problem.length < 2**30
@@ -61,16 +61,16 @@ class ReductionLaunches:
             SPLIT=parts > 1,
             LOOP=parts > 1 or part_steps > 1,
         )
-        arguments = (
-            self._input_and_output(rows.kept, rows.reduced),
-            (
-                rows.kept.size,
-                divisor(parts),
-                part_steps * schedule.team * schedule.unroll,
-                partials,
-            ),
+        self._plan.launch(
+            kernel,
+            schedule.groups(rows) * parts,
+            schedule.block,
+            **self._input_and_output(rows.kept, rows.reduced),
+            slices=rows.kept.size,
+            parts=divisor(parts),
+            part_vectors=part_steps * schedule.team * schedule.unroll,
+            partials=partials,
         )
-        launch(self._plan, kernel, arguments, schedule.groups(rows) * parts, schedule.block)
         self._combine(partials)
 
     def _reduce_columns(self, schedule: ColumnSchedule, columns: ColumnTraversal) -> None:
@@ -93,12 +93,21 @@ class ReductionLaunches:
             PACKED_OUTPUT=slices.axes == ((kept.size, 1),),
         )
         tiles = schedule.groups(columns)
-        arguments = (
-            self._input_and_output(kept, columns.reduced),
-            (slices.words, members.words, kept.size, columns.reduced.size, columns.interleave),
-            (divisor(tiles), parts, part_steps * schedule.depth * schedule.unroll, partials),
+        self._plan.launch(
+            kernel,
+            tiles * parts,
+            BLOCK,
+            **self._input_and_output(kept, columns.reduced),
+            slices=slices.fields,
+            members=members.fields,
+            columns=kept.size,
+            rows=columns.reduced.size,
+            interleave=columns.interleave,
+            column_tiles=divisor(tiles),
+            parts=parts,
+            part_rows=part_steps * schedule.depth * schedule.unroll,
+            partials=partials,
         )
-        launch(self._plan, kernel, arguments, tiles * parts, BLOCK)
         self._combine(partials)
 
     def _reduce_slabs(self, schedule: SlabSchedule, slabs: SlabTraversal | None) -> None:
@@ -119,11 +128,16 @@ class ReductionLaunches:
             UNROLL=schedule.unroll,
             VECTOR=slabs.vector,
         )
-        arguments = (
-            self._input_and_output(slabs.kept, slabs.reduced),
-            (problem.x.size, problem.y.size, block_slabs * slab, block_slabs * slabs.width),
+        self._plan.launch(
+            kernel,
+            ceil_div(slabs.slabs, block_slabs),
+            BLOCK,
+            **self._input_and_output(slabs.kept, slabs.reduced),
+            elements=problem.x.size,
+            slices=problem.y.size,
+            block_elements=block_slabs * slab,
+            block_slices=block_slabs * slabs.width,
         )
-        launch(self._plan, kernel, arguments, ceil_div(slabs.slabs, block_slabs), BLOCK)
 
     def _combine(self, partials: Descriptor | None) -> None:
         if partials is None:
@@ -132,8 +146,10 @@ class ReductionLaunches:
         team = next((team for team in (4, 32, 256) if parts <= 8 * team), 1024)
         block = max(team, BLOCK)
         kernel = self._kernel("combine", block, TEAM=team, Total=self._reducer.total)
-        arguments = (output_arguments(self._problem), slices, parts, partials)
-        launch(self._plan, kernel, arguments, ceil_div(slices, block // team), block)
+        blocks, output = ceil_div(slices, block // team), output_fields(self._problem)
+        self._plan.launch(
+            kernel, blocks, block, output=output, slices=slices, parts=parts, partials=partials
+        )
 
     def _allocate_partials(self, parts: int) -> Descriptor | None:
         if parts == 1:
@@ -154,7 +170,7 @@ class ReductionLaunches:
     def _kernel(self, name: str, block: int, **parameters: Parameter) -> Kernel:
         return Kernel.of(
             f"gpu/reduce/{name}.hip",
-            WAVE=self._facts.wave_size,
+            WAVE=self._plan.facts.wave_size,
             BLOCK=block,
             Op=self._reducer.op,
             Acc=self._reducer.acc,
@@ -164,9 +180,12 @@ class ReductionLaunches:
             **parameters,
         )
 
-    def _input_and_output(self, kept: Layout, reduced: Layout) -> Arguments:
-        problem = self._problem
-        return problem.x, kept.words, reduced.words, problem.pre.words, output_arguments(problem)
+    def _input_and_output(self, kept: Layout, reduced: Layout) -> Fields:
+        x, pre = self._problem.x, self._problem.pre
+        return {
+            "input": {"x": x, "kept": kept.fields, "reduced": reduced.fields, "pre": pre.fields},
+            "output": output_fields(self._problem),
+        }
 
 
 def _divide(steps: int, wanted_parts: int, most_steps: int) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-// Blanks the board of `cooperative.hip`.
+// Marks the summary slots of `cooperative.hip` as empty.
 // Parameters: BLOCK.
 #include "gpu/prelude.h"
 #include "parameters.h"

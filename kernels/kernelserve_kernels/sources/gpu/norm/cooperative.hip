@@ -1,14 +1,15 @@
 // Normalizes a row that is spread over the registers of several blocks: one read and one write.
 //
-// Each block posts its part's summary on a board in device memory, and waits for the others'.
+// Each block posts its part's summary to a slot in device memory, and waits for the others'.
 // Nothing promises that they run at the same time, so a block that has waited long enough measures
 // the missing parts itself. That gives the same bits, and cannot deadlock.
 // Parameters: MAX_PARTS, which is at most BLOCK.
 #include "gpu/norm/rescale.h"
 #include "gpu/norm/tile.h"
 
-// Each word is written and read whole, and says by itself whether it is there: no fence is needed.
-struct Notice {
+// Carries one part's summary to the row's other blocks. It needs no fence, because each word is
+// written and read whole, and differs from BLANK once it has arrived.
+struct SummarySlot {
   using Word = Choose<sizeof(Acc) == 4, u32, u64>;
   static constexpr int WORDS = sizeof(Summary) / sizeof(Word);
   static constexpr Word BLANK = ~Word(0);  // a NaN, which `clear.hip` writes
@@ -36,7 +37,7 @@ struct Args {
   Problem problem;
   i64 lookahead;  // in blocks; 0 for none
   Divisor parts;
-  Notice* board;
+  SummarySlot* slots;  // one for each part of each row
 };
 
 // A poll is a round trip to memory, so this is some hundreds of microseconds.
@@ -44,13 +45,13 @@ constexpr int PATIENCE = 512;
 
 // Posts the summary of the part in `tile`, and collects all the parts' into `summaries`. Returns
 // the first part that is still missing, or `parts`.
-KS_FN int exchange(Tile& tile, int part, int parts, Notice* notices, Summary* summaries,
+KS_FN int exchange(Tile& tile, int part, int parts, SummarySlot* slots, Summary* summaries,
                    int polls) {
   const int watched = threadIdx.x;
   const Acc count = part_count(tile.problem.length, part, TILE_LENGTH);
   const Summary summary = Norm::summarize(tile, 1 / count)[0];
-  if (watched == part) notices[part].post(summary);
-  const bool missing = watched < parts && !notices[watched].await(summaries[watched], polls);
+  if (watched == part) slots[part].post(summary);
+  const bool missing = watched < parts && !slots[watched].await(summaries[watched], polls);
   if (!uniform(__syncthreads_or(missing))) return parts;
   Array<int, 1> first{missing ? watched : parts};
   Cluster::reduce(first, [](int a, int b) { return smaller(a, b); });
@@ -71,7 +72,7 @@ TILE_KERNEL kernel(Args args) {
   Tile tile(problem);
   for (int part = own, polls = PATIENCE;; polls = 1) {
     tile.read(row, part);
-    const int missing = exchange(tile, part, parts, args.board + row * parts, summaries, polls);
+    const int missing = exchange(tile, part, parts, args.slots + row * parts, summaries, polls);
     if (missing == parts && part == own) break;
     part = missing == parts ? own : missing;
   }
