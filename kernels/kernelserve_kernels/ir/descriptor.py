@@ -11,6 +11,10 @@ BUFFER_ALIGNMENT = 16
 """Every buffer starts at a multiple of this many bytes, so a plan can tell what is aligned."""
 
 
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
 def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 

@@ -163,12 +163,8 @@ class View:
 
     def without_repeats(self) -> "View":
         """The view with each broadcast axis cut to length 1."""
-        return self.slice(
-            [
-                range(axis.length if axis.stride or axis.is_padded else min(axis.length, 1))
-                for axis in self.top.axes
-            ]
-        )
+        lengths = (a.length if a.stride or a.is_padded else min(a.length, 1) for a in self.top.axes)
+        return self.slice([range(length) for length in lengths])
 
     def _stacked(self, shape: Sequence[int]) -> "View":
         return replace(self, top=Stage.strided(shape, row_major_strides(shape)), below=self.stages)

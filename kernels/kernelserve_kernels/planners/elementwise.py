@@ -1,23 +1,28 @@
 """Elementwise work: map, gather and fill are one kernel with different inputs and chains."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kernelserve_api.errors import InvalidRequest, brief
-from kernelserve_kernels.ir.descriptor import BUFFER_ALIGNMENT, Descriptor, row_major_strides
+from kernelserve_kernels.ir.descriptor import (
+    BUFFER_ALIGNMENT,
+    Descriptor,
+    ceil_div,
+    row_major_strides,
+)
 from kernelserve_kernels.ir.plan import MAX_GRID_THREADS, Argument, Fields, Kernel, Parameter, Plan
 from kernelserve_kernels.ir.problems import Map, Noise
 from kernelserve_kernels.ir.views import Extent, Stage, View
 from kernelserve_kernels.planners.registry import Pinned, Planner, register
 
-INSTANCE = "elementwise"
-"""The name of the only instance."""
+GATHER_SIZE = 2**16
+"""From this many elements, a tensor with awkward strides is read faster through a dense copy."""
 
 MAX_DEPTH = 6
 """The most stages that one kernel reads through: a GPU takes 4 KiB of arguments."""
 
+_INSTANCE = "elementwise"
 _DENSE = "Dense<X>"
 _MAX_RANK = 12
 _SHALLOW_RANK = 4
@@ -38,14 +43,14 @@ class _Input(NamedTuple):
 
 class _Elementwise(Planner[Map]):
     def solve(self, plan: Plan, problem: Map, instance: Pinned) -> str:
-        if instance not in (None, INSTANCE):
-            message = f"instance: map has only {INSTANCE!r}, not {brief(instance)}"
+        if instance not in (None, _INSTANCE):
+            message = f"instance: map has only {_INSTANCE!r}, not {brief(instance)}"
             raise InvalidRequest(message, field="instance")
         self._launch(plan, problem)
-        return INSTANCE
+        return _INSTANCE
 
-    def instances(self) -> Mapping[str, Mapping[str, Any]]:
-        return {INSTANCE: {}}
+    def instances(self) -> dict[str, dict[str, int]]:
+        return {_INSTANCE: {}}
 
     @abstractmethod
     def _launch(self, plan: Plan, problem: Map) -> None: ...
@@ -66,7 +71,7 @@ class GpuElementwise(_Elementwise):
         kernel = Kernel.of(
             "elementwise/gpu.hip", **parameters, THREADS=_THREADS, PACKS=packs, LANES=lanes
         )
-        tiles = -(-problem.y.size // (_THREADS * packs * lanes))
+        tiles = ceil_div(problem.y.size, _THREADS * packs * lanes)
         plan.launch(kernel, min(tiles, _MAX_BLOCKS), _THREADS, **fields)
 
 
@@ -83,12 +88,13 @@ class CpuElementwise(_Elementwise):
         kernel = Kernel.of(
             "elementwise/cpu.cpp", **parameters, TASK_SIZE=task_size, STREAMING=streams
         )
-        plan.launch(kernel, source.patches or -(-problem.y.size // task_size), **fields)
+        plan.launch(kernel, source.patches or ceil_div(problem.y.size, task_size), **fields)
 
 
-def is_transposed(tensor: Descriptor) -> bool:
-    """Whether a copy of the tensor would be made in patches, and so quickly."""
-    return _transposed(View.of(tensor), _CPU_PATCH_SIDE) is not None
+def repays_transposing(tensor: Descriptor) -> bool:
+    """Whether a CPU copies the tensor in patches faster than it fills vectors lane by lane."""
+    is_large = tensor.size >= GATHER_SIZE and all(tensor.strides)
+    return is_large and _transposed(View.of(tensor), _CPU_PATCH_SIDE) is not None
 
 
 def _describe(problem: Map, source: _Input) -> tuple[dict[str, Parameter], Fields]:
@@ -135,7 +141,7 @@ def _transposed(view: View, side: int) -> _Input | None:
     square = [axes[-1], down]
     others = [axis for axis in axes[::-1] if axis not in square]
     others += [(1, 0, 0)] * (_SHALLOW_RANK - len(axes))
-    counts = [-(-axis[0] // side) for axis in square] + [axis[0] for axis in others]
+    counts = [ceil_div(axis[0], side) for axis in square] + [axis[0] for axis in others]
     if min(axis[0] for axis in square) < _MIN_TRANSPOSED_LENGTH or prod(counts) > _MAX_BLOCKS:
         return None
     fields: list[Argument] = [

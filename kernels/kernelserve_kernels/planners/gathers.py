@@ -6,11 +6,8 @@ from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.plan import Plan
 from kernelserve_kernels.ir.problems import Map
 from kernelserve_kernels.ir.views import Stage, View
-from kernelserve_kernels.planners.elementwise import MAX_DEPTH
+from kernelserve_kernels.planners.elementwise import GATHER_SIZE, MAX_DEPTH
 from kernelserve_kernels.planners.registry import solve
-
-GATHER_SIZE = 2**16
-"""From this many elements, a tensor with no unit stride is read faster through a dense copy."""
 
 
 def within_reach(plan: Plan, view: View) -> View:

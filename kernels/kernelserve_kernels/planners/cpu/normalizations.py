@@ -4,38 +4,30 @@ The arithmetic for a contiguous row depends on its length alone: streaming and s
 depend on the number of rows, change no bit of the result.
 """
 
-from typing import Literal, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels.ir.descriptor import Axis, merge_axes, split_axes
+from kernelserve_kernels.ir.descriptor import Axis, Descriptor, ceil_div, merge_axes, split_axes
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.plan import Fields, Kernel, Plan
 from kernelserve_kernels.ir.problems import Normalization
+from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.planners.cpu import tasks
+from kernelserve_kernels.planners.elementwise import repays_transposing
+from kernelserve_kernels.planners.gathers import gather
+from kernelserve_kernels.planners.registry import Pinned, Planner, register
 
-
-class Instance(NamedTuple):
-    """Every instance runs every problem: what it cannot pack or split goes row by row."""
-
-    plan: Literal["packed", "rows", "split", "columns"]
-    streaming: bool
-    """Whether the output bypasses the caches."""
-
-    @property
-    def name(self) -> str:
-        return f"cpu_{self.plan}{'_streaming' * self.streaming}"
-
-
-_PLANS: tuple[Literal["packed", "rows", "split", "columns"], ...] = (
-    "packed",
-    "rows",
-    "split",
-    "columns",
-)
-_LISTED = [Instance(plan, streaming) for plan in _PLANS for streaming in (False, True)]
-INSTANCES = {instance.name: instance for instance in _LISTED}
+# Each instance's method, and whether its output bypasses the caches. Every instance runs every
+# problem: one that it cannot pack or split is taken row by row.
+_INSTANCES = {
+    f"cpu_{method}{'_streaming' * streaming}": (method, streaming)
+    for method in ("packed", "rows", "split", "columns")
+    for streaming in (False, True)
+}
 
 _OPERANDS = ("X", "RESIDUAL", "GAMMA", "BETA", "Y")
+_STRIDE_INDICES = [f"AT_{operand}" for operand in _OPERANDS]
 _TENSORS = ("x", "residual", "gamma", "beta", "y", "sum", "mean", "inv_std")
 _PART = 32768  # elements, as in normalize_rows.cpp
 _UNROLLED = range(16, 65, 16)  # rows of a few whole vectors, whose loops cost more than their work
@@ -46,7 +38,7 @@ _TILE_BYTES = 512  # of accumulators, as in normalize_columns.cpp
 _LARGEST_GROUP = _TILE_BYTES // 8
 
 
-class _Layout(NamedTuple):
+class _Traversal(NamedTuple):
     """A problem as a kernel walks it. `group_size` is explained in normalize_columns.cpp."""
 
     kept: tuple[Axis, ...]
@@ -54,8 +46,31 @@ class _Layout(NamedTuple):
     group_size: int = 1
 
 
-def candidates(problem: Normalization, facts: Facts) -> list[str]:
-    kept, reduced, group_size = _column_layout(problem)
+@register(Normalization, "cpu")
+class CpuNormalizations(Planner[Normalization]):
+    def solve(self, plan: Plan, problem: Normalization, instance: Pinned) -> str:
+        problem = _untransposed(plan, problem)
+        name = tasks.known_instance(instance or _candidates(problem, plan.facts)[0], _INSTANCES)
+        _add_launches(plan, problem, *_INSTANCES[name])
+        return name
+
+    def instances(self) -> dict[str, dict[str, Any]]:
+        return {name: {"plan": how, "streaming": on} for name, (how, on) in _INSTANCES.items()}
+
+    def candidates(self, problem: Normalization, facts: Facts) -> list[str]:
+        return _candidates(_untransposed(Plan(facts), problem), facts)
+
+
+def _untransposed(plan: Plan, problem: Normalization) -> Normalization:
+    def readable(tensor: Descriptor) -> Descriptor:
+        return gather(plan, View.of(tensor)) if repays_transposing(tensor) else tensor
+
+    residual = problem.residual and readable(problem.residual)
+    return replace(problem, x=readable(problem.x), residual=residual)
+
+
+def _candidates(problem: Normalization, facts: Facts) -> list[str]:
+    kept, reduced, group_size = _column_traversal(problem)
     slices = problem.x.size // problem.length
     across, along = kept[-1], reduced[-1]
     by_row = ["packed" if problem.length <= tasks.LONGEST_PACKED else "rows"]
@@ -64,45 +79,45 @@ def candidates(problem: Normalization, facts: Facts) -> list[str]:
         is_scarce = slices < 4 * facts.compute_units
         by_row = ["split", "rows"] if is_scarce else ["rows", "split"]
     if group_size > 1:
-        plans = ["columns", *by_row]
+        methods = ["columns", *by_row]
     elif along.strides[0] == 1 or across.strides[-1] != 1:
-        plans = by_row
+        methods = by_row
     else:
-        plans = ["columns", *by_row] if across.length >= 4 else [*by_row, "columns"]
+        methods = ["columns", *by_row] if across.length >= 4 else [*by_row, "columns"]
 
-    row_bytes = (across if plans[0] == "columns" else along).length * problem.y.dtype.itemsize
+    row_bytes = (across if methods[0] == "columns" else along).length * problem.y.dtype.itemsize
     has_whole_lines = row_bytes % _LINE_BYTES == 0 or row_bytes >= 16 * _LINE_BYTES
     overflows_cache = problem.x.nbytes + problem.y.nbytes >= facts.usable_cache_bytes
     streams = overflows_cache and has_whole_lines
-    return [f"cpu_{plan}{'_streaming' * way}" for plan in plans for way in (streams, not streams)]
+    return [f"cpu_{how}{'_streaming' * on}" for how in methods for on in (streams, not streams)]
 
 
-def add_launches(plan: Plan, problem: Normalization, instance: Instance) -> None:
-    layout = _column_layout(problem) if instance.plan == "columns" else _Layout(*_axes(problem))
-    length = problem.length // layout.group_size
+def _add_launches(plan: Plan, problem: Normalization, method: str, streaming: bool) -> None:
+    traversal = _column_traversal(problem) if method == "columns" else _Traversal(*_axes(problem))
+    length = problem.length // traversal.group_size
     slices = problem.x.size // length
     itemsize = problem.x.dtype.itemsize
-    parts = tasks.divide_up(length, _PART)
+    parts = ceil_div(length, _PART)
     partials = None
 
-    if instance.plan == "split" and parts > 1:
+    if method == "split" and parts > 1:
         source, phases = "rows", [_MEASURE_PARTS, _EMIT_PARTS]
         partials = plan.allocate("summaries", DType.FLOAT64, (slices, parts, _SUMMARY_WORDS))
         # Each task merges all of its slice's summaries, so a slice must not have too many tasks.
         each = tasks.slices_per_task(parts, _PART * itemsize)
-        blocks = slices * tasks.divide_up(parts, each)
+        blocks = slices * ceil_div(parts, each)
     else:
         source, phases, multiple = "rows", [_WHOLE_SLICES], 1
-        if instance.plan == "columns":
+        if method == "columns":
             share = slices // plan.facts.compute_units // 32 * 32
-            width = min(max(share, 32, layout.group_size), _TILE_BYTES // problem.acc.itemsize)
-            source, multiple = "columns", width - width % layout.group_size
-        elif instance.plan == "packed" and length <= tasks.LONGEST_PACKED:
+            width = min(max(share, 32, traversal.group_size), _TILE_BYTES // problem.acc.itemsize)
+            source, multiple = "columns", width - width % traversal.group_size
+        elif method == "packed" and length <= tasks.LONGEST_PACKED:
             source, multiple = "packed", 32
         each = tasks.slices_per_task(slices, length * itemsize, multiple)
-        blocks = tasks.divide_up(slices, each)
+        blocks = ceil_div(slices, each)
 
-    kernel = _kernel(problem, layout, source, instance.streaming)
+    kernel = _kernel(problem, traversal, source, streaming)
     fields: Fields = {
         **{name: getattr(problem, name) for name in _TENSORS},
         "epsilon": float(problem.epsilon),
@@ -111,8 +126,8 @@ def add_launches(plan: Plan, problem: Normalization, instance: Instance) -> None
         "length": length,
         "slices": slices,
         "slices_per_task": each,
-        "group_size": layout.group_size,
-        **tasks.axes_fields(layout.kept, layout.reduced, [f"AT_{name}" for name in _OPERANDS]),
+        "group_size": traversal.group_size,
+        **tasks.axes_fields(traversal.kept, traversal.reduced, _STRIDE_INDICES),
     }
     for phase in phases:
         plan.launch(kernel, blocks, phase=phase, **fields)
@@ -124,7 +139,7 @@ def _axes(problem: Normalization) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
     return split_axes([operand or problem.y for operand in operands], problem.axes)
 
 
-def _column_layout(problem: Normalization) -> _Layout:
+def _column_traversal(problem: Normalization) -> _Traversal:
     """A short last axis, which would leave vectors nearly empty, joins the kept one before it."""
     kept, reduced = _axes(problem)
     across, members = kept[-1], reduced[-1]
@@ -138,12 +153,12 @@ def _column_layout(problem: Normalization) -> _Layout:
         and problem.inv_std is None  # The kernel would write one for each member.
     )
     if not is_grouped:
-        return _Layout(kept, reduced)
-    return _Layout((*kept[:-1], *channels), reduced[:-1], members.length)
+        return _Traversal(kept, reduced)
+    return _Traversal((*kept[:-1], *channels), reduced[:-1], members.length)
 
 
-def _kernel(problem: Normalization, layout: _Layout, source: str, streaming: bool) -> Kernel:
-    kept, reduced, group_size = layout
+def _kernel(problem: Normalization, traversal: _Traversal, source: str, streaming: bool) -> Kernel:
+    kept, reduced, group_size = traversal
     along, is_flat = (kept if source == "columns" else reduced)[-1], len(reduced) == 1
     is_short = source == "packed" and is_flat and along.strides[-1] == 1
     steps = zip(_OPERANDS, along.strides, strict=True)

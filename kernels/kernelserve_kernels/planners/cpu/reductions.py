@@ -1,31 +1,30 @@
 """The choice of a kernel for a reduction, and its launches."""
 
+from dataclasses import replace
 from math import prod
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels.ir.descriptor import Axis, merge_axes, split_axes
+from kernelserve_kernels.ir.descriptor import Axis, ceil_div, merge_axes, split_axes
+from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.plan import Kernel, Plan
 from kernelserve_kernels.ir.problems import Reduction
+from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.planners import reducers
 from kernelserve_kernels.planners.cpu import tasks
+from kernelserve_kernels.planners.elementwise import repays_transposing
+from kernelserve_kernels.planners.gathers import gather
+from kernelserve_kernels.planners.registry import Pinned, Planner, register
 
-
-class Instance(NamedTuple):
-    """Every instance runs every problem. Rows that it cannot take together go one by one."""
-
-    plan: Literal["packed", "interleaved", "rows", "columns"]
-    split: bool
-    """Whether several tasks share a slice, if it is long enough to repay its scratch memory."""
-
-
-INSTANCES = {
-    "cpu_packed": Instance("packed", split=False),
-    "cpu_interleaved": Instance("interleaved", split=False),
-    "cpu_rows": Instance("rows", split=False),
-    "cpu_rows_split": Instance("rows", split=True),
-    "cpu_columns": Instance("columns", split=False),
-    "cpu_columns_split": Instance("columns", split=True),
+# Each instance's method, and whether several tasks share a long slice. Every instance runs every
+# problem: rows that it cannot take together are taken one by one.
+_INSTANCES = {
+    "cpu_packed": ("packed", False),
+    "cpu_interleaved": ("interleaved", False),
+    "cpu_rows": ("rows", False),
+    "cpu_rows_split": ("rows", True),
+    "cpu_columns": ("columns", False),
+    "cpu_columns_split": ("columns", True),
 }
 
 _TILE = 2048  # elements in a line, as in reduce_columns.cpp
@@ -37,7 +36,7 @@ _BYTES_PER_PARTIAL = 1024  # of input, which holds scratch memory under 2.5% of 
 _MOST_FLOAT64_STEPS = 2**19  # of a part: a float64 total has no wider type to absorb its drift
 
 
-class _Layout(NamedTuple):
+class _Traversal(NamedTuple):
     """A problem as a kernel walks it. `fold` and `inner` are explained in reduce_columns.cpp."""
 
     source: str
@@ -66,49 +65,64 @@ class _Layout(NamedTuple):
         return (self.kept if self.source == "columns" else self.reduced)[-1].strides[0]
 
 
-def candidates(problem: Reduction) -> list[str]:
+@register(Reduction, "cpu")
+class CpuReductions(Planner[Reduction]):
+    def solve(self, plan: Plan, problem: Reduction, instance: Pinned) -> str:
+        problem = _untransposed(plan, problem)
+        name = tasks.known_instance(instance or _candidates(problem)[0], _INSTANCES)
+        _add_launches(plan, problem, *_INSTANCES[name])
+        return name
+
+    def instances(self) -> dict[str, dict[str, Any]]:
+        return {name: {"plan": how, "split": split} for name, (how, split) in _INSTANCES.items()}
+
+    def candidates(self, problem: Reduction, facts: Facts) -> list[str]:
+        return _candidates(_untransposed(Plan(facts), problem))
+
+
+def _untransposed(plan: Plan, problem: Reduction) -> Reduction:
+    """A transposed x is copied, unless the default instance can load whole vectors from it."""
+    if repays_transposing(problem.x):
+        method, _ = _INSTANCES[_candidates(problem)[0]]
+        if _traversal(problem, method).stride != 1:
+            return replace(problem, x=gather(plan, View.of(problem.x)))
+    return problem
+
+
+def _candidates(problem: Reduction) -> list[str]:
     kept, reduced = _axes(problem)
     has_many = problem.y.size >= _STREAMS * tasks.TASKS // 2
-    plans = ["interleaved", "rows"] if has_many else ["rows", "interleaved"]
+    methods = ["interleaved", "rows"] if has_many else ["rows", "interleaved"]
     if _can_pack(reduced):
-        plans.insert(0 if problem.length <= _BEST_PACKED else 1, "packed")
+        methods.insert(0 if problem.length <= _BEST_PACKED else 1, "packed")
     across, along = abs(kept[-1].strides[0]), abs(reduced[-1].strides[0])
     if kept[-1].length > 1:
         is_nearer = problem.length == 1 or 0 < across < along or (along, across) == (0, 1)
-        plans.insert(0 if is_nearer or _inner(kept, reduced) > 1 else len(plans), "columns")
+        methods.insert(0 if is_nearer or _inner(kept, reduced) > 1 else len(methods), "columns")
     names = []
-    for plan in plans:
-        if (
-            f"cpu_{plan}_split" in INSTANCES
-            and _parts(problem, _layout(problem, plan), least=1) > 1
-        ):
-            names.append(f"cpu_{plan}_split")
-        names.append(f"cpu_{plan}")
+    for method in methods:
+        can_split = f"cpu_{method}_split" in _INSTANCES
+        if can_split and _parts(problem, _traversal(problem, method), least=1) > 1:
+            names.append(f"cpu_{method}_split")
+        names.append(f"cpu_{method}")
     return names
 
 
-def reads_whole_vectors(problem: Reduction) -> bool:
-    """Whether the default instance finds a vector's elements side by side."""
-    return _layout(problem, INSTANCES[candidates(problem)[0]].plan).stride == 1
-
-
-def add_launches(plan: Plan, problem: Reduction, instance: Instance) -> None:
-    layout = _layout(problem, instance.plan)
+def _add_launches(plan: Plan, problem: Reduction, method: str, split: bool) -> None:
+    traversal = _traversal(problem, method)
     slices = problem.y.size
-    parts = _parts(problem, layout, least=2) if instance.split else 1
-    parts = max(parts, _accurate_parts(problem, layout.steps))
-    part_length = tasks.divide_up(layout.steps, parts)
-    if parts > 1:
-        parts = tasks.divide_up(layout.steps, part_length)
-    partials = None
-    if parts > 1:
-        partials = plan.allocate("partials", DType.INT64, (parts, slices, _PARTIAL_WORDS))
-    kernel = _kernel(problem, layout)
+    parts = _parts(problem, traversal, least=2) if split else 1
+    parts = max(parts, _accurate_parts(problem, traversal.steps))
+    part_length = ceil_div(traversal.steps, parts)
+    parts = ceil_div(traversal.steps, part_length) if part_length else 1  # so that none is empty
+    shape = (parts, slices, _PARTIAL_WORDS)
+    partials = plan.allocate("partials", DType.INT64, shape) if parts > 1 else None
+    kernel = _kernel(problem, traversal)
 
     def launch(is_combining: bool, each: int) -> None:
         plan.launch(
             kernel,
-            tasks.divide_up(slices, each) * (1 if is_combining else parts),
+            ceil_div(slices, each) * (1 if is_combining else parts),
             is_combining=int(is_combining),
             x=problem.x,
             output=reducers.output_fields(problem),
@@ -118,13 +132,13 @@ def add_launches(plan: Plan, problem: Reduction, instance: Instance) -> None:
             slices_per_task=each,
             parts=parts,
             part_length=part_length,
-            fold=layout.fold,
-            inner=layout.inner,
-            **tasks.axes_fields(layout.kept, layout.reduced, ["0"]),
+            fold=traversal.fold,
+            inner=traversal.inner,
+            **tasks.axes_fields(traversal.kept, traversal.reduced, ["0"]),
         )
 
     part_bytes = problem.length * problem.x.dtype.itemsize // parts
-    launch(False, tasks.slices_per_task(slices, part_bytes, layout.tile))
+    launch(False, tasks.slices_per_task(slices, part_bytes, traversal.tile))
     if parts > 1:
         launch(True, tasks.slices_per_task(slices, parts * _PARTIAL_WORDS * 8))
 
@@ -153,12 +167,12 @@ def _inner(kept: tuple[Axis, ...], reduced: tuple[Axis, ...]) -> int:
     return last.length if is_dense and is_short and lines >= min(last.length, 32) else 1
 
 
-def _layout(problem: Reduction, plan: str) -> _Layout:
+def _traversal(problem: Reduction, method: str) -> _Traversal:
     kept, reduced = _axes(problem)
-    if plan != "columns":
+    if method != "columns":
         is_whole = _accurate_parts(problem, problem.length) == 1
-        fits = _can_pack(reduced) if plan == "packed" else is_whole
-        return _Layout(plan if fits else "rows", kept, reduced)
+        fits = _can_pack(reduced) if method == "packed" else is_whole
+        return _Traversal(method if fits else "rows", kept, reduced)
     inner = _inner(kept, reduced)
     if inner > 1:
         reduced = reduced[:-1]
@@ -169,30 +183,30 @@ def _layout(problem: Reduction, plan: str) -> _Layout:
     if fold >= 16:
         fold -= fold % 16  # whole vectors
     if fold > 1:
-        reduced = (Axis(tasks.divide_up(rows.length, fold), (width * fold,)),)
-    return _Layout("columns", kept, reduced, max(fold, 1), inner)
+        reduced = (Axis(ceil_div(rows.length, fold), (width * fold,)),)
+    return _Traversal("columns", kept, reduced, max(fold, 1), inner)
 
 
-def _parts(problem: Reduction, layout: _Layout, least: int) -> int:
+def _parts(problem: Reduction, traversal: _Traversal, least: int) -> int:
     """Into how many parts to cut each slice, where there are too few slices to go round."""
-    tiles = tasks.divide_up(problem.y.size, layout.tile)
+    tiles = ceil_div(problem.y.size, traversal.tile)
     wanted = min(tasks.TASKS, problem.x.nbytes // tasks.TASK_BYTES) // tiles
-    if layout.source == "columns":
-        wanted = min(wanted, layout.steps // 128)
+    if traversal.source == "columns":
+        wanted = min(wanted, traversal.steps // 128)
     affordable = problem.length * problem.x.dtype.itemsize // _BYTES_PER_PARTIAL
-    return max(1, min(max(wanted, least), affordable, layout.steps))
+    return max(1, min(max(wanted, least), affordable, traversal.steps))
 
 
 def _accurate_parts(problem: Reduction, steps: int) -> int:
     """The fewest parts that keep a sum within its bound, whatever the instance."""
     is_float64 = problem.y.dtype is DType.FLOAT64
-    return max(1, tasks.divide_up(steps, _MOST_FLOAT64_STEPS)) if is_float64 else 1
+    return max(1, ceil_div(steps, _MOST_FLOAT64_STEPS)) if is_float64 else 1
 
 
-def _kernel(problem: Reduction, layout: _Layout) -> Kernel:
+def _kernel(problem: Reduction, traversal: _Traversal) -> Kernel:
     reducer = reducers.reducer(problem)
     return Kernel.of(
-        f"cpu/reduce_{layout.source}.cpp",
+        f"cpu/reduce_{traversal.source}.cpp",
         X=problem.x.dtype,
         Op=reducer.op,
         Acc=reducer.acc,
@@ -200,6 +214,6 @@ def _kernel(problem: Reduction, layout: _Layout) -> Kernel:
         Pre=problem.pre.cpp_type,
         PreValue=problem.acc,
         INDEXED=problem.indices is not None,
-        STEP=tasks.step(layout.stride),
+        STEP=tasks.step(traversal.stride),
         **reducers.output_parameters(problem),
     )

@@ -1,9 +1,11 @@
-"""What the CPU's plans share: how work is cut into tasks, and how axes reach a kernel."""
+"""What the CPU's planners share: the size of a task, the passing of axes, and instance names."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from kernelserve_kernels.ir.descriptor import Axis
+from kernelserve_api.errors import InvalidRequest
+from kernelserve_kernels.ir.descriptor import Axis, ceil_div
 from kernelserve_kernels.ir.plan import Fields, Trailing
+from kernelserve_kernels.planners.registry import Pinned
 
 TASK_BYTES = 256 << 10
 """The least input that repays waking another core."""
@@ -15,16 +17,13 @@ LONGEST_PACKED = 256
 """Rows up to this length are packed: neighbours share the merging of their lanes."""
 
 _ANY_STEP = 2
-
-
-def divide_up(total: int, each: int) -> int:
-    return -(-total // each)
+_GPU_NAMES = ("tile_", "threadwise", "blockwise", "column_", "split_")
 
 
 def slices_per_task(slices: int, slice_bytes: int, multiple: int = 1) -> int:
     # A slice's bookkeeping costs about as much as reading a few more bytes.
     least = TASK_BYTES // (slice_bytes + 8)
-    return divide_up(max(least, slices // (4 * TASKS), 1), multiple) * multiple
+    return ceil_div(max(least, slices // (4 * TASKS), 1), multiple) * multiple
 
 
 def step(stride: int) -> int:
@@ -40,3 +39,16 @@ def axes_fields(kept: Sequence[Axis], reduced: Sequence[Axis], operands: Sequenc
         for length, strides in (*kept, *reduced)
     )
     return {"kept_rank": len(kept), "reduced_rank": len(reduced), "axes": axes}
+
+
+def known_instance(instance: Pinned, listed: Collection[str]) -> str:
+    choices = f"The cpu device's instances for this operation are {', '.join(listed)}"
+    if not isinstance(instance, str) or instance.startswith(_GPU_NAMES):
+        raise InvalidRequest(
+            f"{instance!r} is a GPU instance; to run it without a GPU, serve with "
+            f"--device sim:64. {choices}",
+            field="instance",
+        )
+    if instance not in listed:
+        raise InvalidRequest(f"there is no instance {instance!r}. {choices}", field="instance")
+    return instance

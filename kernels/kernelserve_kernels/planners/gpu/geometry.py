@@ -1,4 +1,4 @@
-"""Layouts, vector sizes and grids: the Python side of `gpu/layout.h`."""
+"""Layouts, divisors and vector sizes: the Python side of `gpu/layout.h`."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -10,11 +10,8 @@ from kernelserve_kernels.ir.plan import Fields
 
 VECTOR_BYTES = 16
 BLOCK = 256
+MAX_TERMS = 128  # that a thread may add in sequence, which bounds the rounding error
 _ANY_STEP = "ANY_STEP"
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 def ceil_power_of_two(count: int) -> int:

@@ -6,15 +6,10 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias, TypeVar
 
 from kernelserve_api.errors import InvalidRequest, brief
+from kernelserve_kernels.ir.descriptor import ceil_div
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.problems import Reduction
-from kernelserve_kernels.planners.gpu.geometry import (
-    BLOCK,
-    VECTOR_BYTES,
-    ceil_div,
-    ceil_power_of_two,
-    clamp,
-)
+from kernelserve_kernels.planners.gpu.geometry import BLOCK, VECTOR_BYTES, ceil_power_of_two, clamp
 from kernelserve_kernels.planners.gpu.traversals import ColumnTraversal, RowTraversal, SlabTraversal
 
 _MAX_LOADS = 16
@@ -135,10 +130,6 @@ def pinned_schedule(name: str) -> Schedule:
         f"{LISTED_SCHEDULES[0].name!r}; GET /v1/instances lists them",
         field="instance",
     )
-
-
-def default_schedule(problem: Reduction, facts: Facts) -> Schedule:
-    return next(candidate_schedules(problem, facts))
 
 
 def candidate_schedules(problem: Reduction, facts: Facts) -> Iterator[Schedule]:

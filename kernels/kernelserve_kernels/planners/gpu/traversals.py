@@ -6,10 +6,7 @@ from typing import NamedTuple, Self
 
 from kernelserve_kernels.ir.descriptor import row_major_strides
 from kernelserve_kernels.ir.problems import Reduction
-from kernelserve_kernels.planners.gpu.geometry import VECTOR_BYTES, Layout
-
-MAX_TERMS = 128
-"""How many terms a thread may add up in sequence."""
+from kernelserve_kernels.planners.gpu.geometry import MAX_TERMS, VECTOR_BYTES, Layout
 
 _MAX_COLUMN_VECTOR = 8  # each column takes registers of its own
 _MIN_ROWS_PER_PARTIAL = 128  # which keeps the partials under 5% of the input

@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from math import gcd, inf, sqrt
 
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.ir.descriptor import Descriptor, ceil_div
+from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.plan import Argument, Fields, Kernel, Parameter, Plan
 from kernelserve_kernels.ir.problems import Norm, Normalization
 from kernelserve_kernels.jit.source import cpp_type
-from kernelserve_kernels.planners.gpu.geometry import BLOCK, Layout, ceil_div, divisor
+from kernelserve_kernels.planners.gpu import tiles
+from kernelserve_kernels.planners.gpu.geometry import BLOCK, Layout, divisor
 from kernelserve_kernels.planners.gpu.tiles import ALONG_K, ALONG_M, MAX_COOPERATING_BLOCKS, Tile
+from kernelserve_kernels.planners.registry import Pinned, Planner, register
 
 _LOOKAHEAD_FROM_LENGTH = 512
 _LOOKAHEAD_BYTES_PER_UNIT = 12 << 10
@@ -23,7 +26,21 @@ _STATE_SIZES = {
 }
 
 
-class NormalizationLaunches:
+@register(Normalization, "gpu")
+class GpuNormalizations(Planner[Normalization]):
+    def solve(self, plan: Plan, problem: Normalization, instance: Pinned) -> str:
+        tile = tiles.default_tile(problem) if instance is None else Tile.pinned(instance)
+        _Launches(plan, problem, tile).add()
+        return tile.name
+
+    def instances(self) -> dict[str, dict[str, int]]:
+        return {tile.name: tile.parameters for tile in tiles.listed_tiles()}
+
+    def candidates(self, problem: Normalization, facts: Facts) -> list[str]:
+        return list(dict.fromkeys(tile.name for tile in tiles.candidate_tiles(problem)))
+
+
+class _Launches:
     def __init__(self, plan: Plan, problem: Normalization, tile: Tile) -> None:
         self._plan, self._problem, self._tile = plan, problem, tile
         self._rows = problem.x.size // problem.length

@@ -1,24 +1,19 @@
 """Launches for a reduction: one pass along rows or down columns, and one over partials if split."""
 
+from dataclasses import asdict
+
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest
-from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.ir.descriptor import Descriptor, ceil_div
+from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.plan import Fields, Kernel, Parameter, Plan
 from kernelserve_kernels.ir.problems import Reduction
-from kernelserve_kernels.planners.gpu.geometry import BLOCK, Layout, ceil_div, divisor
-from kernelserve_kernels.planners.gpu.schedules import (
-    ColumnSchedule,
-    RowSchedule,
-    Schedule,
-    SlabSchedule,
-)
-from kernelserve_kernels.planners.gpu.traversals import (
-    MAX_TERMS,
-    ColumnTraversal,
-    RowTraversal,
-    SlabTraversal,
-)
+from kernelserve_kernels.planners.gpu import schedules
+from kernelserve_kernels.planners.gpu.geometry import BLOCK, MAX_TERMS, Layout, divisor
+from kernelserve_kernels.planners.gpu.schedules import ColumnSchedule, RowSchedule, SlabSchedule
+from kernelserve_kernels.planners.gpu.traversals import ColumnTraversal, RowTraversal, SlabTraversal
 from kernelserve_kernels.planners.reducers import output_fields, output_parameters, reducer
+from kernelserve_kernels.planners.registry import Pinned, Planner, register
 
 # A slice is split further than its instance asks where a thread would otherwise pass these, which
 # bound the rounding error, and keep a block's sum of bytes within an i32.
@@ -26,7 +21,30 @@ _MAX_ROW_STEPS = 64
 _MAX_ROW_TERMS = 4096
 
 
-class ReductionLaunches:
+@register(Reduction, "gpu")
+class GpuReductions(Planner[Reduction]):
+    def solve(self, plan: Plan, problem: Reduction, instance: Pinned) -> str:
+        candidates = schedules.candidate_schedules(problem, plan.facts)
+        schedule = schedules.pinned_schedule(str(instance)) if instance else next(candidates)
+        launches = _Launches(plan, problem)
+        match schedule:
+            case RowSchedule():
+                launches.reduce_rows(schedule, RowTraversal.of(problem))
+            case ColumnSchedule():
+                launches.reduce_columns(schedule, ColumnTraversal.of(problem))
+            case SlabSchedule():
+                launches.reduce_slabs(schedule, SlabTraversal.of(problem))
+        return schedule.name
+
+    def instances(self) -> dict[str, dict[str, int]]:
+        return {schedule.name: asdict(schedule) for schedule in schedules.LISTED_SCHEDULES}
+
+    def candidates(self, problem: Reduction, facts: Facts) -> list[str]:
+        candidates = schedules.candidate_schedules(problem, facts)
+        return list(dict.fromkeys(schedule.name for schedule in candidates))
+
+
+class _Launches:
     def __init__(self, plan: Plan, problem: Reduction) -> None:
         self._plan, self._problem = plan, problem
         self._reducer = reducer(problem)
@@ -34,16 +52,7 @@ class ReductionLaunches:
         is_narrow = problem.indices is None or problem.length < 2**30
         self._position = DType.INT32 if is_narrow else DType.INT64
 
-    def add(self, schedule: Schedule) -> None:
-        match schedule:
-            case RowSchedule():
-                self._reduce_rows(schedule, RowTraversal.of(self._problem))
-            case ColumnSchedule():
-                self._reduce_columns(schedule, ColumnTraversal.of(self._problem))
-            case SlabSchedule():
-                self._reduce_slabs(schedule, SlabTraversal.of(self._problem))
-
-    def _reduce_rows(self, schedule: RowSchedule, rows: RowTraversal) -> None:
+    def reduce_rows(self, schedule: RowSchedule, rows: RowTraversal) -> None:
         vector = schedule.vector(rows)
         most_steps = min(_MAX_ROW_STEPS, _MAX_ROW_TERMS // (vector * schedule.unroll))
         parts, part_steps = _divide(schedule.steps(rows), schedule.parts, most_steps)
@@ -73,7 +82,7 @@ class ReductionLaunches:
         )
         self._combine(partials)
 
-    def _reduce_columns(self, schedule: ColumnSchedule, columns: ColumnTraversal) -> None:
+    def reduce_columns(self, schedule: ColumnSchedule, columns: ColumnTraversal) -> None:
         most_steps = MAX_TERMS // schedule.unroll
         parts, part_steps = _divide(schedule.steps(columns), schedule.parts, most_steps)
         partials = self._allocate_partials(parts * columns.interleave)
@@ -110,7 +119,7 @@ class ReductionLaunches:
         )
         self._combine(partials)
 
-    def _reduce_slabs(self, schedule: SlabSchedule, slabs: SlabTraversal | None) -> None:
+    def reduce_slabs(self, schedule: SlabSchedule, slabs: SlabTraversal | None) -> None:
         problem = self._problem
         if slabs is None:
             raise InvalidRequest(
