@@ -7,17 +7,14 @@
 #define KS_OFFSET(field) __builtin_offsetof(Args, field)
 #endif
 
-namespace field_kinds {
-template <class T> constexpr bool integer = false;
-template <> constexpr bool integer<long long&> = true;
-template <> constexpr bool integer<unsigned long long&> = true;
-template <class T> constexpr bool f64 = false;
-template <> constexpr bool f64<double&> = true;
-template <class T> constexpr bool pointer = false;
-template <class T> constexpr bool pointer<T*&> = true;
-}  // namespace field_kinds
+// These are types, because GPU compilers would emit `constexpr` variables as device data.
+template <class T> struct FieldKind { enum { integer = 0, f64 = 0, pointer = 0 }; };
+template <> struct FieldKind<long long&> { enum { integer = 1, f64 = 0, pointer = 0 }; };
+template <> struct FieldKind<unsigned long long&> : FieldKind<long long&> {};
+template <> struct FieldKind<double&> { enum { integer = 0, f64 = 1, pointer = 0 }; };
+template <class T> struct FieldKind<T*&> { enum { integer = 0, f64 = 0, pointer = 1 }; };
 
-#define KS_KIND(field, kind) static_assert(field_kinds::kind<decltype((((Args*)0)->field))>, \
+#define KS_KIND(field, kind) static_assert(FieldKind<decltype((((Args*)0)->field))>::kind, \
   "the launch passes " #field " as an 8-byte " #kind ", but Args gives it another type")
 #define KS_FIRST(field) static_assert(KS_OFFSET(field) == 0, \
   "the launch passes " #field " first, but Args starts with another field")
