@@ -28,7 +28,7 @@ MAX_GRID_THREADS = 2**32 - 1  # HIP's limit
 
 
 class Trailing(list[Argument]):
-    """The used part of an array that ends `Args`. Its length may vary without a new kernel."""
+    """The used part of an array that ends `Args`. Any length from 1 up shares one kernel."""
 
 
 @dataclass(frozen=True, slots=True)

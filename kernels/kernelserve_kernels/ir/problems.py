@@ -84,7 +84,7 @@ class Normalization(Problem):
 
     @property
     def tuning_key(self) -> str:
-        """It leaves out the number of slices, so that a row's bits never depend on other rows."""
+        """The number of slices is left out, so a row's result never depends on the batch size."""
         return f"{self.norm.name.lower()} {_describe_slices(self)}"
 
 

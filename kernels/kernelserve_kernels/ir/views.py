@@ -1,7 +1,7 @@
 """The index algebra of views: any chain of transforms, as a short stack of strided stages.
 
 Slices, permutations, broadcasts and most pads and reshapes only edit the outermost stage. The rest
-put a new stage on top. Arguments are valid already: `transforms.py` sees to that.
+put a new stage on top. `transforms.py` has already validated the arguments.
 """
 
 from collections.abc import Iterable, Sequence
@@ -71,7 +71,7 @@ class Stage:
         return merged
 
     def reshaped(self, shape: Sequence[int]) -> "Stage | None":
-        """The same elements in another shape, if strides can say so."""
+        """The same elements in another shape, or None if strides cannot express that."""
         runs, axes = self.merged_axes(), []
         for length in reversed(shape):
             run = runs.pop() if length != 1 else Extent.whole(1, 0)
@@ -86,7 +86,7 @@ class Stage:
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """`top` indexes the row-major elements of the first of `below`; the last stage, the buffer."""
+    """Each stage indexes the row-major elements of the next, and the last indexes the buffer."""
 
     buffer: str
     dtype: DType
@@ -107,7 +107,7 @@ class View:
         return (self.top, *self.below)
 
     def descriptor(self) -> Descriptor | None:
-        """The view as an offset, a shape and strides, if it can be said so."""
+        """The view as an offset, a shape and strides, or None if it needs more than those."""
         if self.below or self.top.is_padded:
             return None
         strides = tuple(axis.stride for axis in self.top.axes)
@@ -170,7 +170,7 @@ class View:
         return replace(self, top=Stage.strided(shape, row_major_strides(shape)), below=self.stages)
 
     def _with_top(self, top: Stage) -> "View":
-        """Views that read nothing are settled here, so no other has an axis of padding alone."""
+        """A view that is empty or all padding gets one fixed form, which spares later tests."""
         if all(axis.begin < axis.end for axis in top.axes):
             return replace(self, top=top)
         constant = () if top.size == 0 else (Stage((Extent(1, 0, 0, 0),), fill=top.fill),)

@@ -73,7 +73,7 @@ def plan_request(
 def plan_views(
     request: requests.OperationRequest, work: Workspace, tuned: Tuned = lambda problem: None
 ) -> Plan:
-    """The same for a workspace, whose inputs have their views already."""
+    """Validate and plan a request whose views are applied. `tuned` may suggest an instance."""
     plan = work.plan
     problem = OPERATIONS[request.operation].describe(request, work)
     if not any(output.size for output in plan.outputs.values()):

@@ -11,7 +11,7 @@ from kernelserve_kernels.planners.registry import solve
 
 
 def within_reach(plan: Plan, view: View) -> View:
-    """The same elements through no more stages than a kernel takes, by gathering the lowest."""
+    """The view with at most MAX_DEPTH stages. The lowest stages of a deeper one are gathered."""
     while len(view.stages) > MAX_DEPTH:
         top, *below = view.stages[-MAX_DEPTH:]
         lowest = gather(plan, replace(view, top=top, below=tuple(below)))

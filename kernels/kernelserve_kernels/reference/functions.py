@@ -21,7 +21,7 @@ Step: TypeAlias = str | Mapping[str, Any]
 
 ULPS_PER_STEP = 4
 FAST_PLAUSIBILITY = 2.0**-10
-"""Fast functions promise no accuracy. This, times 1 + |result|, only tells a wrong function."""
+"""Fast functions promise no accuracy. This, times 1 + |result|, catches only gross errors."""
 
 _FUNCTIONS: dict[str, Callable[[Array], Array]] = {
     "abs": np.abs,

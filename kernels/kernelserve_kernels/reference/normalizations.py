@@ -109,7 +109,7 @@ def _normalize(
         x = round_to(x.astype(np.float64) + residual.astype(np.float64), dtype)
     wide = deviations = widen(x, acc)
     if centered:
-        # Even a wider type rounds a mean that dwarfs the spread, so take away what is left, too.
+        # A mean far above the spread is rounded even in the wider type, so centre twice.
         deviations = wide - average(wide)
         deviations -= average(deviations)
     inv_std = 1 / np.sqrt(average(np.square(deviations)) + epsilon)

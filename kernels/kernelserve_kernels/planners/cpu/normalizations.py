@@ -75,7 +75,7 @@ def _candidates(problem: Normalization, facts: Facts) -> list[str]:
     across, along = kept[-1], reduced[-1]
     by_row = ["packed" if problem.length <= tasks.LONGEST_PACKED else "rows"]
     if problem.length > _PART:
-        # Splitting reads a row from memory twice, where one core may find it in its cache again.
+        # A split row is read from memory twice. On one core, the second read may hit the cache.
         is_scarce = slices < 4 * facts.compute_units
         by_row = ["split", "rows"] if is_scarce else ["rows", "split"]
     if group_size > 1:
@@ -134,13 +134,13 @@ def _add_launches(plan: Plan, problem: Normalization, method: str, streaming: bo
 
 
 def _axes(problem: Normalization) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
-    """With strides in the order of `_OPERANDS`. An absent one takes y's, which hinder no merge."""
+    """The axes of `_OPERANDS`. An absent operand borrows y's strides, so it blocks no merge."""
     operands = (problem.x, problem.residual, problem.gamma, problem.beta, problem.y)
     return split_axes([operand or problem.y for operand in operands], problem.axes)
 
 
 def _column_traversal(problem: Normalization) -> _Traversal:
-    """A short last axis, which would leave vectors nearly empty, joins the kept one before it."""
+    """To fill the vectors, a short last axis is merged into the kept axis before it."""
     kept, reduced = _axes(problem)
     across, members = kept[-1], reduced[-1]
     channels = merge_axes([across, members])

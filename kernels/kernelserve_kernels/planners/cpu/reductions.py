@@ -33,7 +33,7 @@ _BEST_PACKED = 128
 _FOLDED_WIDTH = 512
 _PARTIAL_WORDS = 3
 _BYTES_PER_PARTIAL = 1024  # of input, which holds scratch memory under 2.5% of it
-_MOST_FLOAT64_STEPS = 2**19  # of a part: a float64 total has no wider type to absorb its drift
+_MOST_FLOAT64_STEPS = 2**19  # in a part, to bound the error of a sum that cannot be widened
 
 
 class _Traversal(NamedTuple):
@@ -59,7 +59,7 @@ class _Traversal(NamedTuple):
 
     @property
     def stride(self) -> int:
-        """Between the lanes of a vector."""
+        """The distance in x between neighbouring lanes of a vector."""
         if self.inner > 1:
             return 1
         return (self.kept if self.source == "columns" else self.reduced)[-1].strides[0]
@@ -159,7 +159,7 @@ def _can_pack(reduced: tuple[Axis, ...]) -> bool:
 
 
 def _inner(kept: tuple[Axis, ...], reduced: tuple[Axis, ...]) -> int:
-    """The length of a short last axis that a line can take in, where many lines repay that."""
+    """The length of a short last axis that is worth merging into each line, or else 1."""
     *outer, last = reduced
     is_dense = last.strides == (1,) and kept[-1].strides == (last.length,)
     is_short = 0 < last.length <= tasks.LONGEST_PACKED
@@ -188,7 +188,7 @@ def _traversal(problem: Reduction, method: str) -> _Traversal:
 
 
 def _parts(problem: Reduction, traversal: _Traversal, least: int) -> int:
-    """Into how many parts to cut each slice, where there are too few slices to go round."""
+    """How many parts to cut each slice into, so that every core has work."""
     tiles = ceil_div(problem.y.size, traversal.tile)
     wanted = min(tasks.TASKS, problem.x.nbytes // tasks.TASK_BYTES) // tiles
     if traversal.source == "columns":

@@ -8,13 +8,13 @@ from kernelserve_kernels.ir.plan import Fields, Trailing
 from kernelserve_kernels.planners.registry import Pinned
 
 TASK_BYTES = 256 << 10
-"""The least input that repays waking another core."""
+"""The least input that is worth waking another core for."""
 
 TASKS = 64
-"""Enough to balance the cores. It is fixed, so that sums have one order on any number of them."""
+"""Enough tasks to balance the load. It is fixed, so results do not depend on the core count."""
 
 LONGEST_PACKED = 256
-"""Rows up to this length are packed: neighbours share the merging of their lanes."""
+"""Rows up to this length can be packed: several are reduced at once, one to a lane."""
 
 _ANY_STEP = 2
 _GPU_NAMES = ("tile_", "threadwise", "blockwise", "column_", "split_")

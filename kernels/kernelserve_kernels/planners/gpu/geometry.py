@@ -31,7 +31,7 @@ def divisor(value: int) -> Fields:
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    """One operand's way through some axes, as (length, stride), outermost first."""
+    """Maps a flat index to an operand's offset. Each axis is (length, stride), outermost first."""
 
     axes: tuple[tuple[int, int], ...]
 

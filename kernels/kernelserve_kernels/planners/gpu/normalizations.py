@@ -97,7 +97,7 @@ class _Launches:
         return ceil_div(_LOOKAHEAD_BYTES_PER_UNIT * self._plan.facts.compute_units, tile_bytes)
 
     def _sure_columns(self) -> int:
-        """Without vectors each element has a bounds test, which a half-full tile spares half."""
+        """How many of a thread's columns need no bounds test. This matters without vectors."""
         tile = self._tile
         is_half_full = self._parts == 1 and 2 * self._problem.length >= tile.length
         return tile.k_slice // 2 if is_half_full and tile.run(ALONG_K) == 1 else 0
@@ -165,7 +165,7 @@ class _Launches:
 def _operand(
     tensor: Descriptor | None, reduced: tuple[int, ...], dim: int, limit: int, broadcasts: bool
 ) -> tuple[str, Fields]:
-    """An `Operand`'s type and fields. Only one that usually `broadcasts` is compiled for it."""
+    """An `Operand`'s type and fields. A zero stride is compiled in only if it `broadcasts`."""
     if tensor is None:
         return "Absent", {"data": None, "rows": {"stride": 0}, "columns": {"stride": 0}}
     rows, columns = Layout.split(tensor, reduced)

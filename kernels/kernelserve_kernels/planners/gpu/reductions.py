@@ -15,8 +15,8 @@ from kernelserve_kernels.planners.gpu.traversals import ColumnTraversal, RowTrav
 from kernelserve_kernels.planners.reducers import output_fields, output_parameters, reducer
 from kernelserve_kernels.planners.registry import Pinned, Planner, register
 
-# A slice is split further than its instance asks where a thread would otherwise pass these, which
-# bound the rounding error, and keep a block's sum of bytes within an i32.
+# These limits on a thread's work bound the rounding error, and keep a block's sum of bytes within
+# an i32. A slice that would exceed them is split into more parts than its instance asks for.
 _MAX_ROW_STEPS = 64
 _MAX_ROW_TERMS = 4096
 

@@ -15,8 +15,8 @@ from kernelserve_kernels.planners.gpu.traversals import ColumnTraversal, RowTrav
 _MAX_LOADS = 16
 _COLUMN_WIDTH = 32  # threads side by side
 _NARROW_COLUMN_BYTES = 64
-# What a split aims at. A row block leaves one partial, so many small blocks cost nothing and finish
-# evenly. A column block leaves hundreds, so there are only as many as are resident together.
+# How many blocks a split aims for. A row block writes one partial, so many small ones are cheap and
+# balance well. A column block writes hundreds, so there are only as many as can run at once.
 _ROW_BLOCKS_PER_UNIT = 32
 _COLUMN_BLOCKS_PER_UNIT = 4
 _ENOUGH_BLOCKS_PER_UNIT = 6
@@ -42,7 +42,7 @@ class RowSchedule:
         return f"{_split_prefix(self.parts)}{kind}_u{self.unroll}_r{self.rows}"
 
     def vector(self, traversal: RowTraversal) -> int:
-        """Peeling takes a thread for each element of a vector."""
+        """The vector size. Peeling a slice's unaligned ends needs a thread for each element."""
         peeled = traversal.peeled_vector
         return peeled if self.team >= peeled else traversal.vector
 
@@ -133,7 +133,7 @@ def pinned_schedule(name: str) -> Schedule:
 
 
 def candidate_schedules(problem: Reduction, facts: Facts) -> Iterator[Schedule]:
-    """The default first, and with repeats."""
+    """The schedules that are worth timing, the default first. Some may repeat."""
     rows, columns = RowTraversal.of(problem), ColumnTraversal.of(problem)
     vector = columns.vector if columns.is_natural else rows.vector
     slab_schedules = _SLAB_SCHEDULES if SlabTraversal.of(problem) else ()
@@ -196,7 +196,7 @@ def _loads_in_flight(problem: Reduction, vector: int) -> int:
 
 
 def _split(schedule: _S, groups: int, steps: int, blocks_per_unit: int, facts: Facts) -> _S:
-    """Into enough parts to fill the device, each long enough to be worth a second pass."""
+    """Split slices into enough parts to fill the device, if that is worth a second pass."""
     if groups >= _ENOUGH_BLOCKS_PER_UNIT * facts.compute_units:
         return schedule
     wanted_blocks = blocks_per_unit * facts.compute_units

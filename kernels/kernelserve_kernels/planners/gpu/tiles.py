@@ -48,7 +48,7 @@ class Tile:
     beta_vector: int
     y_vector: int
     split: bool = False
-    """In two passes, even where the blocks of a row could cooperate."""
+    """Whether to take two passes even where the blocks of a row could cooperate."""
 
     @classmethod
     def pinned(cls, instance: str | LayernormInstance) -> Self:
@@ -123,7 +123,7 @@ def listed_tiles() -> Iterator[Tile]:
 
 
 def default_tile(problem: Normalization) -> Tile:
-    """For rows, this depends on their length and type alone, and so does the order of summation."""
+    """For rows, only their length and type count, so the batch size never changes a result."""
     if columns := _column_run(problem):
         small, large = (_column_tile(problem, columns, block) for block in (BLOCK, 2 * BLOCK))
         return large if small.length < problem.length <= large.length else small
@@ -142,7 +142,7 @@ def default_tile(problem: Normalization) -> Tile:
 
 
 def candidate_tiles(problem: Normalization) -> Iterator[Tile]:
-    """The default first, and with repeats."""
+    """The tiles that are worth timing, the default first. Some may repeat."""
     yield default_tile(problem)
     if columns := _column_run(problem):
         yield from (_column_tile(problem, columns, block) for block in (128, 256, 512, 1024))
@@ -168,7 +168,7 @@ def _row_vector(problem: Normalization) -> int:
 
 
 def _unpacked_elements(problem: Normalization) -> int:
-    """As many as fill 32 registers."""
+    """The number of accumulators that fill 32 registers."""
     return 128 // problem.acc.itemsize
 
 

@@ -21,9 +21,9 @@ class RowTraversal:
     kept: Layout
     reduced: Layout
     vector: int
-    """The longest that is aligned in every slice."""
+    """The longest vector that is aligned in every slice."""
     peeled_vector: int
-    """The longest that peeling the slices' ends would allow."""
+    """The longest vector if each slice's unaligned ends are read separately ("peeled")."""
 
     @classmethod
     def of(cls, problem: Reduction) -> Self:
@@ -154,7 +154,7 @@ def _outermost_first(stride: int) -> tuple[bool, int]:
 
 
 def _reduced_layout(problem: Reduction) -> Layout:
-    """In memory order, unless indices need the axes' own."""
+    """The reduced axes, sorted into memory order unless indices must be reported."""
     if problem.length == 0:
         return Layout(((0, 0),))
     axes = [(problem.x.shape[axis], problem.x.strides[axis]) for axis in problem.axes]

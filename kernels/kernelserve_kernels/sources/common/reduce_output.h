@@ -13,7 +13,7 @@ struct Output {
   f64 alpha, beta;
   Post post;
 
-  // Some plans total in a wider type. `post` must not, or a directed root would be rounded again.
+  // `post` runs in PostValue even if the total is wider, or a directed root would be rounded twice.
   template <class T> KS_FN auto after_post(T reduced) const {
     if constexpr (Post::length == 0) return reduced;
     else return post(PostValue(reduced));

@@ -31,7 +31,7 @@ struct Norm2 : Add {
   template <class T> static KS_FN T finish(T total, i64) { return square_root(total); }
 };
 
-// Nothing has room for the square of any f64, so its squares are summed in three ranges, each
+// No type can hold the square of every f64. So the squares are summed in three ranges, each
 // with its own scale (Blue's algorithm).
 template <class T> struct Squares { T small, medium, large; };
 
@@ -93,7 +93,7 @@ template <bool PROPAGATE_NAN> using Max = Extreme<true, PROPAGATE_NAN>;
 template <bool PROPAGATE_NAN> struct AbsMax : Max<PROPAGATE_NAN> {
   template <class T> static KS_FN T term(T x) { return magnitude(x); }
 
-  // Magnitudes, with NaN above them all, are in the order of their bits: one instruction for three.
+  // Magnitudes sort as their bits do, with NaN on top, so one integer maximum is enough.
   template <class T> static KS_FN T combine(T a, T b) {
     if constexpr (PROPAGATE_NAN && is_same<T, f32>) {
       return bit_cast<f32>(larger(bit_cast<i32>(a), bit_cast<i32>(b)));

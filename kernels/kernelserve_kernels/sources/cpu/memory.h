@@ -13,7 +13,7 @@ template <class T> KS_INLINE void prefetch(const T* address, i64 bytes_ahead = 0
   __builtin_prefetch(reinterpret_cast<const void*>(u64(address) + bytes_ahead));
 }
 
-// In the place of a count of lanes: all of them, as is known at compile time.
+// Passed as a count of lanes, to say at compile time that all of them are used.
 struct Whole {};
 
 template <class T, int N> KS_OUTLINE Stored<T, N> gather(const T* from, i64 stride, int count) {

@@ -1,5 +1,6 @@
-// What the normalization kernels share. Each stages values where they stay in the cache, measures
-// them there, and emits the results, so only staging and emitting know of strides and operands.
+// What the normalization kernels share. Each works in three steps. It stages a block of values in
+// a buffer that fits the cache, measures their statistics there, and emits the results. Only the
+// first and last steps deal with strides and operands.
 //
 // Parameters: Norm, X, Y, Acc, Gamma, Beta, Post, HAS_RESIDUAL, HAS_GAMMA, HAS_BETA, HAS_MEAN,
 // STREAMING, FLAT (there is one reduced axis), LENGTH (of rows that are a few whole vectors, or
@@ -11,7 +12,7 @@
 #include "cpu/norms.h"
 #include "parameters.h"
 
-enum Operand { AT_X, AT_RESIDUAL, AT_GAMMA, AT_BETA, AT_Y, OPERANDS };  // `sum` lies as `y` does
+enum OperandIndex { AT_X, AT_RESIDUAL, AT_GAMMA, AT_BETA, AT_Y, OPERANDS };  // `sum` uses AT_Y
 using Place = Offsets<OPERANDS>;
 
 struct Args {
@@ -45,13 +46,13 @@ KS_INLINE void each_run(const Args& args, Place origin, i64 begin, i64 end, Visi
   else args.reduced().each_run(origin, begin, end, visit);
 }
 
-// One operand's elements along the vectors.
-template <class T, int STEP, bool IS_PRESENT = true> struct Run {
+// Loads vectors from a run of one operand.
+template <class T, int STEP, bool IS_PRESENT = true> struct Loader {
   const T* first;
   i64 stride;
   V constant = {};
 
-  KS_INLINE Run(const T* tensor, Operand operand, const Place& place, const Place& strides)
+  KS_INLINE Loader(const T* tensor, OperandIndex operand, const Place& place, const Place& strides)
       : first(IS_PRESENT ? tensor + place.of[operand] : nullptr), stride(strides.of[operand]) {
     if constexpr (IS_PRESENT && STEP == 0) constant = load<V, STEP>(first);
   }
@@ -62,12 +63,12 @@ template <class T, int STEP, bool IS_PRESENT = true> struct Run {
   }
 };
 
-// Input that will be staged soon. Loops that compute fetch some of it, to keep memory busy.
-struct Upcoming {
+// Keeps memory busy during arithmetic, by prefetching input that will be staged soon.
+struct Prefetcher {
   const X *x = nullptr, *residual = nullptr;
   i64 pace = 0;  // the elements to fetch for each vector of work
 
-  static KS_INLINE Upcoming at(const Args& args, const Place& place, i64 pace) {
+  static KS_INLINE Prefetcher at(const Args& args, const Place& place, i64 pace) {
     const i64 residual = HAS_RESIDUAL ? place.of[AT_RESIDUAL] : 0;
     return {args.x + place.of[AT_X], args.residual + residual, pace};
   }
@@ -90,8 +91,8 @@ KS_INLINE void write(T* output, const Place& place, const Place& strides, i64 co
 // The first time, it writes `sum` too.
 KS_INLINE void stage(const Args& args, Place place, const Place& strides, i64 count, Acc* staged,
                      bool is_first_time) {
-  const Run<X, X_STEP> x(args.x, AT_X, place, strides);
-  const Run<X, RESIDUAL_STEP, HAS_RESIDUAL> residual(args.residual, AT_RESIDUAL, place, strides);
+  const Loader<X, X_STEP> x(args.x, AT_X, place, strides);
+  const Loader<X, RESIDUAL_STEP, HAS_RESIDUAL> residual(args.residual, AT_RESIDUAL, place, strides);
   const auto stage_vector = [&](i64 at, auto used) KS_LAMBDA {
     V value = x(at, used);
     if constexpr (HAS_RESIDUAL)
@@ -110,11 +111,11 @@ KS_INLINE void stage(const Args& args, Place place, const Place& strides, i64 co
 // Writes a run of `y`, from the vectors that `normalized(at, lanes_used)` gives.
 template <class Normalized>
 KS_INLINE void emit(const Args& args, Place place, const Place& strides, i64 count,
-                    Upcoming& upcoming, Normalized normalized) {
-  const Run<Gamma, GAMMA_STEP, HAS_GAMMA> gamma(args.gamma, AT_GAMMA, place, strides);
-  const Run<Beta, BETA_STEP, HAS_BETA> beta(args.beta, AT_BETA, place, strides);
+                    Prefetcher& prefetcher, Normalized normalized) {
+  const Loader<Gamma, GAMMA_STEP, HAS_GAMMA> gamma(args.gamma, AT_GAMMA, place, strides);
+  const Loader<Beta, BETA_STEP, HAS_BETA> beta(args.beta, AT_BETA, place, strides);
   const auto result = [&](i64 at, auto used) KS_LAMBDA {
-    upcoming.fetch(1);
+    prefetcher.fetch(1);
     V y = normalized(at, used);
     if constexpr (HAS_GAMMA && HAS_BETA) y = multiply_add(y, gamma(at, used), beta(at, used));
     else if constexpr (HAS_GAMMA) y *= gamma(at, used);
@@ -132,7 +133,7 @@ template <class... Count> KS_INLINE V load_staged(const X* x, Count... used) {
 }
 
 // What the kernels' blocks have in common: `count` staged values of each slice.
-template <class Block, class T = Acc> struct Staged {
+template <class Block, class T = Acc> struct StagedBlock {
   static constexpr bool REPORTS_MEAN = HAS_MEAN;
   T* values;
   i64 count;
@@ -149,7 +150,7 @@ template <class Block, class T = Acc> struct Staged {
 // Passes over `count` staged vectors that start `spacing` apart, and `tail` lanes of one more.
 template <class Term, bool IS_LONG, class T>
 KS_INLINE Pass<V, Term> pass_over(T* values, i64 spacing, i64 count, int tail, V shift,
-                                  Upcoming upcoming = {}) {
+                                  Prefetcher prefetcher = {}) {
   const auto add_next = [&](Pass<V, Term>& pass, auto... used) KS_LAMBDA {
     V x = load_staged(values, used...);
     pass.add(x, shift);
@@ -160,7 +161,7 @@ KS_INLINE Pass<V, Term> pass_over(T* values, i64 spacing, i64 count, int tail, V
   if constexpr (IS_LONG) {
     Pass<V, Term> second = total, third = total, fourth = total;
     for (; count >= 4; count -= 4) {
-      if constexpr (Term::IS_MAIN) upcoming.fetch(2), upcoming.fetch(2);
+      if constexpr (Term::IS_MAIN) prefetcher.fetch(2), prefetcher.fetch(2);
       add_next(total), add_next(second), add_next(third), add_next(fourth);
     }
     total.merge(second), third.merge(fourth), total.merge(third);
@@ -179,7 +180,7 @@ KS_INLINE Summary<f64> lane_of_summary(const Summary<V>& summary, int lane) {
   return {summary.shift[lane], summary.offset[lane], summary.spread[lane], summary.mean[lane]};
 }
 
-// The offset takes up what rounding the shift loses.
+// Rounds a summary to Acc. The shift's rounding error is added to the offset.
 KS_INLINE Summary<Acc> narrowed(Summary<f64> summary) {
   const Acc shift = Acc(summary.shift);
   const Acc offset = Acc((summary.shift - shift) + summary.offset);

@@ -10,7 +10,7 @@ constexpr int SPACING = WIDTH + LANES;  // the gap spreads a column over the cac
 constexpr i64 BLOCK = 128, PART = 256 * BLOCK;
 constexpr int PREFETCH_ROWS = 8;
 
-struct Columns : Staged<Columns> {
+struct Columns : StagedBlock<Columns> {
   KS_INLINE V first() const { return load<V>(values); }
 
   template <class Term> KS_INLINE Pass<V, Term> pass(V shift) const {
@@ -83,8 +83,8 @@ struct Tile {
     for (i64 row = begin; row < end; ++row) {
       const Place place = args.reduced().locate(row, origin);
       const Acc* from = staged[row - begin];
-      Upcoming upcoming = Upcoming::at(args, place.moved(next_block, 1), LANES);
-      emit(args, place, args.kept().last().strides, width, upcoming, [&](i64 at, auto) KS_LAMBDA {
+      Prefetcher prefetcher = Prefetcher::at(args, place.moved(next_block, 1), LANES);
+      emit(args, place, args.kept().last().strides, width, prefetcher, [&](i64 at, auto) KS_LAMBDA {
         const V shift = load<V>(shifts + at), x = load<V>(from + at);
         return Norm::apply(is_measured ? x : Norm::as_measured(x, shift), shift,
                            load<V>(offsets + at), load<V>(scales + at));

@@ -5,7 +5,7 @@
 constexpr int LONGEST = 256;  // as in the planner
 constexpr int PREFETCH_BYTES = 2048;
 
-struct Rows : Staged<Rows> {
+struct Rows : StagedBlock<Rows> {
   i64 spacing;
 
   KS_INLINE V first() const {
@@ -48,9 +48,9 @@ extern "C" void kernel(const Args* arguments, i64 task) {
     for (int row = 0; row < rows; ++row, origin = origin.moved(across, 1)) {
       const V shift = splat<V>(by.shift[row]), offset = splat<V>(by.offset[row]);
       const V scale = splat<V>(by.scale[row]);
-      Upcoming upcoming = Upcoming::at(args, origin.moved(across, rows_ahead), LANES);
+      Prefetcher prefetcher = Prefetcher::at(args, origin.moved(across, rows_ahead), LANES);
       each_run(args, origin, 0, length, [&](Place run, i64 at, i64 count) KS_LAMBDA {
-        emit(args, run, along, count, upcoming, [&](i64 next, auto) KS_LAMBDA {
+        emit(args, run, along, count, prefetcher, [&](i64 next, auto) KS_LAMBDA {
           return Norm::apply(load<V>(staged + row * spacing + at + next), shift, offset, scale);
         });
       });

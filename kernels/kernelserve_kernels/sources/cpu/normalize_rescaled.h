@@ -65,7 +65,7 @@ KS_SELDOM void normalize_rescaled(const Args& args, i64 slice) {
   }
 }
 
-// Does again each of `count` neighbouring slices that the fast path got wrong.
+// Of `count` neighbouring slices, recomputes those that the fast path could not do accurately.
 KS_INLINE void repair(const Args& args, i64 slice, Integers<V> is_accurate, int count) {
   if constexpr (Norm::HAS_VARIANCE) {
     if (all_lanes(is_accurate)) return;

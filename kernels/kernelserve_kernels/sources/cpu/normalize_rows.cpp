@@ -1,8 +1,8 @@
 // Normalizes one slice at a time, with vectors along the last reduced axis.
 //
-// A slice that fits in a block comes from memory once. A longer one is measured block by block and
-// read again. Blocks are merged into parts, and parts into the slice, in one order, so the bits are
-// the same whether one task does all of that or each part has a task.
+// A slice that fits in a block is read once. A longer one is measured block by block, and then read
+// again. Blocks are merged into parts, and parts into the slice, always in the same order. So the
+// result has the same bits whether or not the parts are shared among tasks.
 #include "cpu/normalize_rescaled.h"
 
 enum Phase { WHOLE_SLICES, MEASURE_PARTS, EMIT_PARTS };
@@ -19,14 +19,14 @@ constexpr int EARLY = Norm::HAS_VARIANCE ? LANES / 2 : LANES;
 constexpr bool IN_PLACE = FLAT && X_STEP == 1 && !HAS_RESIDUAL && !Norm::REPLACES;
 using Value = Choose<IN_PLACE, const X, Acc>;
 
-struct Block : Staged<Block, Value> {
-  Upcoming upcoming;
+struct Block : StagedBlock<Block, Value> {
+  Prefetcher prefetcher;
 
   KS_INLINE V first() const { return load<V, 0>(values); }
 
   template <class Term> KS_INLINE Pass<V, Term> pass(V shift) const {
     const u64 vectors = u64(count) / LANES, tail = u64(count) % LANES;
-    return merge_lanes<V>(pass_over<Term, true>(values, LANES, vectors, tail, shift, upcoming));
+    return merge_lanes<V>(pass_over<Term, true>(values, LANES, vectors, tail, shift, prefetcher));
   }
 };
 
@@ -38,13 +38,13 @@ struct Slice {
   Value* values = nullptr;  // of the block that was staged last
 
   // These guess that memory goes on evenly. A wrong guess only wastes the prefetch.
-  KS_INLINE Upcoming from(i64 position, i64 pace) const {
-    return Upcoming::at(args, origin.moved(args.reduced().last().strides, position), pace);
+  KS_INLINE Prefetcher from(i64 position, i64 pace) const {
+    return Prefetcher::at(args, origin.moved(args.reduced().last().strides, position), pace);
   }
 
-  KS_INLINE Upcoming later_slice(i64 position, i64 pace) const {
+  KS_INLINE Prefetcher later_slice(i64 position, i64 pace) const {
     const Place next = origin.moved(args.kept().last().strides, slices_ahead);
-    return Upcoming::at(args, next.moved(args.reduced().last().strides, position), pace);
+    return Prefetcher::at(args, next.moved(args.reduced().last().strides, position), pace);
   }
 
   KS_INLINE void stage_block(i64 begin, i64 end, bool is_first_time) {
@@ -60,22 +60,22 @@ struct Slice {
 
   KS_OUTLINE Summary<V> measure_block(i64 begin, i64 end) {
     stage_block(begin, end, true);
-    const Upcoming upcoming = args.length <= BLOCK ? later_slice(0, EARLY) : from(end, LANES);
-    return Norm::measure<V>(Block{{values, end - begin}, upcoming});
+    const Prefetcher prefetcher = args.length <= BLOCK ? later_slice(0, EARLY) : from(end, LANES);
+    return Norm::measure<V>(Block{{values, end - begin}, prefetcher});
   }
 
   KS_OUTLINE void emit_block(i64 begin, i64 end, const Transform<V>& by) const {
     const V shift = by.shift, offset = by.offset, scale = by.scale;
     // A slice that is read again is still in a near cache, unless it is very long.
-    Upcoming upcoming = from(end, LANES);
-    if (args.length <= BLOCK) upcoming = later_slice(args.length * EARLY / LANES, LANES - EARLY);
-    else if (args.length <= PART) upcoming = later_slice(begin, LANES);
+    Prefetcher prefetcher = from(end, LANES);
+    if (args.length <= BLOCK) prefetcher = later_slice(args.length * EARLY / LANES, LANES - EARLY);
+    else if (args.length <= PART) prefetcher = later_slice(begin, LANES);
     each_run(args, origin, begin, end, [&](Place run, i64 at, i64 count) KS_LAMBDA {
       Value* first = values + (at - begin);
       const auto normalized = [&](i64 next, auto used) KS_LAMBDA {
         return Norm::apply(load_staged(first + next, used), shift, offset, scale);
       };
-      emit(args, run, args.reduced().last().strides, count, upcoming, normalized);
+      emit(args, run, args.reduced().last().strides, count, prefetcher, normalized);
     });
   }
 

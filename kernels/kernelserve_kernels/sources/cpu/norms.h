@@ -35,7 +35,7 @@ KS_INLINE void each_field(Pass<V, Term>& a, const Pass<V, Term>& b, Visit visit)
   if constexpr (Term::HAS_SECOND) visit(a.second, b.second);
 }
 
-// A norm has one main pass, which is long enough to fetch upcoming input meanwhile.
+// The terms that a pass can add up. A norm's longest pass IS_MAIN, and prefetches as it goes.
 struct Differences {
   static constexpr bool HAS_SECOND = false, IS_MAIN = false, REPLACES = false;
   template <class V> static KS_INLINE V start() { return V{}; }
@@ -83,9 +83,9 @@ struct Maximum : Differences {
 struct LayerNorm {
   static constexpr bool HAS_VARIANCE = true, IS_CENTRED = true, REPLACES = false;
 
-  // Squares are taken about a shift near the mean, so that subtracting what it missed cancels
-  // nothing, however large the mean is. The mean of the first few values nearly always serves.
-  // Where it proves too far off, the pass has found a better one, and is made again.
+  // To keep the variance accurate when the mean is large, the sums are taken around an estimate of
+  // the mean, the shift. The mean of the first few values is nearly always close enough. If it is
+  // not, the block is summed again around the mean that the pass found.
   template <class V, class Block> static KS_INLINE Summary<V> measure(const Block& block) {
     constexpr int SAMPLE = 32, RETRIES = 2;
     const Block sample = block.start(SAMPLE);
@@ -102,8 +102,8 @@ struct LayerNorm {
     }
   }
 
-  // That mean is accurate beside the spread, which is all that y needs. As an output it must be so
-  // beside the mean magnitude, which is far smaller in a sparse slice.
+  // The mean as an output needs one more pass. For y, its error need only be small relative to the
+  // spread. The output's bound is relative to the mean magnitude, far smaller in a sparse slice.
   template <class V, class Block> static KS_INLINE V refined_mean(const Block& block, V mean) {
     if constexpr (!Block::REPORTS_MEAN) return V{};
     else return multiply_add(block.template pass<Differences>(mean).first, block.share(), mean);
@@ -128,7 +128,7 @@ struct LayerNorm {
     return {summary.shift, summary.offset, scale, summary.mean, Integers<V>(is_accurate)};
   }
 
-  // What `measure` leaves in the place of a value, for one that was staged again.
+  // `measure` may overwrite the staged values. This does the same to a value that is staged again.
   template <class V> static KS_INLINE V as_measured(V x, V) { return x; }
 
   template <class V> static KS_INLINE V apply(V x, V shift, V offset, V scale) {

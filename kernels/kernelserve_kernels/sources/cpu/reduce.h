@@ -29,7 +29,7 @@ constexpr int LANES = lanes<V>;
 
 constexpr int PREFETCH_BYTES = 2048;
 
-// A vector of short runs, with positions that count from the run's start; and a whole slice.
+// `Running` has a short run in each lane, with indices from the run's start. `Summed` is a total.
 using Running = Partial<Op, V, Choose<INDEXED, Positions, NoIndex>>;
 using Summed = Partial<Op, Total, Choose<INDEXED, i64, NoIndex>>;
 static_assert(sizeof(Summed) <= 24, "the planner allows this much for each partial");

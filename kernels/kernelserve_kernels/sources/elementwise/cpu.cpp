@@ -29,7 +29,7 @@ KS_INLINE void write(Y* to, V result, int used) {
   else store_first(to, result, used);
 }
 
-// Works out `count` of the outputs from `position` on. The one loop holds the one copy of a chain.
+// Computes `count` outputs from `position` on. It has one loop, so each chain is inlined once.
 KS_INLINE void map_run(const Args& args, const X* from, i64 position, i64 count) {
   if constexpr (ONLY_MOVES) {
     __builtin_memcpy(args.y + position, from, count * sizeof(X));

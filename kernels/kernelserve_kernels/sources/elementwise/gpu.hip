@@ -25,7 +25,7 @@ KS_FN Pack<X, LANES> read(const Staged<X, Index, DEPTH, RANK>& input, i64 first)
     if (run.step == 1 && is_aligned) return load<LANES>(run.next);
     KS_UNROLL for (int lane = 0; lane < LANES; ++lane) elements[lane] = run.take();
   } else {
-    // The loop stays rolled for the compiler's sake, and registers cannot be indexed, so it shifts.
+    // A rolled loop compiles faster. It cannot index registers, so it shifts each element in.
     KS_ROLLED for (int lane = 0; lane < LANES; ++lane) {
       if (run.length == 0) run = input.locate(first + lane);
       KS_UNROLL for (int at = 1; at < LANES; ++at) elements[at - 1] = elements[at];

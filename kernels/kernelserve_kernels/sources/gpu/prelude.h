@@ -53,8 +53,8 @@ KS_FN f64 inverse_root(f64 x) { return rsqrt(x); }
 KS_FN f32 maximum(f32 a, f32 b) { return KS_LIBM(fmaxf)(a, b); }
 KS_FN f64 maximum(f64 a, f64 b) { return KS_LIBM(fmax)(a, b); }
 
-// Hides where a word came from: the compiler neither computes it later, nor keeps what it had
-// derived from it.
+// An optimization barrier for one word. The compiler must compute the word by this point, and
+// cannot reuse anything that it had derived from it.
 template <class Word> KS_FN void make_opaque([[maybe_unused]] Word& word) {
 #if defined(__CUDA_ARCH__)
   asm volatile("" : "+r"(word));
@@ -63,7 +63,7 @@ template <class Word> KS_FN void make_opaque([[maybe_unused]] Word& word) {
 #endif
 }
 
-// A value that every lane has, which AMD's compiler can then keep and branch on as a scalar.
+// Tells AMD's compiler that every lane has the same value, so that it can use a scalar register.
 KS_FN int uniform(int value) {
 #ifdef __HIP_DEVICE_COMPILE__
   return __builtin_amdgcn_readfirstlane(value);
@@ -72,8 +72,8 @@ KS_FN int uniform(int value) {
 #endif
 }
 
-// `first` is the start of the kernel's arguments. AMD's compiler loads them all on entry and holds
-// them to the end, but cannot load those that are read through the result any earlier than here.
+// Saves scalar registers on AMD, whose compiler loads every argument on entry and holds it to the
+// end. Reads through the result happen no earlier than this call. `first` must start the arguments.
 template <class T> KS_FN const T& reload_arguments([[maybe_unused]] const T& first) {
 #ifdef __HIP_DEVICE_COMPILE__
   auto start = __builtin_amdgcn_kernarg_segment_ptr();
@@ -84,7 +84,7 @@ template <class T> KS_FN const T& reload_arguments([[maybe_unused]] const T& fir
 #endif
 }
 
-// An address in device memory that NVRTC would otherwise work out anew for each conditional access.
+// Stops NVRTC from computing an address in device memory again for each conditional access.
 template <class T> KS_FN T* computed_once(T* address) {
 #ifdef __CUDA_ARCH__
   asm("" : "+l"(address));
@@ -153,7 +153,7 @@ template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16
     return pack;
   }
 
-  // The pack is in registers from here on, as it is: see `make_opaque`.
+  // Forces the pack into registers at this point, still packed: see `make_opaque`.
   KS_FN void materialize() {
     if constexpr (sizeof(Pack) == 2) {
       u32 word = bit_cast<u16>(*this);
@@ -190,7 +190,7 @@ template <int N, class T> KS_FN Pack<T, N> load(const T* from) {
 #endif
 }
 
-// With STREAM, nothing else in the cache line is needed later, so the line leaves the caches first.
+// STREAM marks the cache line for early eviction. Use it if the rest of the line is not needed.
 template <int N, bool STREAM, class T> KS_FN Pack<T, N> load_once(const T* from) {
 #ifdef __CUDA_ARCH__
   if constexpr (STREAM && sizeof(Pack<T, N>) == 16) {

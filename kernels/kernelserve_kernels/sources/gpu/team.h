@@ -45,7 +45,7 @@ template <int SIZE, int STRIDE> struct Team {
     }
   }
 
-  // Whether any of the threads that must call `reduce` together says yes. A team votes as one.
+  // Whether any team that shares this one's barriers votes yes. A team's members must vote alike.
   static KS_FN bool any(bool vote) {
     if constexpr (SIZE == 1 || COUNT == 1) return vote;
     else if constexpr (SQUADS == 1) return any_in_wave(vote);

@@ -102,8 +102,8 @@ template <class Of, int ROWS, int COLUMNS> struct Fragment {
 
   // `wanted` has a bit for each row of the slice.
   KS_FN void write(const Cursor<Of>& cursor, int top, int left, u64 wanted) {
-    // Or each vector's loads and arithmetic would sink into a branch around its store, and wait
-    // for memory there one after another.
+    // Compute every vector first. Otherwise the compiler moves each one's loads into the branch
+    // around its store, where they wait for memory one after another.
     each(top, left, [](Vector& vector, int, int) { vector.materialize(); });
     each(top, left, [&](Vector& vector, int i, int j) {
       constexpr u64 ALL = (1 << HEIGHT) - 1;

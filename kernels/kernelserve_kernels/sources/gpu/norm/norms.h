@@ -1,7 +1,7 @@
-// The arithmetic of each norm, written once for tiles, for streams and for the parts of long rows.
+// The arithmetic of each norm, written once for every kernel.
 //
-// A norm describes any run of elements by a `Summary`, and a single element too, so `summarize`
-// both measures elements and merges parts. Its source has ROWS rows and offers:
+// A `Summary` holds the statistics of a run of elements. One element has a summary too, so the same
+// `summarize` measures elements and merges parts. It reads from a source of ROWS rows, which has:
 //   first(row)   the summary of the row's first item
 //   sum<T>(step) for each row, the fold of step(total, row, summary, elements in it) over the items
 //   max(term)    for each row, the largest term(summary)
@@ -52,8 +52,9 @@ template <class T> struct Standardizing {
   }
 };
 
-// The mean is centre + residue. The centre is the nearest representable value to it, which keeps
-// the residue below the standard deviation, so that taking its square away cancels nothing.
+// To keep the variance accurate, the mean is held as centre + residue. The centre is the nearest
+// representable value to the mean. The residue is then below the standard deviation, so subtracting
+// its square loses no digits.
 template <class T> struct LayerNorm : Standardizing<T> {
   struct Summary { T centre, residue, variance; };
 

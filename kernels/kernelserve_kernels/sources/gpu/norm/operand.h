@@ -4,7 +4,7 @@
 
 constexpr int ALONG_M = 0, ALONG_K = 1;
 
-// It moves in vectors of SIZE elements along DIM. The planner sees to it that each vector is
+// It is accessed in vectors of SIZE elements along DIM. The planner ensures that each vector is
 // aligned, and lies wholly inside the tensor or wholly outside.
 template <class T, class RowLayout, class ColumnLayout, int DIM, int SIZE> struct Operand {
   using Element = T;

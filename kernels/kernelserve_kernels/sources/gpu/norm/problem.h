@@ -56,7 +56,7 @@ struct Problem {
   }
 };
 
-// Of a part's elements. Only the last part of a row can be short.
+// The number of elements in a part. Only the last part of a row can be short.
 KS_FN Acc part_count(i64 length, i64 part, i64 part_length) {
   return Acc(int(smaller(length - part * part_length, part_length)));
 }

@@ -1,5 +1,5 @@
 // The slow path, for a row whose squares leave the accumulator's range. It reads the row again,
-// scaled by a power of two, so that the fast path carries neither its code nor its registers.
+// scaled by a power of two. Keeping it separate saves the fast path code and registers.
 #pragma once
 #include "gpu/norm/stream.h"
 
@@ -24,7 +24,7 @@ KS_FN typename N::Transform rescaled_transform(const Problem& problem, i64 row) 
   return N::scaled(moments.centre, moments.residue, moments.variance, problem.epsilon, scale);
 }
 
-// Writes the row if it is `needed`. Teams that share a wave or a barrier read along with it.
+// Writes the row if it is `needed`. Other teams at the same barriers must read their rows too.
 template <class Readers, class N = Norm>
 KS_FN void rescale_row(const Problem& problem, i64 row, bool needed) {
   if constexpr (N::RESCALES) {

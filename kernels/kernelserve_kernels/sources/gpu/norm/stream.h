@@ -1,4 +1,5 @@
-// One row of any length, read item by item: for the parts of a long row, and for rescaling.
+// Summarizes a row of any length from memory, item by item. An item is a part of a long row, or
+// one element of a row that is being rescaled.
 #pragma once
 #include "gpu/norm/problem.h"
 #include "gpu/team.h"
@@ -30,7 +31,7 @@ struct Item {
 };
 
 // A source for `Norm::summarize`, shared by a team. `fetch(position)` gives an `Item`.
-template <class Readers, class Fetch> struct Stream {
+template <class Readers, class Fetch> struct StreamedRow {
   static constexpr int ROWS = 1;
   i64 length;
   Fetch fetch;
@@ -55,8 +56,8 @@ template <class Readers, class Fetch> struct Stream {
 
 template <class Readers, class Fetch>
 KS_FN Summary summarize_row(const Problem& problem, i64 items, Fetch fetch) {
-  Stream<Readers, Fetch> stream{items, fetch};
-  return Norm::summarize(stream, Acc(problem.inverse_length))[0];
+  StreamedRow<Readers, Fetch> row{items, fetch};
+  return Norm::summarize(row, Acc(problem.inverse_length))[0];
 }
 
 template <class Readers>

@@ -84,7 +84,7 @@ struct Tile {
 
  private:
   template <class Visit> KS_FN void each_strip(Visit visit) {
-    // Each pass tests bounds and unpacks 16-bit elements anew: keeping the results takes registers.
+    // To save registers, make each pass test bounds and unpack 16-bit elements again.
     make_opaque(window.columns_left);
     if constexpr (decltype(x)::Vector::PER_WORD > 1) {
       x.each(0, 0, [](auto& vector, int, int) { vector.materialize(); });
@@ -115,15 +115,15 @@ struct Tile {
   }
 };
 
-// Its slice, a strip of each operand, and each row's statistics: what a thread should keep to.
+// A thread's register budget: its slice, a strip of each operand, and each row's statistics.
 constexpr int VECTOR_REGISTERS = (sizeof(Pack<X::Element, X::LOADED>) + 3) / 4;
 constexpr int SLICE_REGISTERS = M_SLICE * K_SLICE / X::LOADED * VECTOR_REGISTERS;
 constexpr int TILE_REGISTERS =
     SLICE_REGISTERS * (1 + Residual::PRESENT) + (8 + M_SLICE - 1) * sizeof(Acc);
 #define TILE_KERNEL extern "C" __global__ void KS_BOUNDS(BLOCK, TILE_REGISTERS)
 
-// Asks the cache for a tile that a later block will read, so that memory does not stand idle while
-// the few tiles that fit on a compute unit are worked on. The tile must be one run of memory.
+// Prefetches a later block's tile, which must be contiguous. Few tiles fit on a compute unit, so
+// memory would otherwise be idle while they are worked on.
 KS_FN void prefetch_tile(const Problem& problem, i64 row_tile, i64 part) {
   const i64 row = row_tile * TILE_ROWS, column = part * TILE_LENGTH;
   if (row + TILE_ROWS > problem.rows || column >= problem.length) return;

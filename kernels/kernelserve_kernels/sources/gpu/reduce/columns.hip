@@ -1,9 +1,10 @@
 // Reduces down the columns of a matrix whose rows are neighbours in memory. A thread takes VECTOR
 // columns, and a team of DEPTH threads shares their rows, or with SPLIT one part of them.
 //
-// Several columns may belong to one slice: a narrow matrix is folded until its rows are whole
-// vectors, and a short reduced axis at the end is left for the second pass. Such a column is one of
-// the `interleave` members of its slice, and its row r is element r * interleave + member there.
+// To fill the vectors, the planner may spread one slice over `interleave` columns, its members.
+// It does so by joining the rows of a narrow matrix ("folding"), or by treating a short last axis
+// as columns. Row r of a member is element r * interleave + member of the slice. The second pass
+// merges the members.
 // Parameters: DEPTH, UNROLL, VECTOR, SPLIT, RAGGED, Slices and Members (layouts), PACKED_OUTPUT.
 #include "gpu/reduce/input.h"
 
@@ -24,8 +25,8 @@ struct Args {
 using States = Array<State, VECTOR>;
 constexpr int COLUMN_REGISTERS = (sizeof(States) + UNROLL * sizeof(Pack<X, VECTOR>)) / 4 + 16;
 
-// UNROLL rows, of which those from `rows_left` on do not exist. Their loads read the first row
-// again: a load under a condition would be moved down to its use, and wait there by itself.
+// Adds UNROLL rows. Those from `rows_left` on do not exist, and load the first row instead: the
+// compiler would delay a conditional load until its use, so it could not overlap the others.
 KS_FN void take_step(const Input& input, const X* top, i64 row, int rows_left, States& states) {
   Array<Pack<X, VECTOR>, UNROLL> packs;
   KS_UNROLL for (int u = 0; u < UNROLL; ++u) {

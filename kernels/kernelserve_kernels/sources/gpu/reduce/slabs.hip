@@ -1,5 +1,5 @@
 // Reduces a dense tensor of small slabs, each `count` rows by `width` columns, down their columns.
-// Slices this short and unaligned leave vectors no room. So a block copies whole slabs into shared
+// The slices are too short and unaligned for vector loads. So a block copies whole slabs to shared
 // memory, 16 bytes at a time, and a thread walks through each slice there.
 // Parameters: UNROLL, VECTOR.
 #include "gpu/reduce/input.h"
