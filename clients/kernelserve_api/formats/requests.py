@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,15 +18,12 @@ from kernelserve_api.formats import json_text, npy, safetensors
 from kernelserve_api.formats.buffers import Buffer
 from kernelserve_api.formats.media import Body, Format, sniff
 from kernelserve_api.formats.query import fields_from_text
-from kernelserve_api.formats.templates import MAX_HEADER_BYTES, Template, Templates
 from kernelserve_api.functions import MAX_CHAIN_LENGTH
 from kernelserve_api.requests import BatchRequest, OperationRequest, ProfileRequest, Request
 from kernelserve_api.tensors import Array, Operand, Ref, operand_to_json
 from kernelserve_api.views import parse_view, view_to_json
 
 RequestT = TypeVar("RequestT", bound=Request)
-
-_TEMPLATES = Templates()
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,32 +44,12 @@ def read_request(
 ) -> RequestT:
     """The validated request. The arrays of a binary body are views of it."""
     try:
-        return _read(model, body, format, query, limits)
+        return _validate(model, *_unpack(body, format, limits), query, limits)
     except InvalidRequest as error:
         if error.code == "unreadable_body" and (found := sniff(body)) not in (None, format):
             message = f"the content type is {format}, but the body looks like {found} ({error})"
             raise unreadable(message) from None
         raise
-
-
-def _read(
-    model: type[RequestT],
-    body: Buffer,
-    format: Format,
-    query: Iterable[tuple[str, str]],
-    limits: Limits,
-) -> RequestT:
-    header = 8 + safetensors.header_length(body)
-    if format is not Format.SAFETENSORS or header > MAX_HEADER_BYTES:
-        return _validate(model, *_unpack(body, format, limits), query, limits)
-    query = tuple(query)
-    key = (model, bytes(body[:header]), len(body), query, limits)
-    if (template := _TEMPLATES.get(key)) is not None:
-        return cast(RequestT, template.filled(body))
-    entries, metadata = safetensors.read_header(body, limits.json_bytes)
-    request = _validate(model, *_from_header(body, entries, metadata, limits), query, limits)
-    _TEMPLATES.add(key, Template.of(request, entries))
-    return request
 
 
 def _validate(
@@ -108,23 +85,18 @@ def _validate(
 def _unpack(
     body: Buffer, format: Format, limits: Limits
 ) -> tuple[dict[str, Any], dict[str, Array]]:
+    """A body's JSON fields, and its binary tensors."""
     if format is Format.NPY:
         return {}, {"x": npy.read(body)}
     if format is Format.SAFETENSORS:
-        return _from_header(body, *safetensors.read_header(body, limits.json_bytes), limits)
+        tensors, metadata = safetensors.read(body, limits.json_bytes)
+        return _read_fields(metadata.get("request", "{}"), limits), tensors
     if len(body) > limits.json_bytes:
         raise LimitExceeded(
             f"the body has {len(body)} bytes, over the limit of {limits.json_bytes} for JSON: "
             "send safetensors or .npy"
         )
     return _read_fields(body, limits), {}
-
-
-def _from_header(
-    body: Buffer, entries: dict[str, safetensors.Entry], metadata: dict[str, str], limits: Limits
-) -> tuple[dict[str, Any], dict[str, Array]]:
-    tensors = {name: entry.array(body) for name, entry in entries.items()}
-    return _read_fields(metadata.get("request", "{}"), limits), tensors
 
 
 def _read_fields(text: Buffer | str, limits: Limits) -> dict[str, Any]:

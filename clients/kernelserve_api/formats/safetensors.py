@@ -68,14 +68,12 @@ def _layout(dtype: str, shape: tuple[int, ...]) -> tuple[np.dtype[Any], int]:
     return _DTYPES[dtype].numpy, prod(checked_shape(shape))
 
 
-def read(buffer: Buffer) -> tuple[dict[str, Array], dict[str, str]]:
+def read(
+    buffer: Buffer, max_header_bytes: int = MAX_HEADER_BYTES
+) -> tuple[dict[str, Array], dict[str, str]]:
     """The tensors and the metadata."""
-    entries, metadata = read_header(buffer)
+    entries, metadata = read_header(buffer, max_header_bytes)
     return {name: entry.array(buffer) for name, entry in entries.items()}, metadata
-
-
-def header_length(buffer: Buffer) -> int:
-    return int.from_bytes(buffer[:8], "little")
 
 
 def read_header(
@@ -85,7 +83,7 @@ def read_header(
     view = memoryview(buffer)
     if len(view) < 8:
         raise _damaged(f"{len(view)} bytes are too few for a header")
-    length = header_length(view)
+    length = int.from_bytes(view[:8], "little")
     if length > len(view) - 8:
         raise _damaged(f"the header is said to take {length} bytes, but {len(view) - 8} follow")
     if length > max_bytes:
