@@ -49,7 +49,7 @@ class DType(StrEnum):
 
     @cached_property
     def is_float(self) -> bool:
-        return "float" in self.value
+        return self in (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64)
 
 
 _BY_NAME = {dtype.value: dtype for dtype in DType}

@@ -47,8 +47,8 @@ def _chain(value: object, info: ValidationInfo) -> Any:
     return at_most(MAX_CHAIN_LENGTH, steps, "functions", str(info.field_name))
 
 
-_Step = Annotated[
+_Link = Annotated[
     Function, BeforeValidator(_function, json_schema_input_type=FunctionName | Function)
 ]
-_Steps = Annotated[tuple[_Step, ...], Field(max_length=MAX_CHAIN_LENGTH)]
-Functions = Annotated[_Steps, BeforeValidator(_chain, json_schema_input_type=_Steps | _Step)]
+_Chain = Annotated[tuple[_Link, ...], Field(max_length=MAX_CHAIN_LENGTH)]
+Functions = Annotated[_Chain, BeforeValidator(_chain, json_schema_input_type=_Chain | _Link)]

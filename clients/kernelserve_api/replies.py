@@ -159,7 +159,7 @@ class TensorId(Reply):
 
 
 class OperationReply(Reply):
-    """The JSON reply of an operation. It describes the body; `_formats` writes it."""
+    """The JSON reply of an operation. It describes the body; `formats` writes it."""
 
     outputs: dict[str, TensorData | TensorBase64 | TensorId]
     run: Run

@@ -80,7 +80,9 @@ class Operand:
 class Handle:
     """An SDK object that stands for a tensor held elsewhere."""
 
-    _operand: Operand
+    def __operand__(self) -> Operand:
+        """What a request holds in this object's place."""
+        raise NotImplementedError
 
 
 _ELEMENT = [{"type": "number"}, {"type": "string", "enum": list(NON_FINITE)}]
@@ -171,7 +173,7 @@ def to_operand(value: Any) -> Operand:
     if isinstance(value, _NUMPY):
         return Operand(dense(value))
     if isinstance(value, Handle):
-        return value._operand
+        return value.__operand__()
     if isinstance(value, dict):
         return _from_object(value)
     if isinstance(value, Operand):

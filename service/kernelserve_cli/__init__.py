@@ -7,8 +7,7 @@ from typing import Annotated
 import typer
 
 from kernelserve_api.errors import KernelServeError
-from kernelserve_cli import cache, files, profile, serve
-from kernelserve_cli.check import command as check
+from kernelserve_cli import cache, check, files, profile, serve
 
 
 def build_app() -> typer.Typer:

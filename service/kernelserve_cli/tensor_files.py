@@ -30,7 +30,7 @@ _MAX_NAMES_SHOWN = 8
 _TENSOR_KEYS = {"dtype", "shape", "data", "base64", "id", "view"}
 
 
-class Entry(NamedTuple):
+class LazyTensor(NamedTuple):
     """A tensor that is read only when it is wanted, so that its neighbours may be of any kind."""
 
     load: Callable[[], Any]
@@ -41,7 +41,7 @@ class Entry(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class TensorFile:
     path: str
-    entries: Mapping[str, Entry]
+    entries: Mapping[str, LazyTensor]
     """By name. A file that is one nameless tensor has it under ""."""
 
     @classmethod
@@ -104,13 +104,13 @@ def _blaming(place: str) -> Iterator[None]:
         raise InvalidRequest(f"{place}: the archive cannot be read: {error}") from None
 
 
-def _some(names: Mapping[str, Entry]) -> str:
+def _some(names: Mapping[str, LazyTensor]) -> str:
     shown = [*names][:_MAX_NAMES_SHOWN]
     more = len(names) - len(shown)
     return ", ".join(shown) + (f" and {more} more, which `kernelserve show` lists" if more else "")
 
 
-def _no_such(name: str, entries: Mapping[str, Entry]) -> InvalidRequest:
+def _no_such(name: str, entries: Mapping[str, LazyTensor]) -> InvalidRequest:
     if "" in entries:
         return InvalidRequest(f"it is one tensor with no name, so leave out :{name}")
     close = get_close_matches(name, entries, n=1)
@@ -129,16 +129,16 @@ def _contents(path: str) -> memoryview:
             return memoryview(file.read())
 
 
-def _entries(path: str, dtype: str | None) -> dict[str, Entry]:
+def _entries(path: str, dtype: str | None) -> dict[str, LazyTensor]:
     contents = _contents(path)
     if not contents:
         raise InvalidRequest(f"it is empty; expected {FORMATS}")
     found = sniff(contents)
     if found is Format.NPY:
-        return {"": Entry(partial(npy.read, contents))}
+        return {"": LazyTensor(partial(npy.read, contents))}
     if found is Format.SAFETENSORS:
         return {
-            name: Entry(partial(entry.array, contents), heading(entry.dtype, entry.shape))
+            name: LazyTensor(partial(entry.array, contents), heading(entry.dtype, entry.shape))
             for name, entry in safetensors.read_header(contents)[0].items()
         }
     if bytes(contents[:4]) in (b"PK\x03\x04", b"PK\x05\x06"):
@@ -148,7 +148,7 @@ def _entries(path: str, dtype: str | None) -> dict[str, Entry]:
     raise InvalidRequest(f"it is not in a format that kernelserve reads: {FORMATS}")
 
 
-def _archive_entries(source: str | BinaryIO) -> dict[str, Entry]:
+def _archive_entries(source: str | BinaryIO) -> dict[str, LazyTensor]:
     archive = zipfile.ZipFile(source)
     members = [member for member in archive.namelist() if member.endswith(".npy")]
     if not members:
@@ -157,10 +157,10 @@ def _archive_entries(source: str | BinaryIO) -> dict[str, Entry]:
     def load(member: str) -> Array:
         return npy.read(memoryview(archive.read(member)))
 
-    return {member.removesuffix(".npy"): Entry(partial(load, member)) for member in members}
+    return {member.removesuffix(".npy"): LazyTensor(partial(load, member)) for member in members}
 
 
-def _json_entries(contents: memoryview, dtype: str | None) -> dict[str, Entry]:
+def _json_entries(contents: memoryview, dtype: str | None) -> dict[str, LazyTensor]:
     """A tensor, an object of named tensors, or a reply of the service."""
     try:
         value = json_text.loads(contents, _MAX_JSON_DEPTH)
@@ -175,7 +175,7 @@ def _json_entries(contents: memoryview, dtype: str | None) -> dict[str, Entry]:
         value = {"": value}
     elif isinstance(value.get("outputs"), dict):
         value = value["outputs"]
-    return {name: Entry(partial(load, tensor)) for name, tensor in value.items()}
+    return {name: LazyTensor(partial(load, tensor)) for name, tensor in value.items()}
 
 
 def check_writable(path: Path, output_names: tuple[str, ...]) -> None:

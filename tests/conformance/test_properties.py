@@ -27,7 +27,7 @@ def some(rng, **options):
     return {name: value for name, value in options.items() if rng.random() < 0.4}
 
 
-def any_layout(rng, *, min_axes):
+def any_slicing(rng, *, min_axes):
     """Lengths are log-uniform, and often a power of two or beside one."""
     shape = []
     for _ in range(rng.integers(1, 6)):
@@ -38,11 +38,13 @@ def any_layout(rng, *, min_axes):
         shape.append(max(int(length), 1))
     rng.shuffle(shape)
     axes = rng.permutation(len(shape))[: rng.integers(min_axes, len(shape) + 1)]
-    return data.Layout(tuple(shape), tuple(sorted(axes.tolist())))
+    return data.Slicing(tuple(shape), tuple(sorted(axes.tolist())))
 
 
-def any_spelling(rng, layout):
-    return [int(axis) - pick(rng, [0, len(layout.shape)]) for axis in rng.permutation(layout.axes)]
+def any_spelling(rng, slicing):
+    return [
+        int(axis) - pick(rng, [0, len(slicing.shape)]) for axis in rng.permutation(slicing.axes)
+    ]
 
 
 def any_types(rng, dtype):
@@ -53,32 +55,32 @@ def any_types(rng, dtype):
 
 def random_reduction(probe):
     rng = probe.rng
-    layout, op = any_layout(rng, min_axes=0), pick(rng, ReduceTensorOp)
+    slicing, op = any_slicing(rng, min_axes=0), pick(rng, ReduceTensorOp)
     dtype = pick(rng, data.FLOATS * 2 + data.INTEGERS)
-    fields = {"op": op, "axes": any_spelling(rng, layout), **any_types(rng, dtype)}
+    fields = {"op": op, "axes": any_spelling(rng, slicing), **any_types(rng, dtype)}
     fields |= some(rng, keepdims=True, nan_propagation=NanPropagation.NOT_PROPAGATE_NAN)
     if op in EXTREMES and rng.random() < 0.7:
         widths = zip(IndicesType, [32, 64, 16, 8], strict=True)
-        wide_enough = [width for width, bits in widths if layout.rows[1] <= 2 ** (bits - 1)]
+        wide_enough = [width for width, bits in widths if slicing.rows[1] <= 2 ** (bits - 1)]
         fields |= {"indices": 1, "indices_type": pick(rng, wide_enough)}
     if dtype.is_float and "keepdims" not in fields and "out_dtype" not in fields:
         fields |= some(rng, alpha=rng.uniform(-1, 1))
         if rng.random() < 0.3:
-            fields |= {"beta": rng.normal(), "prior": data.normal(rng, layout.kept_shape, dtype)}
+            fields |= {"beta": rng.normal(), "prior": data.normal(rng, slicing.kept_shape, dtype)}
     kinds = FLOAT_KINDS[op] if dtype.is_float else data.of_integers
-    for kind, rows in kinds(rng, layout.rows, dtype):
-        probe.check("reduce", kind, x=layout.arrange(rows, dtype), **fields)
+    for kind, rows in kinds(rng, slicing.rows, dtype):
+        probe.check("reduce", kind, x=slicing.arrange(rows, dtype), **fields)
 
 
 def random_normalization(probe):
     rng = probe.rng
-    layout, dtype = any_layout(rng, min_axes=1), pick(rng, data.FLOATS)
+    slicing, dtype = any_slicing(rng, min_axes=1), pick(rng, data.FLOATS)
     operation = pick(rng, ["layernorm", "layernorm", "rmsnorm", "softmax"])
-    fields = {"axes": any_spelling(rng, layout), **any_types(rng, dtype)}
+    fields = {"axes": any_spelling(rng, slicing), **any_types(rng, dtype)}
 
     def weights():
-        broadcast = tuple(pick(rng, [1, length]) for length in layout.shape)
-        shape = pick(rng, [layout.slice_shape, layout.slice_shape, broadcast])
+        broadcast = tuple(pick(rng, [1, length]) for length in slicing.shape)
+        shape = pick(rng, [slicing.slice_shape, slicing.slice_shape, broadcast])
         return data.normal(rng, shape, pick(rng, [dtype, *data.FLOATS]))
 
     if operation == "softmax":
@@ -86,13 +88,13 @@ def random_normalization(probe):
         fields |= some(rng, log=True)
     else:
         kinds = data.for_norms
-        residual = data.normal(rng, layout.shape, dtype)
+        residual = data.normal(rng, slicing.shape, dtype)
         epsilon = pick(rng, [1e-12, 1e-3, 1.0])
         fields |= some(rng, gamma=weights(), residual=residual, stats=True, epsilon=epsilon)
     if operation == "layernorm":
         fields |= some(rng, beta=weights())
-    for kind, rows in kinds(rng, layout.rows, dtype):
-        probe.check(operation, kind, x=layout.arrange(rows, dtype), **fields)
+    for kind, rows in kinds(rng, slicing.rows, dtype):
+        probe.check(operation, kind, x=slicing.arrange(rows, dtype), **fields)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -10,7 +10,7 @@ from kernelserve._client.viewable import Viewable
 from kernelserve_api.errors import InvalidRequest, KernelServeError, brief
 from kernelserve_api.fields import replaced
 from kernelserve_api.replies import BatchResult, Run
-from kernelserve_api.requests import BatchRequest, OperationRequest, Step
+from kernelserve_api.requests import BatchRequest, BatchStep, OperationRequest
 from kernelserve_api.tensors import Array, Operand, Ref
 from kernelserve_api.views import view_shape
 
@@ -51,13 +51,13 @@ class Placeholder(Viewable):
         return f"Placeholder({self._ref.name!r}, from {self._request.operation})"
 
 
-class _Steps(Operations[Any]):
+class _BaseBatch(Operations[Any]):
     """A step's name is its position, from 0."""
 
     def __init__(self) -> None:
         self.runs: dict[str, Run] = {}
         """How each step ran, once the batch has."""
-        self._steps: list[Step] = []
+        self._steps: list[BatchStep] = []
         self._placeholders: dict[str, Placeholder] = {}
         self._kept: set[str] = set()
         self._from_torch: dict[object, Operand] = {}
@@ -76,7 +76,7 @@ class _Steps(Operations[Any]):
         if request.keep:
             self._kept.update(f"{name}.{output}" for output in request.kept)
             request = replaced(request, {"keep": False})
-        self._steps.append(Step(name, request))
+        self._steps.append(BatchStep(name, request))
         x = request.x.source
         parent = self._placeholders[x.name] if isinstance(x, Ref) else None
         outputs = []
@@ -140,7 +140,7 @@ class _Steps(Operations[Any]):
         )
 
 
-class Batch(_Steps):
+class Batch(_BaseBatch):
     """The client's operations, returning placeholders. Arrays must not change until `run`."""
 
     def __init__(self, run: Callable[[BatchRequest], BatchResult]) -> None:
@@ -156,7 +156,7 @@ class Batch(_Steps):
         return self._results(wanted, self._run(self._request(wanted, keep)))
 
 
-class AsyncBatch(_Steps):
+class AsyncBatch(_BaseBatch):
     """A `Batch` whose `run` is awaited."""
 
     def __init__(self, run: Callable[[BatchRequest], Awaitable[BatchResult]]) -> None:

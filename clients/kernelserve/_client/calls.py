@@ -55,7 +55,7 @@ class Answer(NamedTuple):
 
 
 @dataclass(slots=True)
-class Call(Generic[T]):
+class ApiCall(Generic[T]):
     method: str
     path: str
     parse: Callable[[Answer], T]
@@ -68,7 +68,7 @@ class Call(Generic[T]):
     """Receives each line of a streamed reply."""
 
 
-def run(request: object, remote: Callable[[Resident], Any]) -> Call[Any]:
+def run(request: object, remote: Callable[[Resident], Any]) -> ApiCall[Any]:
     """Any operation or batch. `remote` wraps the outputs that were kept."""
     if not isinstance(request, OperationRequest | BatchRequest):
         raise InvalidRequest(f"expected an operation's or a batch's request, got {brief(request)}")
@@ -90,7 +90,7 @@ def run(request: object, remote: Callable[[Resident], Any]) -> Call[Any]:
             return BatchResult(outputs, _RUNS.validate_json(metadata["runs"]))
         return Result(outputs, Run.model_validate_json(metadata["run"]))
 
-    return Call(
+    return ApiCall(
         "POST",
         request.path,
         parse,
@@ -128,11 +128,11 @@ def _replica(operands: Iterable[Operand]) -> str | None:
     return next(iter(replicas), None)
 
 
-def put(x: object, near: object, remote: Callable[[Resident], T]) -> Call[T]:
+def put(x: object, near: object, remote: Callable[[Resident], T]) -> ApiCall[T]:
     request = PutRequest(x=x)
     operands = [request.x]
-    if isinstance(near, Handle) and isinstance(near._operand.source, Resident):
-        operands.append(near._operand)
+    if isinstance(near, Handle) and isinstance(near.__operand__().source, Resident):
+        operands.append(near.__operand__())
     elif near is not None:
         raise InvalidRequest(f"near: expected a remote tensor, got {brief(near)}", field="near")
 
@@ -140,7 +140,9 @@ def put(x: object, near: object, remote: Callable[[Resident], T]) -> Call[T]:
         return remote(replace(resident_from_json(answer.json()), replica=answer.replica))
 
     body = write_request(request)
-    return Call("POST", request.path, parse, body, replica=_replica(operands), creates_tensor=True)
+    return ApiCall(
+        "POST", request.path, parse, body, replica=_replica(operands), creates_tensor=True
+    )
 
 
 def _tensor_path(tensor: Resident, suffix: str = "", view: tuple[Transform, ...] = ()) -> str:
@@ -148,38 +150,38 @@ def _tensor_path(tensor: Resident, suffix: str = "", view: tuple[Transform, ...]
     return f"/v1/tensors/{quote(tensor.id, safe='')}{suffix}{query}"
 
 
-def fetch(tensor: Resident, view: tuple[Transform, ...]) -> Call[Array]:
+def fetch(tensor: Resident, view: tuple[Transform, ...]) -> ApiCall[Array]:
     def parse(answer: Answer) -> Array:
         return safetensors.read(answer.body)[0]["x"]
 
     path = _tensor_path(tensor, view=view)
-    return Call("GET", path, parse, accept=Format.SAFETENSORS.value, replica=tensor.replica)
+    return ApiCall("GET", path, parse, accept=Format.SAFETENSORS.value, replica=tensor.replica)
 
 
-def summary(tensor: Resident, view: tuple[Transform, ...]) -> Call[Summary]:
+def summary(tensor: Resident, view: tuple[Transform, ...]) -> ApiCall[Summary]:
     path = _tensor_path(tensor, "/summary", view)
-    return Call("GET", path, lambda a: Summary.model_validate(a.json()), replica=tensor.replica)
+    return ApiCall("GET", path, lambda a: Summary.model_validate(a.json()), replica=tensor.replica)
 
 
-def free(tensor: Resident) -> Call[None]:
-    return Call("DELETE", _tensor_path(tensor), lambda _: None, replica=tensor.replica)
+def free(tensor: Resident) -> ApiCall[None]:
+    return ApiCall("DELETE", _tensor_path(tensor), lambda _: None, replica=tensor.replica)
 
 
-def instances(operation: str | None) -> Call[Instances]:
+def instances(operation: str | None) -> ApiCall[Instances]:
     def parse(answer: Answer) -> Instances:
         return Instances(InstanceList.model_validate(answer.json()).instances)
 
     query = "" if operation is None else "?" + urlencode({"operation": operation})
-    return Call("GET", f"/v1/instances{query}", parse)
+    return ApiCall("GET", f"/v1/instances{query}", parse)
 
 
-def facts(path: str) -> Call[dict[str, Any]]:
-    return Call("GET", path, lambda answer: dict(answer.json()))
+def facts(path: str) -> ApiCall[dict[str, Any]]:
+    return ApiCall("GET", path, lambda answer: dict(answer.json()))
 
 
 def profile(
     arguments: Mapping[str, Any], progress: Callable[[ProfileProgress], object] | None
-) -> Call[Profile]:
+) -> ApiCall[Profile]:
     """`arguments` mixes the profile's own fields with those of its operation."""
     check_progress(progress)
     own = {k: v for k, v in arguments.items() if k in ProfileRequest.field_names}
@@ -203,7 +205,7 @@ def profile(
         if progress is not None:
             progress(event)
 
-    return Call(
+    return ApiCall(
         "POST",
         request.path,
         lambda answer: Profile.model_validate(answer.json()),

@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from kernelserve._client.calls import REPLICA_HEADER, Call
+from kernelserve._client.calls import REPLICA_HEADER, ApiCall
 from kernelserve._client.transfers import Upload
 from kernelserve_api.errors import InvalidRequest, brief
 
@@ -43,7 +43,7 @@ class Endpoint:
         )
         return os.name == "posix" and base.scheme == "http" and not (base.userinfo or is_proxied)
 
-    def direct_request(self, call: Call[Any], upload: Upload) -> httpx.Request:
+    def direct_request(self, call: ApiCall[Any], upload: Upload) -> httpx.Request:
         url, headers = self._head(call.path, self._headers(call, upload))
         return httpx.Request(
             call.method, url, headers=headers, stream=upload, extensions=self._extensions
@@ -52,7 +52,7 @@ class Endpoint:
     def stock_request(
         self,
         http: httpx.Client | httpx.AsyncClient,
-        call: Call[Any],
+        call: ApiCall[Any],
         upload: Upload,
         content: Iterator[bytes] | AsyncIterator[bytes],
     ) -> httpx.Request:
@@ -66,7 +66,7 @@ class Endpoint:
             content=None if call.body is None else content,
         )
 
-    def _headers(self, call: Call[Any], upload: Upload) -> _Headers:
+    def _headers(self, call: ApiCall[Any], upload: Upload) -> _Headers:
         headers = [(b"Accept", call.accept.encode()), *self._authorization]
         if call.body is not None:
             headers.append((b"Content-Type", call.body.format.encode()))

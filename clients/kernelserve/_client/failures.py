@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import httpx
 from pydantic_core import from_json
 
-from kernelserve._client.calls import Answer, Call
+from kernelserve._client.calls import Answer, ApiCall
 from kernelserve_api.errors import KernelServeError, Unavailable, brief, error_from_json
 
 T = TypeVar("T")
@@ -21,7 +21,7 @@ _CODE_OF_FOREIGN_STATUS = {502: "no_connection", 503: "not_ready", 504: "timeout
 class Attempts:
     """One call's attempts. The methods return a pause before the next one, or raise."""
 
-    def __init__(self, call: Call[Any], url: str, retries: int) -> None:
+    def __init__(self, call: ApiCall[Any], url: str, retries: int) -> None:
         self._call, self._url, self._retries = call, url, retries
         self._failed = 0
 
@@ -74,7 +74,7 @@ class Attempts:
         return error_from_json(fields, status)
 
 
-def parse(call: Call[T], answer: Answer, url: str) -> T:
+def parse(call: ApiCall[T], answer: Answer, url: str) -> T:
     try:
         return call.parse(answer)
     except (ValueError, KeyError, TypeError, AttributeError, KernelServeError) as error:

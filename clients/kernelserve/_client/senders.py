@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import httpx
 
-from kernelserve._client.calls import Answer, Call, Headers
+from kernelserve._client.calls import Answer, ApiCall, Headers
 from kernelserve._client.endpoint import Endpoint
 from kernelserve._client.failures import Attempts, parse
 from kernelserve._client.memory import ReplyMemory
@@ -41,7 +41,7 @@ def _headers(response: httpx.Response) -> Headers:
     return {name.lower(): value for name, value in response.headers.raw}
 
 
-class _Sender:
+class _BaseSender:
     def __init__(self, endpoint: Endpoint, retries: int, progress: Progress | None) -> None:
         if not isinstance(retries, int) or retries < 0:
             raise InvalidRequest(
@@ -63,13 +63,13 @@ class _Sender:
             'make a client in the other process, and pass it {"id": tensor.id}'
         )
 
-    def _upload(self, call: Call[Any]) -> Upload:
+    def _upload(self, call: ApiCall[Any]) -> Upload:
         if self._closed:
             raise InvalidRequest("the client is closed")
         return Upload(call.body.parts if call.body else (), self._progress)
 
     def _download(
-        self, call: Call[Any], status: int, headers: Headers
+        self, call: ApiCall[Any], status: int, headers: Headers
     ) -> Download | Chunks | Lines:
         if status >= 300:
             return Chunks()
@@ -90,7 +90,7 @@ class _Sender:
         self._memory = ReplyMemory()  # blocks still in use are not kept for a closed client
 
 
-class Sender(_Sender):
+class Sender(_BaseSender):
     def __init__(
         self, endpoint: Endpoint, retries: int, progress: Progress | None, http: httpx.Client | None
     ) -> None:
@@ -101,7 +101,7 @@ class Sender(_Sender):
         )
         self._process = os.getpid()
 
-    def send(self, call: Call[T]) -> T:
+    def send(self, call: ApiCall[T]) -> T:
         attempts = Attempts(call, self.endpoint.url, self._retries)
         while True:
             try:
@@ -114,7 +114,7 @@ class Sender(_Sender):
                 pause = attempts.after_refusal(answer)
             sleep(pause)
 
-    def _attempt(self, call: Call[Any]) -> Answer:
+    def _attempt(self, call: ApiCall[Any]) -> Answer:
         http, upload = self._http, self._upload(call)
         if isinstance(http, DirectTransport):
             response = http.handle_request(self.endpoint.direct_request(call, upload))
@@ -144,7 +144,7 @@ class Sender(_Sender):
             self._http.close()
 
 
-class AsyncSender(_Sender):
+class AsyncSender(_BaseSender):
     def __init__(
         self,
         endpoint: Endpoint,
@@ -166,7 +166,7 @@ class AsyncSender(_Sender):
             self._slots = slots = loop, asyncio.Semaphore(MAX_IN_FLIGHT)
         return slots[1]
 
-    async def send(self, call: Call[T]) -> T:
+    async def send(self, call: ApiCall[T]) -> T:
         attempts = Attempts(call, self.endpoint.url, self._retries)
         while True:
             try:
@@ -180,7 +180,7 @@ class AsyncSender(_Sender):
                 pause = attempts.after_refusal(answer)
             await asyncio.sleep(pause)
 
-    async def _attempt(self, call: Call[Any]) -> Answer:
+    async def _attempt(self, call: ApiCall[Any]) -> Answer:
         http, upload = self._http, self._upload(call)
         if isinstance(http, AsyncDirectTransport):
             response = await http.handle_async_request(self.endpoint.direct_request(call, upload))

@@ -26,7 +26,11 @@ from kernelserve_api.views import (
 class Viewable(Handle):
     """Each method checks its arguments and returns a view at once, with no request."""
 
+    _operand: Operand
     _viewed_shape: tuple[int, ...] | None = None
+
+    def __operand__(self) -> Operand:
+        return self._operand
 
     def _source_shape(self) -> tuple[int, ...]:
         raise NotImplementedError

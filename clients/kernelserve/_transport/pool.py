@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx
 
-from kernelserve._transport.waiting import Steps, Wait, is_ready
+from kernelserve._transport.waiting import Wait, Waits, is_ready
 
 Origin = tuple[str, int]
 
@@ -20,7 +20,7 @@ KEEP_ALIVE_S = 20.0
 MAX_IDLE = 128
 
 
-def connect(addresses: Iterable[tuple[Any, ...]], timeout: float | None) -> Steps[socket.socket]:
+def connect(addresses: Iterable[tuple[Any, ...]], timeout: float | None) -> Waits[socket.socket]:
     """A connection to the first of `getaddrinfo`'s addresses that answers."""
     failure: httpx.TransportError = httpx.ConnectError("the host has no address")
     for family, kind, protocol, _, address in addresses:
@@ -33,7 +33,7 @@ def connect(addresses: Iterable[tuple[Any, ...]], timeout: float | None) -> Step
     raise failure
 
 
-def _connect(sock: socket.socket, address: Any, timeout: float | None) -> Steps[socket.socket]:
+def _connect(sock: socket.socket, address: Any, timeout: float | None) -> Waits[socket.socket]:
     try:
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -8,8 +8,8 @@ from typing import Any
 
 import httpx
 
-from kernelserve._transport.exchange import Exchange
 from kernelserve._transport.pool import IdleConnections, Origin, connect
+from kernelserve._transport.round_trip import RoundTrip
 from kernelserve._transport.waiting import run, run_async
 
 _CHUNK_BYTES = 64 << 10
@@ -18,12 +18,12 @@ _CHUNK_BYTES = 64 << 10
 class DirectStream(httpx.SyncByteStream):
     """A response's body, which `read_into` delivers with no copy on the way."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
-        self.fields = exchange.fields
+    def __init__(self, trip: RoundTrip) -> None:
+        self._trip = trip
+        self.fields = trip.fields
 
     def read_into(self, target: memoryview) -> int:
-        return self._exchange.read_buffered(target) or run(self._exchange.read_into(target))
+        return self._trip.read_buffered(target) or run(self._trip.read_into(target))
 
     def __iter__(self) -> Iterator[bytes]:
         chunk = memoryview(bytearray(_CHUNK_BYTES))
@@ -31,17 +31,17 @@ class DirectStream(httpx.SyncByteStream):
             yield bytes(chunk[:count])
 
     def close(self) -> None:
-        self._exchange.close()
+        self._trip.close()
 
 
 class AsyncDirectStream(httpx.AsyncByteStream):
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
-        self.fields = exchange.fields
+    def __init__(self, trip: RoundTrip) -> None:
+        self._trip = trip
+        self.fields = trip.fields
 
     async def read_into(self, target: memoryview) -> int:
-        exchange = self._exchange
-        return exchange.read_buffered(target) or await run_async(exchange.read_into(target))
+        trip = self._trip
+        return trip.read_buffered(target) or await run_async(trip.read_into(target))
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         chunk = memoryview(bytearray(_CHUNK_BYTES))
@@ -49,7 +49,7 @@ class AsyncDirectStream(httpx.AsyncByteStream):
             yield bytes(chunk[:count])
 
     async def aclose(self) -> None:
-        self._exchange.close()
+        self._trip.close()
 
 
 class DirectTransport(httpx.BaseTransport):
@@ -59,9 +59,9 @@ class DirectTransport(httpx.BaseTransport):
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         origin, body = _origin(request), _body(request)
         sock = self._idle.take(origin) or run(connect(_resolve(origin), _connect_timeout(request)))
-        exchange = Exchange(sock, request, partial(self._idle.put, origin))
-        status, headers = run(exchange.start(body))
-        return httpx.Response(status, headers=headers, stream=DirectStream(exchange))
+        trip = RoundTrip(sock, request, partial(self._idle.put, origin))
+        status, headers = run(trip.start(body))
+        return httpx.Response(status, headers=headers, stream=DirectStream(trip))
 
     def close(self) -> None:
         self._idle.close()
@@ -78,9 +78,9 @@ class AsyncDirectTransport(httpx.AsyncBaseTransport):
         if (sock := self._idle.take(origin)) is None:
             addresses = await asyncio.to_thread(_resolve, origin)
             sock = await run_async(connect(addresses, _connect_timeout(request)))
-        exchange = Exchange(sock, request, partial(self._idle.put, origin))
-        status, headers = await run_async(exchange.start(body))
-        return httpx.Response(status, headers=headers, stream=AsyncDirectStream(exchange))
+        trip = RoundTrip(sock, request, partial(self._idle.put, origin))
+        status, headers = await run_async(trip.start(body))
+        return httpx.Response(status, headers=headers, stream=AsyncDirectStream(trip))
 
     async def aclose(self) -> None:
         self._idle.close()

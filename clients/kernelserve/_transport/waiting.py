@@ -20,7 +20,7 @@ class Wait(NamedTuple):
     writable: bool = False
 
 
-Steps = Generator[Wait, bool, T]
+Waits = Generator[Wait, bool, T]
 """Each wait is answered with whether it ended in time."""
 
 
@@ -30,28 +30,28 @@ def is_ready(wait: Wait) -> bool:
     return bool(poller.poll(None if wait.timeout is None else wait.timeout * 1000))
 
 
-def run(steps: Steps[T]) -> T:
+def run(work: Waits[T]) -> T:
     try:
-        wait = next(steps)
+        wait = next(work)
         while True:
-            wait = steps.send(is_ready(wait))
+            wait = work.send(is_ready(wait))
     except StopIteration as finished:
         result: T = finished.value
         return result
     finally:
-        steps.close()
+        work.close()
 
 
-async def run_async(steps: Steps[T]) -> T:
+async def run_async(work: Waits[T]) -> T:
     try:
-        wait = next(steps)
+        wait = next(work)
         while True:
-            wait = steps.send(await _becomes_ready(wait))
+            wait = work.send(await _becomes_ready(wait))
     except StopIteration as finished:
         result: T = finished.value
         return result
     finally:
-        steps.close()
+        work.close()
 
 
 async def _becomes_ready(wait: Wait) -> bool:

@@ -36,7 +36,7 @@ _DTYPES = {
 _NAMES = {dtype.numpy: name for name, dtype in _DTYPES.items()}
 
 
-class Entry(NamedTuple):
+class HeaderEntry(NamedTuple):
     """A tensor in a header. `start` and `stop` count from the start of the buffer."""
 
     name: str
@@ -78,7 +78,7 @@ def read(
 
 def read_header(
     buffer: Buffer, max_bytes: int = MAX_HEADER_BYTES
-) -> tuple[dict[str, Entry], dict[str, str]]:
+) -> tuple[dict[str, HeaderEntry], dict[str, str]]:
     """The entries, whatever their dtypes, and the metadata."""
     view = memoryview(buffer)
     if len(view) < 8:
@@ -106,18 +106,18 @@ def read_header(
     return entries, metadata
 
 
-def _entry(name: str, fields: Any, data_start: int) -> Entry:
+def _entry(name: str, fields: Any, data_start: int) -> HeaderEntry:
     try:
         dtype, shape, (start, stop) = fields["dtype"], fields["shape"], fields["data_offsets"]
         numbers = [start, stop] + shape  # noqa: RUF005 (only a list may be added)
         if type(dtype) is str and {*map(type, numbers)} == {int} and 0 <= start <= stop:
-            return Entry(name, dtype, tuple(shape), data_start + start, data_start + stop)
+            return HeaderEntry(name, dtype, tuple(shape), data_start + start, data_start + stop)
     except (KeyError, TypeError, ValueError):
         pass
     raise _damaged(f"{brief(name)} needs a dtype, a shape and data_offsets, got {brief(fields)}")
 
 
-def _check_layout(entries: dict[str, Entry], data_start: int, size: int) -> None:
+def _check_layout(entries: dict[str, HeaderEntry], data_start: int, size: int) -> None:
     position = data_start
     for entry in sorted(entries.values(), key=attrgetter("start", "stop")):
         if entry.start != position:

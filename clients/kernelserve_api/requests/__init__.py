@@ -1,7 +1,7 @@
 """The request models, which the SDK and the service share."""
 
 from kernelserve_api.requests.base import PutRequest, Request
-from kernelserve_api.requests.batch import BatchRequest, Step
+from kernelserve_api.requests.batch import BatchRequest, BatchStep
 from kernelserve_api.requests.operations import (
     OPERATIONS,
     GroupnormRequest,
@@ -19,6 +19,7 @@ from kernelserve_api.requests.profile import ProfileRequest
 __all__ = [
     "OPERATIONS",
     "BatchRequest",
+    "BatchStep",
     "GroupnormRequest",
     "LayernormRequest",
     "MapRequest",
@@ -30,6 +31,5 @@ __all__ = [
     "Request",
     "RmsnormRequest",
     "SoftmaxRequest",
-    "Step",
     "operation_named",
 ]

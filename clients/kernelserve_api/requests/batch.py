@@ -13,7 +13,7 @@ from kernelserve_api.tensors import MAX_NAME_LENGTH, Encoding, Name, Operand, Re
 MAX_STEP_NAME_LENGTH = MAX_NAME_LENGTH // 2
 
 
-class Step(NamedTuple):
+class BatchStep(NamedTuple):
     name: str
     request: OperationRequest
 
@@ -23,22 +23,22 @@ class Step(NamedTuple):
         return [f"{self.name}.{output}" for output in self.request.output_names]
 
 
-def _steps(value: object) -> tuple[Step, ...]:
+def _steps(value: object) -> tuple[BatchStep, ...]:
     steps = tuple(_step(position, step) for position, step in enumerate(sequence(value)))
     if not steps:
         raise InvalidRequest("a batch needs at least one step")
     return steps
 
 
-def _step(position: int, value: object) -> Step:
-    if isinstance(value, Step):
+def _step(position: int, value: object) -> BatchStep:
+    if isinstance(value, BatchStep):
         return value
     name = str(position)
     try:
         fields = dict(mapping(value))
         if (given := fields.pop("name", None)) is not None:
             name = _step_name(given)
-        return Step(name, operation_named(fields.pop("operation", None))(**fields))
+        return BatchStep(name, operation_named(fields.pop("operation", None))(**fields))
     except KernelServeError as error:
         raise error.in_step(name) from None
 
@@ -51,7 +51,7 @@ def _step_name(name: object) -> str:
     raise InvalidRequest(message, field="name")
 
 
-def _steps_to_json(steps: tuple[Step, ...]) -> list[dict[str, Any]]:
+def _steps_to_json(steps: tuple[BatchStep, ...]) -> list[dict[str, Any]]:
     return [
         {"name": name, "operation": request.operation}
         | request.model_dump(mode="json", exclude_unset=True)
@@ -98,7 +98,10 @@ class BatchRequest(Request):
 
     inputs: dict[Name, Tensor] = Field(default_factory=dict)
     steps: Annotated[
-        tuple[Step, ...], PlainValidator(_steps), PlainSerializer(_steps_to_json), _StepsSchema()
+        tuple[BatchStep, ...],
+        PlainValidator(_steps),
+        PlainSerializer(_steps_to_json),
+        _StepsSchema(),
     ]
     """An unnamed step is named by its position, from 0."""
     outputs: Annotated[tuple[str, ...], BeforeValidator(names)] | None = None
@@ -143,7 +146,7 @@ class BatchRequest(Request):
         check_names(self.keep if isinstance(self.keep, tuple) else (), produced, "keep")
 
 
-def _check_step(step: Step, known: dict[str, None]) -> None:
+def _check_step(step: BatchStep, known: dict[str, None]) -> None:
     """Check what a step reads against the names known so far, and add those that it writes."""
     request = step.request
     if request.keep or request.encoding != "data":

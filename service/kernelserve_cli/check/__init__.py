@@ -1,1 +1,105 @@
 """`kernelserve check`: cases that judge a live service through the public SDK."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kernelserve_api.errors import InvalidRequest
+from kernelserve_cli.atomic import replacing
+from kernelserve_cli.connection import CacheDir, Device, Token, Url, connect
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from kernelserve_cli.check.case import Case
+    from kernelserve_cli.check.runner import Verdict
+    from kernelserve_cli.check.target import Target
+
+DEFAULT_JOBS = min(os.cpu_count() or 1, 16)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(check)
+
+
+def check(
+    patterns: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[CASE]...", help="Run only the cases whose names hold one of these patterns."
+        ),
+    ] = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Run a few cases, at small sizes.")
+    ] = False,
+    full_size: Annotated[
+        bool, typer.Option("--full-size", help="Shrink nothing, even on a simulated device.")
+    ] = False,
+    junit: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the results as JUnit XML.")
+    ] = None,
+    jobs: Annotated[
+        int, typer.Option("--jobs", "-j", min=1, help="How many cases run at once.")
+    ] = DEFAULT_JOBS,
+    list_only: Annotated[bool, typer.Option("--list", help="Name the cases, and stop.")] = False,
+    url: Url = None,
+    token: Token = None,
+    device: Device = None,
+    cache_dir: CacheDir = None,
+) -> None:
+    """Test a device's answers against a reference in higher precision."""
+    from rich.console import Console
+
+    from kernelserve_cli.check import report
+    from kernelserve_cli.check.cases import select
+    from kernelserve_cli.check.target import Target
+
+    for pattern in patterns or ():
+        if not select([pattern], quick=quick):
+            among = "quick case" if quick else "case"
+            raise InvalidRequest(f"no {among} has {pattern!r} in its name; --list names them")
+    cases = select(patterns or (), quick=quick)
+    if list_only:
+        print(*(case.name for case in cases), sep="\n")
+        return
+
+    console = Console(highlight=False)
+    with ExitStack() as stack:
+        junit_file = stack.enter_context(replacing(junit)) if junit else None
+        client = stack.enter_context(connect(url, token, device, cache_dir))
+        target = Target.of(client, shrink=False if full_size else quick or None)
+        report.print_facts(console, target)
+        verdicts = _run_with_progress(console, target, cases, jobs)
+        if junit_file:
+            junit_file.write(report.junit(target, verdicts))
+    report.print_summary(console, target, verdicts)
+    if any(verdict.failed for verdict in verdicts):
+        raise typer.Exit(1)
+
+
+def _run_with_progress(
+    console: "Console", target: "Target", cases: "list[Case]", jobs: int
+) -> "list[Verdict]":
+    """The verdicts, in the cases' order. A log gets a line for each tenth in place of the bar."""
+    from rich import progress as bars
+
+    from kernelserve_cli.check.report import print_failure
+    from kernelserve_cli.check.runner import run_cases
+
+    columns = (bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn())
+    verdicts = {}
+    with bars.Progress(
+        *columns, "{task.description}", console=console, disable=not console.is_terminal
+    ) as progress:
+        task = progress.add_task("", total=len(cases))
+        for done, verdict in enumerate(run_cases(target, cases, jobs), 1):
+            verdicts[verdict.name] = verdict
+            progress.update(task, completed=done, description=verdict.name)
+            if verdict.failed:
+                print_failure(console, verdict)
+            if not console.is_terminal and done % max(len(cases) // 10, 1) == 0:
+                console.print(f"{done}/{len(cases)} cases")
+    return [verdicts[case.name] for case in cases]

@@ -16,7 +16,7 @@ FLOATS = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.FLOAT64)
 INTEGERS = (DType.INT8, DType.UINT8, DType.INT32, DType.INT64)
 
 
-class Layout(NamedTuple):
+class Slicing(NamedTuple):
     """A shape and its reduced axes, which ascend."""
 
     shape: tuple[int, ...]

@@ -1,22 +1,22 @@
-"""The layouts that lead to different kernels, and the checks that several operations share."""
+"""The slicings that lead to different kernels, and the checks that several operations share."""
 
 from typing import Any
 
-from kernelserve_cli.check.data import Layout
+from kernelserve_cli.check.data import Slicing
 from kernelserve_cli.check.probe import Probe
 
-LAYOUTS = {
-    "short-rows": Layout((301, 3), (1,)),
-    "rows": Layout((37, 96), (1,)),
-    "odd-rows": Layout((9, 1031), (1,)),
-    "long-rows": Layout((3, 12_296), (1,)),
-    "split-rows": Layout((2, 70_001), (1,)),
-    "columns": Layout((131, 136), (0,)),
-    "narrow-columns": Layout((20_011, 3), (0,)),
-    "long-columns": Layout((3001, 33), (0,)),
-    "middle-axis": Layout((5, 67, 33), (1,)),
-    "outer-axes": Layout((7, 5, 130), (0, 2)),
-    "alternate-axes": Layout((6, 3, 5, 7, 4), (1, 3)),
+SLICINGS = {
+    "short-rows": Slicing((301, 3), (1,)),
+    "rows": Slicing((37, 96), (1,)),
+    "odd-rows": Slicing((9, 1031), (1,)),
+    "long-rows": Slicing((3, 12_296), (1,)),
+    "split-rows": Slicing((2, 70_001), (1,)),
+    "columns": Slicing((131, 136), (0,)),
+    "narrow-columns": Slicing((20_011, 3), (0,)),
+    "long-columns": Slicing((3001, 33), (0,)),
+    "middle-axis": Slicing((5, 67, 33), (1,)),
+    "outer-axes": Slicing((7, 5, 130), (0, 2)),
+    "alternate-axes": Slicing((6, 3, 5, 7, 4), (1, 3)),
 }
 
 

@@ -81,15 +81,15 @@ def reference(probe: Probe, shape: tuple[int, int]) -> None:
 
 def unusual(probe: Probe, pinned: LayernormInstance) -> None:
     require_gpu_kernels(probe)
-    for layout in [
-        data.Layout((70, 24), (1,)),
-        data.Layout((13, 1031), (1,)),
-        data.Layout((150, 72), (0,)),
+    for slicing in [
+        data.Slicing((70, 24), (1,)),
+        data.Slicing((13, 1031), (1,)),
+        data.Slicing((150, 72), (0,)),
     ]:
-        gamma, beta = (data.normal(probe.rng, layout.slice_shape) for _ in range(2))
-        fields: dict[str, Any] = {"gamma": gamma, "beta": beta, "axes": layout.axes, "stats": True}
-        for kind, rows in data.for_norms(probe.rng, layout.rows, DType.FLOAT32):
-            x = layout.arrange(rows, DType.FLOAT32)
+        gamma, beta = (data.normal(probe.rng, slicing.slice_shape) for _ in range(2))
+        fields: dict[str, Any] = {"gamma": gamma, "beta": beta, "axes": slicing.axes, "stats": True}
+        for kind, rows in data.for_norms(probe.rng, slicing.rows, DType.FLOAT32):
+            x = slicing.arrange(rows, DType.FLOAT32)
             probe.check("layernorm", kind, x=x, instance=pinned, **fields)
 
 
@@ -123,10 +123,10 @@ def reference_are_listed(probe: Probe) -> None:
 def blocks_share_a_row(probe: Probe) -> None:
     """A small tile makes a short row take the path of a very long one."""
     require_gpu_kernels(probe)
-    layout, pinned = data.Layout((5, 1800), (1,)), instance((1, 64), (1, 4))
-    hard_data(probe, "layernorm", layout, DType.FLOAT32, instance=pinned)
-    hard_data(probe, "rmsnorm", layout, DType.FLOAT64, instance=pinned)
-    masks_and_ranges(probe, layout, DType.BFLOAT16, instance=pinned)
+    slicing, pinned = data.Slicing((5, 1800), (1,)), instance((1, 64), (1, 4))
+    hard_data(probe, "layernorm", slicing, DType.FLOAT32, instance=pinned)
+    hard_data(probe, "rmsnorm", slicing, DType.FLOAT64, instance=pinned)
+    masks_and_ranges(probe, slicing, DType.BFLOAT16, instance=pinned)
 
 
 for shape in REFERENCE_SHAPES:

@@ -1,4 +1,4 @@
-"""Layernorm: each layout on hard data, then each option."""
+"""Layernorm: each slicing on hard data, then each option."""
 
 from typing import Any
 
@@ -7,46 +7,46 @@ import numpy as np
 from kernelserve_api.dtypes import DType
 from kernelserve_cli.check import data
 from kernelserve_cli.check.case import Group
-from kernelserve_cli.check.cases.common import LAYOUTS, check_repeatable
-from kernelserve_cli.check.data import Layout, normal
+from kernelserve_cli.check.cases.common import SLICINGS, check_repeatable
+from kernelserve_cli.check.data import Slicing, normal
 from kernelserve_cli.check.probe import Probe
 
 cases = Group("layernorm")
 
 F16, BF16, F32, F64 = DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64
 
-LAYOUTS_BY_TYPE = {
-    F32: list(LAYOUTS),
+SLICINGS_BY_TYPE = {
+    F32: list(SLICINGS),
     F16: ["rows", "long-rows", "middle-axis"],
     BF16: ["odd-rows", "columns", "split-rows"],
     F64: ["short-rows", "odd-rows", "split-rows", "long-columns"],
 }
 
 
-def hard_data(probe: Probe, operation: str, layout: Layout, dtype: DType, **options: Any) -> None:
-    fields = {"axes": layout.axes, "stats": True, **options}
-    for kind, rows in data.for_norms(probe.rng, layout.rows, dtype):
-        probe.check(operation, kind, x=layout.arrange(rows, dtype), **fields)
-    for kind, rows in data.for_norms_without_epsilon(probe.rng, layout.rows, dtype):
-        probe.check(operation, kind, x=layout.arrange(rows, dtype), epsilon=0.0, **fields)
-    for kind, rows in data.non_finite(probe.rng, normal(probe.rng, layout.rows)):
+def hard_data(probe: Probe, operation: str, slicing: Slicing, dtype: DType, **options: Any) -> None:
+    fields = {"axes": slicing.axes, "stats": True, **options}
+    for kind, rows in data.for_norms(probe.rng, slicing.rows, dtype):
+        probe.check(operation, kind, x=slicing.arrange(rows, dtype), **fields)
+    for kind, rows in data.for_norms_without_epsilon(probe.rng, slicing.rows, dtype):
+        probe.check(operation, kind, x=slicing.arrange(rows, dtype), epsilon=0.0, **fields)
+    for kind, rows in data.non_finite(probe.rng, normal(probe.rng, slicing.rows)):
         # Beside an infinity the mean may be that infinity or NaN.
-        probe.check(operation, kind, x=layout.arrange(rows, dtype), ignore=["mean"], **fields)
-    check_repeatable(probe, operation, x=normal(probe.rng, layout.shape, dtype), **fields)
+        probe.check(operation, kind, x=slicing.arrange(rows, dtype), ignore=["mean"], **fields)
+    check_repeatable(probe, operation, x=normal(probe.rng, slicing.shape, dtype), **fields)
 
 
-def weighted(probe: Probe, layout: Layout, dtype: DType, **types: DType) -> None:
+def weighted(probe: Probe, slicing: Slicing, dtype: DType, **types: DType) -> None:
     """`types` has the types of gamma, beta and residual, where they are given, and of results."""
     fields: dict[str, Any] = dict(types)
     for name, shape in [
-        ("gamma", layout.slice_shape),
-        ("beta", layout.slice_shape),
-        ("residual", layout.shape),
+        ("gamma", slicing.slice_shape),
+        ("beta", slicing.slice_shape),
+        ("residual", slicing.shape),
     ]:
         if name in types:
             fields[name] = normal(probe.rng, shape, types[name])
-    x = normal(probe.rng, layout.shape, dtype)
-    probe.check("layernorm", x=x, axes=layout.axes, stats="residual" in types, **fields)
+    x = normal(probe.rng, slicing.shape, dtype)
+    probe.check("layernorm", x=x, axes=slicing.axes, stats="residual" in types, **fields)
 
 
 def row_by_row(probe: Probe, rows: int, length: int, dtype: DType) -> None:
@@ -60,20 +60,20 @@ def row_by_row(probe: Probe, rows: int, length: int, dtype: DType) -> None:
             probe.same_bits(f"{name} of rows {part.start}:{part.stop}", values, whole[name][part])
 
 
-for dtype, names in LAYOUTS_BY_TYPE.items():
+for dtype, names in SLICINGS_BY_TYPE.items():
     for name in names:
-        cases.add(f"{name}-{dtype}", hard_data, "layernorm", LAYOUTS[name], dtype)
+        cases.add(f"{name}-{dtype}", hard_data, "layernorm", SLICINGS[name], dtype)
 
-cases.add("gamma-alone", weighted, LAYOUTS["columns"], F32, gamma=BF16)
-cases.add("beta-alone", weighted, LAYOUTS["odd-rows"], BF16, beta=F64)
-cases.add("weights-on-outer-axes", weighted, LAYOUTS["outer-axes"], F64, gamma=F16, beta=F32)
-cases.add("weights-on-split-rows", weighted, LAYOUTS["split-rows"], F16, gamma=F16, beta=F16)
-cases.add("wider-output", weighted, LAYOUTS["rows"], F16, gamma=F32, out_dtype=F64)
-cases.add("narrower-output", weighted, LAYOUTS["rows"], F64, out_dtype=BF16)
-cases.add("wider-accumulator", weighted, LAYOUTS["odd-rows"], F32, acc_dtype=F64, out_dtype=F64)
-cases.add("residual-float16", weighted, LAYOUTS["rows"], F16, gamma=F16, beta=F16, residual=F16)
-cases.add("residual-split-rows", weighted, LAYOUTS["split-rows"], BF16, residual=BF16)
-cases.add("residual-columns", weighted, LAYOUTS["middle-axis"], F32, gamma=F32, residual=F32)
+cases.add("gamma-alone", weighted, SLICINGS["columns"], F32, gamma=BF16)
+cases.add("beta-alone", weighted, SLICINGS["odd-rows"], BF16, beta=F64)
+cases.add("weights-on-outer-axes", weighted, SLICINGS["outer-axes"], F64, gamma=F16, beta=F32)
+cases.add("weights-on-split-rows", weighted, SLICINGS["split-rows"], F16, gamma=F16, beta=F16)
+cases.add("wider-output", weighted, SLICINGS["rows"], F16, gamma=F32, out_dtype=F64)
+cases.add("narrower-output", weighted, SLICINGS["rows"], F64, out_dtype=BF16)
+cases.add("wider-accumulator", weighted, SLICINGS["odd-rows"], F32, acc_dtype=F64, out_dtype=F64)
+cases.add("residual-float16", weighted, SLICINGS["rows"], F16, gamma=F16, beta=F16, residual=F16)
+cases.add("residual-split-rows", weighted, SLICINGS["split-rows"], BF16, residual=BF16)
+cases.add("residual-columns", weighted, SLICINGS["middle-axis"], F32, gamma=F32, residual=F32)
 
 cases.add("row-by-row-bfloat16", row_by_row, 256, 4096, BF16)
 cases.add("row-by-row-odd", row_by_row, 3000, 1031, F32)

@@ -5,9 +5,9 @@ from typing import Any
 from kernelserve_api.dtypes import DType
 from kernelserve_cli.check import data
 from kernelserve_cli.check.case import Group
-from kernelserve_cli.check.cases.common import LAYOUTS, check_repeatable
+from kernelserve_cli.check.cases.common import SLICINGS, check_repeatable
 from kernelserve_cli.check.cases.layernorm import hard_data
-from kernelserve_cli.check.data import Layout, normal
+from kernelserve_cli.check.data import Slicing, normal
 from kernelserve_cli.check.probe import Probe
 
 rmsnorm, groupnorm, softmax = Group("rmsnorm"), Group("groupnorm"), Group("softmax")
@@ -26,16 +26,16 @@ def groups(probe: Probe, shape: tuple[int, ...], count: int, axis: int, dtype: D
     fields: dict[str, Any] = {"groups": count, "channel_axis": axis, "gamma": gamma, "beta": beta}
     at = axis % len(shape)
     split = (*shape[:at], count, shape[at] // count, *shape[at + 1 :])
-    layout = Layout(split, tuple(other for other in range(1, len(split)) if other != at))
+    slicing = Slicing(split, tuple(other for other in range(1, len(split)) if other != at))
 
     def check(kinds: data.Kinds, **more: Any) -> None:
         for kind, rows in kinds:
-            x = layout.arrange(rows, dtype).reshape(shape)
+            x = slicing.arrange(rows, dtype).reshape(shape)
             probe.check("groupnorm", kind, x=x, **fields, **more)
 
-    check(data.for_norms(probe.rng, layout.rows, dtype))
-    check(data.for_norms_without_epsilon(probe.rng, layout.rows, dtype), epsilon=0.0)
-    check(data.non_finite(probe.rng, normal(probe.rng, layout.rows)))
+    check(data.for_norms(probe.rng, slicing.rows, dtype))
+    check(data.for_norms_without_epsilon(probe.rng, slicing.rows, dtype), epsilon=0.0)
+    check(data.non_finite(probe.rng, normal(probe.rng, slicing.rows)))
     check_repeatable(probe, "groupnorm", x=normal(probe.rng, shape, dtype), **fields)
 
 
@@ -46,15 +46,15 @@ def without_weights(probe: Probe) -> None:
         probe.check("groupnorm", x=x, groups=count, epsilon=1e-2)
 
 
-def masks_and_ranges(probe: Probe, layout: Layout, dtype: DType, **options: Any) -> None:
-    for kind, rows in data.for_softmax(probe.rng, layout.rows, dtype):
-        probe.check("softmax", kind, x=layout.arrange(rows, dtype), axes=layout.axes, **options)
-    x = normal(probe.rng, layout.shape, dtype)
-    check_repeatable(probe, "softmax", x=x, axes=layout.axes, **options)
+def masks_and_ranges(probe: Probe, slicing: Slicing, dtype: DType, **options: Any) -> None:
+    for kind, rows in data.for_softmax(probe.rng, slicing.rows, dtype):
+        probe.check("softmax", kind, x=slicing.arrange(rows, dtype), axes=slicing.axes, **options)
+    x = normal(probe.rng, slicing.shape, dtype)
+    check_repeatable(probe, "softmax", x=x, axes=slicing.axes, **options)
 
 
 for name, dtype in [("odd-rows", F32), ("split-rows", BF16), ("columns", F64), ("rows", F16)]:
-    rmsnorm.add(f"{name}-{dtype}", hard_data, "rmsnorm", LAYOUTS[name], dtype)
+    rmsnorm.add(f"{name}-{dtype}", hard_data, "rmsnorm", SLICINGS[name], dtype)
 
 groupnorm.add("channels-first", groups, (2, 12, 9, 7), 4, 1, F32)
 groupnorm.add("channels-last", groups, (2, 9, 7, 24), 3, -1, BF16)
@@ -71,6 +71,6 @@ for name, dtype, log in [
     ("split-rows", BF16, True),
     ("middle-axis", F64, True),
 ]:
-    softmax.add(f"{'log-' * log}{name}-{dtype}", masks_and_ranges, LAYOUTS[name], dtype, log=log)
+    softmax.add(f"{'log-' * log}{name}-{dtype}", masks_and_ranges, SLICINGS[name], dtype, log=log)
 
 cases = (*rmsnorm, *groupnorm, *softmax)

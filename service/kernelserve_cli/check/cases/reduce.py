@@ -1,4 +1,4 @@
-"""Reductions: each operation in each type, spread over the layouts, then each option."""
+"""Reductions: each operation in each type, spread over the slicings, then each option."""
 
 from itertools import combinations, cycle, product
 from typing import Any
@@ -10,8 +10,8 @@ from kernelserve import ReduceTensorOp as Op
 from kernelserve_api.dtypes import DType
 from kernelserve_cli.check import data
 from kernelserve_cli.check.case import Group
-from kernelserve_cli.check.cases.common import LAYOUTS, check_repeatable
-from kernelserve_cli.check.data import Layout, normal
+from kernelserve_cli.check.cases.common import SLICINGS, check_repeatable
+from kernelserve_cli.check.data import Slicing, normal
 from kernelserve_cli.check.probe import Probe
 
 cases = Group("reduce")
@@ -29,34 +29,34 @@ FLOAT_KINDS = {
 }
 
 
-def hard_data(probe: Probe, op: Op, layout: Layout, dtype: DType, **options: Any) -> None:
+def hard_data(probe: Probe, op: Op, slicing: Slicing, dtype: DType, **options: Any) -> None:
     kinds = FLOAT_KINDS[op] if dtype.is_float else data.of_integers
-    fields = {"op": op, "axes": layout.axes, **options}
-    tensors = {k: layout.arrange(rows, dtype) for k, rows in kinds(probe.rng, layout.rows, dtype)}
+    fields = {"op": op, "axes": slicing.axes, **options}
+    tensors = {k: slicing.arrange(rows, dtype) for k, rows in kinds(probe.rng, slicing.rows, dtype)}
     for kind, x in tensors.items():
         probe.check("reduce", kind, x=x, **fields)
     check_repeatable(probe, "reduce", x=next(iter(tensors.values())), **fields)
 
 
-def add_hard_data(op: Op, layout: str, dtype: DType, **options: Any) -> None:
-    name = f"{op.name.lower().replace('_', '-')}-{layout}-{dtype}"
-    cases.add(name, hard_data, op, LAYOUTS[layout], dtype, **options)
+def add_hard_data(op: Op, slicing: str, dtype: DType, **options: Any) -> None:
+    name = f"{op.name.lower().replace('_', '-')}-{slicing}-{dtype}"
+    cases.add(name, hard_data, op, SLICINGS[slicing], dtype, **options)
 
 
 def add_pairs() -> None:
-    """A sum and an indexed search in every layout; every other operation and type in one."""
-    for layout in LAYOUTS:
-        add_hard_data(Op.ADD, layout, F32)
-        add_hard_data(Op.MAX, layout, F32, **INDEXED)
-    layouts = cycle(LAYOUTS)
+    """A sum and an indexed search in every slicing; every other operation and type in one."""
+    for slicing in SLICINGS:
+        add_hard_data(Op.ADD, slicing, F32)
+        add_hard_data(Op.MAX, slicing, F32, **INDEXED)
+    slicings = cycle(SLICINGS)
     searches = cycle([INDEXED | SKIPPING_NAN, {}, SKIPPING_NAN, INDEXED, INDEXED | SKIPPING_NAN])
     others = cycle([{}, SKIPPING_NAN, {"keepdims": True}])
     for op, dtype in product(Op, data.FLOATS + data.INTEGERS):
         if (op, dtype) not in [(Op.ADD, F32), (Op.MAX, F32)]:
-            add_hard_data(op, next(layouts), dtype, **next(searches if op in EXTREMES else others))
+            add_hard_data(op, next(slicings), dtype, **next(searches if op in EXTREMES else others))
 
 
-def large(probe: Probe, op: Op, full: Layout, small: tuple[int, ...]) -> None:
+def large(probe: Probe, op: Op, full: Slicing, small: tuple[int, ...]) -> None:
     """Composable Kernel's problems. Their small integers make ties everywhere."""
     x = probe.rng.integers(-5, 5, probe.size(full.shape, small=small), np.int8).astype(np.float32)
     probe.check("reduce", x=x, op=op, axes=full.axes, **(INDEXED if op is Op.MAX else {}))
@@ -75,7 +75,7 @@ def add_large() -> None:
     ]
     for (shape, small, axes), op in zip(problems, cycle([Op.ADD, Op.MAX])):
         name = f"{'x'.join(map(str, shape))}-over-{''.join(map(str, axes))}"
-        cases.add(name, large, op, Layout(shape, axes), small)
+        cases.add(name, large, op, Slicing(shape, axes), small)
 
 
 add_pairs()
@@ -135,7 +135,7 @@ def prior_unread_without_beta(probe: Probe) -> None:
 def fused_pre_and_post(probe: Probe) -> None:
     """Padding that went through `pre` would count, and so would `post` of a partial result."""
     for name in ("odd-rows", "narrow-columns"):
-        shape, axes = LAYOUTS[name]
+        shape, axes = SLICINGS[name]
         x = normal(probe.rng, shape)
         probe.check("reduce", x=x, op=Op.ADD, axes=axes, pre=["exp"], post=["log"])
     x = probe.rng.integers(1, 50, (9, 1031)).astype(np.float32)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 import httptools
 import httpx
 
-from kernelserve._transport.waiting import Steps, Wait, is_ready
+from kernelserve._transport.waiting import Wait, Waits, is_ready
 
 _READ_BYTES = 16 << 10
 """Read at a time through the parser. Most small replies fit, and little of a large one."""
@@ -68,7 +68,7 @@ class _Response:
         self.is_complete = self.status != 0
 
 
-class Exchange:
+class RoundTrip:
     """The parser sees a response's head. A body of known length then goes straight to its place."""
 
     def __init__(
@@ -85,7 +85,7 @@ class Exchange:
 
     def start(
         self, body: Iterable[bytes | memoryview]
-    ) -> Steps[tuple[int, list[tuple[bytes, bytes]]]]:
+    ) -> Waits[tuple[int, list[tuple[bytes, bytes]]]]:
         """Send the request, and read as far as the response's status and headers."""
         response = self._response
         try:
@@ -119,7 +119,7 @@ class Exchange:
         target[: len(data)] = data
         return len(data)
 
-    def read_into(self, target: memoryview) -> Steps[int]:
+    def read_into(self, target: memoryview) -> Waits[int]:
         """Put the body's next bytes at the start of `target`, and count them: 0 at its end."""
         response = self._response
         while not response.body and not response.is_complete:
@@ -143,7 +143,7 @@ class Exchange:
         else:
             self._socket.close()
 
-    def _send_request(self, body: Iterable[bytes | memoryview]) -> Steps[bool]:
+    def _send_request(self, body: Iterable[bytes | memoryview]) -> Waits[bool]:
         """False if the server answered or hung up first, as it does to refuse a large body."""
         request = self._request
         joined = bytearray(b"%s %s HTTP/1.1\r\n" % (request.method.encode(), request.url.raw_path))
@@ -165,7 +165,7 @@ class Exchange:
             joined = bytearray()
         return (yield from self._send(joined))
 
-    def _send(self, data: bytes | bytearray | memoryview, *, wait: bool = False) -> Steps[bool]:
+    def _send(self, data: bytes | bytearray | memoryview, *, wait: bool = False) -> Waits[bool]:
         """Waiting even when there is room lets other tasks run, and an early reply be seen."""
         unsent = memoryview(data)
         while unsent:
@@ -186,7 +186,7 @@ class Exchange:
             wait = True
         return True
 
-    def _wait_to_read(self) -> Steps[None]:
+    def _wait_to_read(self) -> Waits[None]:
         timeout = self._timeouts.get("read")
         if not (yield Wait(self._socket, timeout)):
             raise httpx.ReadTimeout(f"the server sent nothing for {timeout} s")
