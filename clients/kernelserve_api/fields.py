@@ -1,8 +1,9 @@
 """The base of every request model, and the plain values that their fields hold."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from difflib import get_close_matches
+from itertools import repeat
 from numbers import Real
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
@@ -48,10 +49,12 @@ class Model(BaseModel):
         cls.field_names = frozenset(cls.model_fields)
 
     def __init__(self, /, **fields: Any) -> None:
-        if not self.field_names.issuperset(fields):
-            unknown = next(name for name in fields if name not in self.field_names)
-            raise unknown_field(unknown, type(self).model_fields)
-        given = {name: value for name, value in fields.items() if value is not None}
+        given = {}
+        for name, value in fields.items():
+            if name not in self.field_names:
+                raise unknown_field(name, type(self).model_fields)
+            if value is not None:
+                given[name] = value
         try:
             self.__pydantic_validator__.validate_python(given, self_instance=self)
         except ValidationError as error:
@@ -127,7 +130,7 @@ def _first_problem(error: ValidationError) -> InvalidRequest:
 
 
 def mapping(value: object) -> Mapping[str, Any]:
-    if isinstance(value, dict | Mapping) and all(isinstance(key, str) for key in value):
+    if isinstance(value, (dict, Mapping)) and all(map(isinstance, value, repeat(str))):
         return value
     raise InvalidRequest(f"expected an object with named fields, got {brief(value)}")
 
@@ -197,10 +200,8 @@ def shape(value: object) -> tuple[int, ...]:
     return lengths
 
 
-def one_or_many(read: Callable[[object], Any]) -> BeforeValidator:
-    """Let a lone value stand for a list of one."""
-    many = (list, tuple, range, np.ndarray)
-    return BeforeValidator(lambda value: read(value if isinstance(value, many) else (value,)))
+def _axes(value: object) -> tuple[int, ...]:
+    return integers(value if isinstance(value, (list, tuple, range, np.ndarray)) else (value,))
 
 
 def list_schema(items: Mapping[str, Any], limit: int = MAX_RANK) -> dict[str, Any]:
@@ -223,6 +224,6 @@ Shape = Annotated[
 ]
 Axes = Annotated[
     tuple[int, ...],
-    one_or_many(integers),
+    BeforeValidator(_axes),
     WithJsonSchema({"anyOf": [_INTEGER, list_schema(_INTEGER)]}),
 ]

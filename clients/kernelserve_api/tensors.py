@@ -3,6 +3,7 @@
 import array as stdlib_array
 import binascii
 from dataclasses import dataclass
+from functools import lru_cache
 from inspect import isawaitable
 from math import prod
 from numbers import Real
@@ -163,19 +164,18 @@ _FORMS: dict[str, type[_Form]] = {
     "id": ResidentTensor,
     "ref": RefTensor,
 }
-_NUMPY = (np.ndarray, np.generic)
 _BUFFERS = (stdlib_array.array, memoryview)
 _FORM_FIELDS = frozenset().union(*(form.field_names for form in _FORMS.values()))
 
 
 def to_operand(value: Any) -> Operand:
     """Read an array, a torch tensor, an SDK handle, or any JSON form of a tensor."""
-    if isinstance(value, _NUMPY):
-        return Operand(dense(value))
-    if isinstance(value, Handle):
-        return value.__operand__()
     if isinstance(value, dict):
         return _from_object(value)
+    if isinstance(value, Handle):
+        return value.__operand__()
+    if isinstance(value, (np.ndarray, np.generic)):
+        return Operand(dense(value))
     if isinstance(value, Operand):
         return value
     if isinstance(value, Resident | Ref):
@@ -202,10 +202,11 @@ def _got(value: object) -> str:
 
 
 def _from_object(value: dict[Any, Any]) -> Operand:
-    if len(value) == 1:  # the common case in a batch, where the time of each step counts
+    if len(value) == 1:  # a bare ref or id, of which a long batch has hundreds
         ((key, name),) = value.items()
-        if key in ("ref", "id") and type(name) is str and _is_plain_name(name):
-            return Operand(Ref(name) if key == "ref" else Resident(name))
+        is_plain = type(name) is str and name.isascii() and 0 < len(name) <= MAX_NAME_LENGTH
+        if is_plain and key in ("ref", "id"):
+            return _named(key, name)
     fields = {k: v for k, v in mapping(value).items() if v is not None or k not in _FORM_FIELDS}
     forms = [form for key, form in _FORMS.items() if key in fields]
     if len(forms) != 1:
@@ -216,8 +217,9 @@ def _from_object(value: dict[Any, Any]) -> Operand:
     return Operand(tensor.source(), tensor.view)
 
 
-def _is_plain_name(name: str) -> bool:
-    return name.isascii() and 0 < len(name) <= MAX_NAME_LENGTH
+@lru_cache(maxsize=4096)
+def _named(key: str, name: str) -> Operand:
+    return Operand(Ref(name) if key == "ref" else Resident(name))
 
 
 def dense(array: Array | np.generic) -> Array:

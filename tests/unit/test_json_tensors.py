@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from kernelserve import InvalidRequest, LimitExceeded, ReduceRequest, Run
+from kernelserve import InvalidRequest, KernelServeError, LimitExceeded, ReduceRequest, Run
 from kernelserve_api.dtypes import DType
 from kernelserve_api.formats import (
     Format,
@@ -192,3 +192,35 @@ def test_a_reply_is_strict_json_that_can_be_sent_back(dtype, encoding, size):
     assert to_operand(reply["outputs"]["y"]).source.tobytes() == y.tobytes()
     if encoding == "base64":
         assert base64.b64decode(reply["outputs"]["y"]["base64"]) == y.tobytes()
+
+
+def crowded(text):
+    """Compact JSON with as many objects as a long batch, which has a quicker way to be read."""
+    return "[" + "{}," * 100 + text + "]"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"a":1,"a":1}', "repeated"),
+        ("1e999", "out of range for float64"),
+        ("9" * 401, "401 digits"),
+        ("[" * 64 + "]" * 64, "limit of 64 levels"),
+        ('{"}":' * 64 + "1" + "}" * 64, "limit of 64 levels"),
+        ("[" * 5000 + "]" * 5000, "limit of 64 levels"),
+        ("[1,]", "invalid JSON at line 1"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_text_with_many_objects_is_refused_like_any_other(text, message):
+    with pytest.raises(KernelServeError, match=message):
+        json_text.loads(crowded(text))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["-0", "NaN", "0.1", "1e-7", "9" * 399, '"\\ud800"', '"\ud800"', "[" * 63 + "]" * 63],
+    ids=lambda value: ascii(value[:8]),
+)
+def test_text_with_many_objects_is_read_like_any_other(text):
+    assert repr(json_text.loads(crowded(text))[-1]) == repr(json_text.loads(text))

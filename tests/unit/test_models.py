@@ -302,3 +302,11 @@ def test_printed_floats_keep_their_value(dtype):
         x = x[np.isfinite(x)]
     printed = format_array("x", x, limit=None).partition("{")[2].split(", ")[:-1]
     assert np.array([float(text) for text in printed]).astype(dtype).tobytes() == x.tobytes()
+
+
+def test_a_step_s_name_is_sent_unless_it_is_its_position():
+    step = {"operation": "softmax", "x": {"id": "a"}}
+    batch = BatchRequest(steps=[step, step | {"name": "3"}, step, step | {"name": "1"}])
+    body = b"".join(write_request(batch).parts)
+    assert body.count(b"name") == 2
+    assert read_request(BatchRequest, body, Format.SAFETENSORS) == batch

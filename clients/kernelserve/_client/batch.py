@@ -1,11 +1,11 @@
 """Batches: operations gathered here and run in one round trip."""
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias, cast
+from typing import Any, Generic, TypeAlias, cast
 
 import numpy as np
 
-from kernelserve._client.operations import Operations, one_or_all
+from kernelserve._client.operations import Operations, R, one_or_all
 from kernelserve._client.viewable import Viewable
 from kernelserve_api.errors import InvalidRequest, KernelServeError, brief
 from kernelserve_api.fields import replaced
@@ -51,10 +51,11 @@ class Placeholder(Viewable):
         return f"Placeholder({self._ref.name!r}, from {self._request.operation})"
 
 
-class _BaseBatch(Operations[Any]):
-    """A step's name is its position, from 0."""
+class _BaseBatch(Operations[Any], Generic[R]):
+    """Gathers the steps. Each is named by its position, from 0."""
 
-    def __init__(self) -> None:
+    def __init__(self, run: Callable[[BatchRequest], R]) -> None:
+        self._run = run
         self.runs: dict[str, Run] = {}
         """How each step ran, once the batch has."""
         self._steps: list[BatchStep] = []
@@ -93,7 +94,8 @@ class _BaseBatch(Operations[Any]):
         return request if first is operand else replaced(request, {field: first})
 
     def _owns(self, ref: Ref) -> bool:
-        return ref.name in self._placeholders and self._placeholders[ref.name]._ref is ref
+        placeholder = self._placeholders.get(ref.name)
+        return placeholder is not None and placeholder._ref is ref
 
     def _names(self, wanted: Iterable[Wanted], field: str) -> Iterator[str]:
         for item in wanted:
@@ -140,12 +142,8 @@ class _BaseBatch(Operations[Any]):
         )
 
 
-class Batch(_BaseBatch):
+class Batch(_BaseBatch[BatchResult]):
     """The client's operations, returning placeholders. Arrays must not change until `run`."""
-
-    def __init__(self, run: Callable[[BatchRequest], BatchResult]) -> None:
-        super().__init__()
-        self._run = run
 
     def run(self, *outputs: Wanted, keep: KeepWanted = False) -> tuple[Any, ...]:
         """Run every step, and return these outputs, or the last step's.
@@ -156,12 +154,8 @@ class Batch(_BaseBatch):
         return self._results(wanted, self._run(self._request(wanted, keep)))
 
 
-class AsyncBatch(_BaseBatch):
+class AsyncBatch(_BaseBatch[Awaitable[BatchResult]]):
     """A `Batch` whose `run` is awaited."""
-
-    def __init__(self, run: Callable[[BatchRequest], Awaitable[BatchResult]]) -> None:
-        super().__init__()
-        self._run = run
 
     async def run(self, *outputs: Wanted, keep: KeepWanted = False) -> tuple[Any, ...]:
         wanted = self._or_last(outputs)

@@ -21,11 +21,14 @@ A multiple of 3, so that the slices' base64 needs no padding between them."""
 
 def write_reply(
     outputs: Mapping[str, Array | Resident],
-    run: Run | Mapping[str, Run],
+    run: Run | Mapping[str, Run | Mapping[str, Any]],
     format: Format,
     encoding: Encoding = "data",
 ) -> Body:
-    """An operation's reply, or a batch's. What .npy cannot hold comes in another format."""
+    """An operation's reply, or a batch's. What .npy cannot hold comes in another format.
+
+    A step's run may be given as a dict of `Run`'s fields, which is quicker to make.
+    """
     key = "run" if isinstance(run, Run) else "runs"
     arrays = {name: out for name, out in outputs.items() if not isinstance(out, Resident)}
     if format is Format.JSON or (format is Format.NPY and not arrays):

@@ -76,7 +76,8 @@ def _validate(
                 )
         _add_tensors(fields, tensors)
     request = model(**fields)
-    _check_chains(request, limits)
+    if limits.chain_steps < MAX_CHAIN_LENGTH:
+        _check_chains(request, limits)
     if model is not BatchRequest:
         _refuse_refs(request)
     return request
@@ -132,8 +133,7 @@ def _add_tensors(fields: dict[str, Any], tensors: dict[str, Array]) -> None:
 
 
 def _check_chains(request: Request, limits: Limits) -> None:
-    if limits.chain_steps >= MAX_CHAIN_LENGTH:
-        return
+    """Enforce a node's limit on chains, where it is lower than the models' own."""
     if isinstance(request, OperationRequest):
         for field in request.chain_fields:
             at_most(limits.chain_steps, getattr(request, field), "functions in one chain", field)
@@ -161,20 +161,15 @@ def write_request(request: Request) -> Body:
         fields = _batch_fields(request, tensors)
     else:
         _refuse_refs(request)
-        fields = _options(request) | _split(request.operands(), tensors)
+        fields = _options(request, request.tensor_fields) | _split(request.operands(), tensors)
     metadata = {"request": json_text.dumps(fields).decode()}
     return Body(Format.SAFETENSORS, safetensors.write(tensors, metadata))
 
 
-def _options(request: Request, *more_excluded: str) -> dict[str, Any]:
-    """The fields that were given, other than tensors."""
-    wanted = request.__pydantic_fields_set__.difference(request.tensor_fields, more_excluded)
-    if not wanted:
-        return {}
-    options: dict[str, Any] = request.__pydantic_serializer__.to_python(
-        request, mode="json", include=wanted, exclude_unset=True
-    )
-    return options
+def _options(request: Request, excluded: Iterable[str]) -> dict[str, Any]:
+    """The fields that the caller set, as JSON."""
+    wanted = request.__pydantic_fields_set__.difference(excluded)
+    return request.model_dump(mode="json", include=wanted, exclude_unset=True) if wanted else {}
 
 
 def _split(operands: dict[str, Operand], tensors: dict[str, Array]) -> dict[str, Any]:
@@ -195,21 +190,23 @@ def _batch_fields(batch: BatchRequest, tensors: dict[str, Array]) -> dict[str, A
     inputs = _split(batch.inputs, tensors)
     names: dict[int, str] = {}
 
-    def by_name(operand: Operand) -> dict[str, Any]:
-        array = operand.source
-        if not isinstance(array, np.ndarray):
-            return operand_to_json(operand)
+    def as_input(array: Array) -> Ref:
         if (name := names.get(id(array))) is None:
             name = f"#{len(tensors)}"
             while name in tensors or name in inputs:
                 name += "#"
             tensors[name], names[id(array)] = array, name
-        return {"ref": name, "view": view_to_json(operand.view)} if operand.view else {"ref": name}
+        return Ref(name)
 
     steps = []
-    for name, request in batch.steps:
-        step = {"name": name, "operation": request.operation, **_options(request)}
+    for position, (name, request) in enumerate(batch.steps):
+        step = _options(request, request.tensor_fields)
+        step["operation"] = request.operation
+        if name != str(position):
+            step["name"] = name
         for field, operand in request.operands().items():
-            step[field] = by_name(operand)
+            if isinstance(operand.source, np.ndarray):
+                operand = Operand(as_input(operand.source), operand.view)
+            step[field] = operand_to_json(operand)
         steps.append(step)
-    return {"inputs": inputs, "steps": steps, **_options(batch, "inputs", "steps")}
+    return {"inputs": inputs, "steps": steps, **_options(batch, ("inputs", "steps"))}

@@ -99,7 +99,7 @@ def read_header(
     metadata = header.pop(METADATA, None)
     if metadata is None:
         metadata = {}
-    if not isinstance(metadata, dict) or not all(type(v) is str for v in metadata.values()):
+    if not isinstance(metadata, dict) or {*map(type, metadata.values())} - {str}:
         raise _damaged(f"{METADATA} must map names to strings, got {brief(metadata)}")
     entries = {name: _entry(name, fields, 8 + length) for name, fields in header.items()}
     _check_layout(entries, 8 + length, len(view))

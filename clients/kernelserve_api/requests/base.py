@@ -46,8 +46,11 @@ class Request(Model):
 
     def operands(self) -> dict[str, Operand]:
         """The tensors that were given, by field."""
-        values = self.__dict__
-        return {name: values[name] for name in self.tensor_fields if values[name] is not None}
+        given = {}
+        for name in self.tensor_fields:
+            if (operand := self.__dict__[name]) is not None:
+                given[name] = operand
+        return given
 
     @classmethod
     def __get_pydantic_json_schema__(cls, schema: Any, handler: Any) -> dict[str, Any]:

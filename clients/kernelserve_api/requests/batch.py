@@ -1,5 +1,6 @@
 """Several operations in one request."""
 
+from itertools import starmap
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
@@ -24,7 +25,7 @@ class BatchStep(NamedTuple):
 
 
 def _steps(value: object) -> tuple[BatchStep, ...]:
-    steps = tuple(_step(position, step) for position, step in enumerate(sequence(value)))
+    steps = tuple(starmap(_step, enumerate(sequence(value))))
     if not steps:
         raise InvalidRequest("a batch needs at least one step")
     return steps
@@ -44,8 +45,7 @@ def _step(position: int, value: object) -> BatchStep:
 
 
 def _step_name(name: object) -> str:
-    fits = isinstance(name, str) and 0 < len(name) <= MAX_STEP_NAME_LENGTH
-    if isinstance(name, str) and fits and name.isprintable():
+    if isinstance(name, str) and 0 < len(name) <= MAX_STEP_NAME_LENGTH and name.isprintable():
         return name
     message = f"name: expected 1 to {MAX_STEP_NAME_LENGTH} printable characters, got {brief(name)}"
     raise InvalidRequest(message, field="name")
@@ -83,6 +83,11 @@ class _StepsSchema:
         return {"type": "array", "minItems": 1, "items": {"anyOf": choices}}
 
 
+_Steps = Annotated[
+    tuple[BatchStep, ...], PlainValidator(_steps), PlainSerializer(_steps_to_json), _StepsSchema()
+]
+
+
 class BatchRequest(Request):
     """Steps that run in order. Each may read the inputs, and the outputs of earlier steps."""
 
@@ -97,12 +102,7 @@ class BatchRequest(Request):
     }
 
     inputs: dict[Name, Tensor] = Field(default_factory=dict)
-    steps: Annotated[
-        tuple[BatchStep, ...],
-        PlainValidator(_steps),
-        PlainSerializer(_steps_to_json),
-        _StepsSchema(),
-    ]
+    steps: _Steps
     """An unnamed step is named by its position, from 0."""
     outputs: Annotated[tuple[str, ...], BeforeValidator(names)] | None = None
     """The outputs to return, as `step.output`. By default, the last step's."""
@@ -124,11 +124,10 @@ class BatchRequest(Request):
 
     def operands(self) -> dict[str, Operand]:
         """The inputs by name, and the tensors of each step as `step/field`."""
-        in_steps = {
-            f"{name}/{field}": operand
-            for name, request in self.steps
-            for field, operand in request.operands().items()
-        }
+        in_steps = {}
+        for name, request in self.steps:
+            for field, operand in request.operands().items():
+                in_steps[f"{name}/{field}"] = operand
         return in_steps | self.inputs
 
     def _check(self) -> None:
@@ -159,7 +158,7 @@ def _check_step(step: BatchStep, known: dict[str, None]) -> None:
                 f"an earlier step's output; the latest are {brief(list(known)[-8:])}",
                 field=field,
             )
-    for name in step.output_names:
-        if name in known:
+    for output in request.output_names:
+        if (name := f"{step.name}.{output}") in known:
             raise InvalidRequest(f"name: {name!r} is taken by a step or an input", field="name")
         known[name] = None
