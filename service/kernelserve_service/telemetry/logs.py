@@ -4,14 +4,15 @@ A stalled reader of the log stalls no request: while nobody reads, the oldest li
 """
 
 import logging
+import queue
 import sys
 import threading
 import time
 import traceback
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
+from logging.handlers import QueueHandler, QueueListener
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
@@ -19,17 +20,27 @@ from pydantic_core import to_json
 from kernelserve_service.settings import Settings
 
 _FLUSH_INTERVAL_S = 0.1
-_BACKLOG = 20_000
+_MAX_WAITING_LINES = 20_000
 
 
-class _Entry(NamedTuple):
+class _Line(NamedTuple):
     time: float
     level: int
     message: str
     fields: dict[str, Any]
 
 
-_entries: deque[_Entry] = deque(maxlen=_BACKLOG)
+class _Backlog(queue.SimpleQueue[Any]):
+    """Bounded by dropping its oldest line. Unlike `queue.Queue`, it is safe in a finalizer."""
+
+    def put_nowait(self, line: Any) -> None:
+        if self.qsize() >= _MAX_WAITING_LINES:
+            with suppress(queue.Empty):
+                self.get_nowait()
+        self.put(line)
+
+
+_backlog = _Backlog()
 
 
 def configure(settings: Settings) -> None:
@@ -46,51 +57,65 @@ def configure(settings: Settings) -> None:
 def event(level: int, message: str, **fields: Any) -> None:
     """Log a line with its own keys. A `LogRecord` would be much of a small request's time."""
     if logging.root.isEnabledFor(level):
-        _entries.append(_Entry(time.time(), level, message, fields))
+        _backlog.put_nowait(_Line(time.time(), level, message, fields))
 
 
-def _as_json(entry: _Entry) -> bytes:
-    moment = datetime.fromtimestamp(entry.time, UTC)
-    level = logging.getLevelName(entry.level).lower()
-    return to_json({"time": moment, "level": level, "message": entry.message, **entry.fields})
+def _as_json(line: _Line) -> bytes:
+    moment = datetime.fromtimestamp(line.time, UTC)
+    level = logging.getLevelName(line.level).lower()
+    return to_json({"time": moment, "level": level, "message": line.message, **line.fields})
 
 
-def _as_text(entry: _Entry) -> bytes:
-    clock = time.strftime("%H:%M:%S", time.localtime(entry.time))
-    pairs = (f"{name}={value}" for name, value in entry.fields.items())
-    level = logging.getLevelName(entry.level).lower()
-    return " ".join([clock, level, entry.message, *pairs]).encode()
+def _as_text(line: _Line) -> bytes:
+    clock = time.strftime("%H:%M:%S", time.localtime(line.time))
+    pairs = (f"{name}={value}" for name, value in line.fields.items())
+    level = logging.getLevelName(line.level).lower()
+    return " ".join([clock, level, line.message, *pairs]).encode()
 
 
-class _Handler(logging.Handler):
-    """Writes the events, and makes events of what other modules log."""
+class _Handler(QueueHandler):
+    """Queues what other modules log, among the events."""
 
-    def __init__(self, render: Callable[[_Entry], bytes]) -> None:
-        super().__init__()
-        self._render = render
-        self._closing = threading.Event()
-        self._writer = threading.Thread(target=self._write_batches, name="log", daemon=True)
+    def __init__(self, render: Callable[[_Line], bytes]) -> None:
+        super().__init__(_backlog)
+        self._writer = _Writer(render)
         self._writer.start()
 
-    def emit(self, record: logging.LogRecord) -> None:
+    def prepare(self, record: logging.LogRecord) -> _Line:
         fields = {}
         if record.exc_info:
             fields["traceback"] = "".join(traceback.format_exception(record.exc_info[1]))
-        _entries.append(_Entry(record.created, record.levelno, record.getMessage(), fields))
+        return _Line(record.created, record.levelno, record.getMessage(), fields)
 
     def close(self) -> None:
-        self._closing.set()
-        self._writer.join(timeout=1)
+        # The listener's own `stop` would wait for a stalled reader for ever.
+        if not self._writer.finished.is_set():
+            self._writer.enqueue_sentinel()
+            self._writer.finished.wait(timeout=1)
         super().close()
 
-    def _write_batches(self) -> None:
+
+class _Writer(QueueListener):
+    def __init__(self, render: Callable[[_Line], bytes]) -> None:
+        super().__init__(_backlog)
+        self._render = render
         # A stream of its own: blocked on `sys.stderr`, this thread would hold that one's lock.
-        with open(sys.stderr.fileno(), "wb", closefd=False) as stream:
-            closing = False
-            while not closing:
-                closing = self._closing.wait(_FLUSH_INTERVAL_S)
-                while _entries:
-                    with suppress(OSError, ValueError):  # a full disk, or text that is not Unicode
-                        stream.write(self._render(_entries.popleft()) + b"\n")
-                with suppress(OSError):
-                    stream.flush()
+        self._stream = open(sys.stderr.fileno(), "wb", closefd=False)  # noqa: SIM115
+        self.finished = threading.Event()
+
+    def dequeue(self, block: bool) -> Any:
+        if _backlog.empty():
+            self._flush()
+            time.sleep(_FLUSH_INTERVAL_S)  # woken for each line, it would take turns with requests
+        if (line := _backlog.get()) is None:
+            self._flush()
+            self.finished.set()
+        return line
+
+    def handle(self, line: Any) -> None:
+        with suppress(OSError, ValueError):  # a full disk, or text that is not Unicode
+            self._stream.write(self._render(line) + b"\n")
+
+    def _flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
