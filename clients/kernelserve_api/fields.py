@@ -191,7 +191,7 @@ def flag(value: object) -> bool:
     raise InvalidRequest(f"expected true or false, got {brief(value)}")
 
 
-def shape(value: object) -> tuple[int, ...]:
+def checked_shape(value: object) -> tuple[int, ...]:
     lengths = integers(value)
     if lengths and min(lengths) < 0:
         raise InvalidRequest(f"the shape {brief(list(lengths))} has a negative length")
@@ -219,7 +219,7 @@ Integers = Annotated[
 ]
 Shape = Annotated[
     tuple[int, ...],
-    BeforeValidator(shape),
+    BeforeValidator(checked_shape),
     WithJsonSchema(list_schema({"type": "integer", "minimum": 0})),
 ]
 Axes = Annotated[

@@ -174,6 +174,7 @@ def test_npy_from_other_writers():
         (saved(np.zeros(2, "c8")), "complex64"),
         (saved(np.zeros(2, "U3")), "'<U3'"),
         (saved(np.zeros(2, ml_dtypes.bfloat16)), "safetensors for bfloat16"),
+        (npy_with("{'descr':'<f1','fortran_order':False,'shape':(0,)}"), "dtype '<f1' is not"),
         (saved(np.zeros(2))[:-1], "16 bytes, but 15"),
         (saved(np.zeros(2)) + b"\0", "16 bytes, but 17"),
         (b"\x93NUMPY\2\0\xff\xff\xff\xff{", "too long"),
@@ -187,6 +188,28 @@ def test_npy_from_other_writers():
 def test_hostile_npy(body, message):
     with pytest.raises(InvalidRequest, match=message):
         npy.read(body)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        *(text * count for text in ("(", "-", "[(", "1+", "a.", "{") for count in (150, 450, 9000)),
+        *("-" * 900 + "1", "(True,)", "(1.0,)", "[1]", "(1if 1else 1,)", "('\\d',)", "'" * 3),
+        *("{[]}", "(1,\0)", "(\xff,)", "(10**9**9,)", "(1,),'descr':'O'", "(1,),'descr':'a4'"),
+    ],
+    ids=lambda shape: f"{shape[:8]!a}{len(shape)}",
+)
+def test_a_header_aimed_at_python_s_parser_is_refused_without_a_warning(shape, recwarn):
+    header = f"{{'descr':'<f4','fortran_order':False,'shape':{shape}}}"
+    with pytest.raises(InvalidRequest, match="header needs"):
+        npy.read(npy_with(header, b"abcd"))
+    assert not recwarn
+
+
+def test_npy_is_not_copied_however_long_its_padding():
+    header = "{'descr':'<f4','fortran_order':False,'shape':(1L,)}".ljust(65_526)
+    body = np.frombuffer(npy_with(header, b"abcd"), np.uint8).copy()
+    assert np.shares_memory(npy.read(body.data), body)
 
 
 def mutations(body, count):

@@ -2,6 +2,10 @@
 
 import io
 import re
+import threading
+import warnings
+from contextlib import suppress
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -9,7 +13,7 @@ import numpy as np
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest, brief, unreadable
-from kernelserve_api.fields import shape as checked_shape
+from kernelserve_api.fields import checked_shape
 from kernelserve_api.formats.buffers import Buffer, Part
 from kernelserve_api.tensors import Array, bytes_of, dense
 
@@ -19,15 +23,11 @@ MAX_HEADER_BYTES = 65_535
 _LENGTH_BYTES = {1: 2, 2: 4, 3: 4}
 """The width of the header's length, by major version."""
 
-# The header is a Python literal. Matching it keeps a caller's text away from Python's parser.
-_ITEM = re.compile(
-    r"""\s*+ (?: ['"]descr['"] \s*+:\s*+ ['"] (?P<descr>[^'"]{1,32}) ['"]
-               | ['"]fortran_order['"] \s*+:\s*+ (?P<fortran_order>True|False)
-               | ['"]shape['"] \s*+:\s*+ \( (?P<shape>(?:\s*+\d{1,20}+L?\s*+(?:,|(?=\))))*+) \s*+\)
-             ) \s*+ (?:,|$)""",
-    re.VERBOSE | re.ASCII,
-)
-_DESCR = re.compile(r"[<>|=]?[biufc]\d{1,2}", re.ASCII)
+_MAX_PARSED_BYTES = 1024
+"""Of a header without its padding. NumPy hands it to Python's parser, which must not get much."""
+
+_DESCR = re.compile(r"""descr['"] ?: ?(?:\[|['"]([^'"]{1,32})['"])""")
+_PARSING = threading.Lock()  # `catch_warnings` is not safe between threads
 
 
 def read(buffer: Buffer) -> Array:
@@ -41,44 +41,43 @@ def read(buffer: Buffer) -> Array:
     length = int.from_bytes(view[8:start], "little")
     if length > min(MAX_HEADER_BYTES, len(view) - start):
         raise _damaged(f"a header of {length} bytes is too long, in {len(view)} bytes in all")
-    header = _parse_header(str(view[start : start + length], "latin-1"))
-    dtype = _dtype(header["descr"])
-    shape = checked_shape([int(digits) for digits in re.findall(r"\d+", header["shape"])])
+    # The versions' texts differ only in their encoding, and a numeric array's header is ASCII.
+    text = b" ".join(bytes(view[start : start + length]).split())
+    shape, is_fortran, dtype = _parse_header(text)
     data = view[start + length :]
-    if len(data) != (needed := prod(shape) * dtype.itemsize):
+    if len(data) != (needed := prod(checked_shape(shape)) * dtype.itemsize):
         raise _damaged(f"{dtype.name} {list(shape)} takes {needed} bytes, but {len(data)} follow")
-    flat = np.frombuffer(data, dtype)
-    return dense(flat.reshape(shape, order="F" if header["fortran_order"] == "True" else "C"))
+    return dense(np.frombuffer(data, dtype).reshape(shape, order="F" if is_fortran else "C"))
 
 
-def _parse_header(text: str) -> dict[str, str]:
-    text = text.strip()
-    inside = text[1:-1].rstrip() if text.startswith("{") and text.endswith("}") else ""
-    header: dict[str, str] = {}
-    position = 0
-    while (item := _ITEM.match(inside, position)) and item.lastgroup not in header:
-        key = str(item.lastgroup)
-        header[key], position = item[key], item.end()
-    if len(header) == 3 and position == len(inside):
-        return header
-    if re.search(r"""descr['"]\s*+:\s*+\[""", text):
-        raise InvalidRequest("the .npy holds a structured array: save one of its fields")
+@lru_cache(maxsize=256)
+def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    text = header.decode("latin-1")
+    # The type is judged as written, since NumPy cannot read all that ml_dtypes writes.
+    if found := _DESCR.search(text):
+        dtype = _dtype(found[1])
+        file = io.BytesIO(len(header).to_bytes(4, "little") + header)
+        # Hostile text fails in many ways, among them TokenError, RecursionError and MemoryError.
+        with _PARSING, warnings.catch_warnings(action="ignore"), suppress(Exception):
+            shape, is_fortran, parsed = np.lib.format.read_array_header_2_0(file, _MAX_PARSED_BYTES)
+            if parsed == dtype and all(type(length) is int and length >= 0 for length in shape):
+                return shape, is_fortran, dtype
     raise _damaged(f"the header needs descr, fortran_order and shape, got {brief(text)}")
 
 
-def _dtype(descr: str) -> np.dtype[Any]:
+def _dtype(descr: str | None) -> np.dtype[Any]:
+    """`descr` is None where the header has a list of fields."""
+    if descr is None:
+        raise InvalidRequest("the .npy holds a structured array: save one of its fields")
     if "O" in descr:
         raise InvalidRequest("the .npy holds pickled Python objects, which are never loaded")
     if descr.endswith("V2"):
         raise InvalidRequest("the .npy holds untyped pairs of bytes: use safetensors for bfloat16")
-    try:
-        dtype = np.dtype(descr) if _DESCR.fullmatch(descr) else None
-    except TypeError:
-        dtype = None
-    if dtype is None:
-        raise InvalidRequest(f"the .npy's dtype {brief(descr)} is not one of {', '.join(DType)}")
-    DType.of(dtype)
-    return dtype
+    with suppress(TypeError):
+        if re.fullmatch(r"[<>|=]?[biufc][0-9]{1,2}", descr):
+            DType.of(dtype := np.dtype(descr))
+            return dtype
+    raise InvalidRequest(f"the .npy's dtype {brief(descr)} is not one of {', '.join(DType)}")
 
 
 def _damaged(problem: str) -> InvalidRequest:
@@ -94,6 +93,5 @@ def write(array: Array) -> list[Part]:
         raise InvalidRequest(".npy cannot hold bfloat16: use safetensors")
     array = dense(array)
     header = io.BytesIO()
-    fields = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
-    np.lib.format.write_array_header_1_0(header, fields)
+    np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(array))
     return [header.getvalue(), bytes_of(array)] if array.size else [header.getvalue()]

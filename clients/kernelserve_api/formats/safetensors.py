@@ -10,8 +10,7 @@ import numpy as np
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest, LimitExceeded, brief, unreadable
-from kernelserve_api.fields import printable
-from kernelserve_api.fields import shape as checked_shape
+from kernelserve_api.fields import checked_shape, printable
 from kernelserve_api.formats import json_text
 from kernelserve_api.formats.buffers import Buffer, Part
 from kernelserve_api.tensors import Array, bytes_of, dense
