@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from inspect import isawaitable
 from math import prod
+from mmap import mmap
 from numbers import Real
 from typing import Annotated, Any, Literal
 
@@ -23,6 +24,8 @@ from kernelserve_api.views import Transform, View, view_to_json
 MAX_NAME_LENGTH = 256
 
 Array = NDArray[Any]
+Buffer = bytes | bytearray | memoryview | mmap
+Part = bytes | memoryview
 Encoding = Literal["data", "base64"]
 Name = Annotated[StrictStr, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 
@@ -57,11 +60,10 @@ class Operand:
         if not isinstance(other, Operand):
             return NotImplemented
         mine, theirs = self.source, other.source
-        if self._outline() != other._outline():
-            return False
-        if isinstance(mine, np.ndarray) and isinstance(theirs, np.ndarray):
+        is_alike = self._outline() == other._outline()
+        if is_alike and isinstance(mine, np.ndarray) and isinstance(theirs, np.ndarray):
             return np.array_equal(mine, theirs, equal_nan=True)
-        return True
+        return is_alike
 
     def __hash__(self) -> int:
         return hash(self._outline())
@@ -164,7 +166,6 @@ _FORMS: dict[str, type[_Form]] = {
     "id": ResidentTensor,
     "ref": RefTensor,
 }
-_BUFFERS = (stdlib_array.array, memoryview)
 _FORM_FIELDS = frozenset().union(*(form.field_names for form in _FORMS.values()))
 
 
@@ -182,7 +183,7 @@ def to_operand(value: Any) -> Operand:
         return Operand(value)
     if is_torch(value):
         return Operand(dense(from_torch(value)), from_torch=True)
-    if hasattr(value, "__array__") or isinstance(value, _BUFFERS):
+    if hasattr(value, "__array__") or isinstance(value, stdlib_array.array | memoryview):
         try:
             return Operand(dense(np.asarray(value)))
         except (TypeError, RuntimeError) as error:

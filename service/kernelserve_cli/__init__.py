@@ -1,4 +1,4 @@
-"""The `kernelserve` program. Each command module imports what is slow only when it runs."""
+"""The `kernelserve` program. A command imports the service and the kernels only when it runs."""
 
 import sys
 from importlib.metadata import version

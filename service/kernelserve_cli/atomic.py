@@ -3,7 +3,7 @@
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -21,20 +21,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     try:
         if target.exists() and not target.is_file():
             raise InvalidRequest(f"cannot write {path}: it is not a regular file")
-        file = draft.open("xb")
+        with ExitStack() as cleanup:
+            with draft.open("xb") as file:
+                cleanup.callback(draft.unlink, missing_ok=True)
+                if target.exists():
+                    shutil.copymode(target, draft)
+                yield file
+            draft.replace(target)
     except OSError as error:
-        raise _refusal(path, error) from None
-    try:
-        with file:
-            if target.exists():
-                shutil.copymode(target, draft)
-            yield file
-        draft.replace(target)
-    except OSError as error:
-        raise _refusal(path, error) from None
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _refusal(path: Path, error: OSError) -> InvalidRequest:
-    return InvalidRequest(f"cannot write {path}: {error.strerror or error}")
+        raise InvalidRequest(f"cannot write {path}: {error.strerror or error}") from None

@@ -4,14 +4,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from kernelserve_api.errors import InvalidRequest
-
-if TYPE_CHECKING:
-    from kernelserve import Client
+from kernelserve import Client, InvalidRequest
 
 
 def _option(help: str, metavar: str) -> Any:
@@ -29,9 +26,8 @@ CacheDir = Annotated[Path | None, _option("Where a private service keeps its ker
 @contextmanager
 def connect(
     url: str | None, token: str | None, device: str | None, cache_dir: Path | None, **options: Any
-) -> Iterator["Client"]:
+) -> Iterator[Client]:
     """A client, made with `options`. A flag outranks the environment."""
-    from kernelserve import Client
     from kernelserve_service import embedded
 
     if url and (device or cache_dir):

@@ -36,6 +36,14 @@ def print_arrays(arrays: Mapping[str, Array]) -> None:
         print("Only the edges are shown; -o FILE writes everything.", file=sys.stderr)
 
 
+def counting_bar(console: Console, *, transient: bool = False) -> bars.Progress:
+    """A bar that counts finished items. It draws only on a terminal."""
+    counts = (bars.MofNCompleteColumn(), bars.TimeElapsedColumn())
+    columns = (bars.BarColumn(), *counts, "{task.description}")
+    is_hidden = not console.is_terminal
+    return bars.Progress(*columns, console=console, transient=transient, disable=is_hidden)
+
+
 @contextmanager
 def transfer_bars() -> Iterator[Callable[[Transfer], None]]:
     """A progress callback for a client. It draws on stderr, and only if that is a terminal."""

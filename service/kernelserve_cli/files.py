@@ -4,18 +4,17 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from inspect import signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from kernelserve_api.errors import InvalidRequest
 from kernelserve_api.requests import OPERATIONS, OperationRequest
+from kernelserve_cli import display, tensor_files
 from kernelserve_cli.atomic import replacing
 from kernelserve_cli.connection import CacheDir, Device, Token, Url, connect
 from kernelserve_cli.flags import fields_of, flags_of
-
-if TYPE_CHECKING:
-    from kernelserve_cli.tensor_files import TensorFile
+from kernelserve_cli.tensor_files import TensorFile
 
 MAX_SUMMARIES = 4
 """As many as an operation has outputs. A file with more tensors is listed instead."""
@@ -58,8 +57,6 @@ def _command(model: type[OperationRequest]) -> Callable[..., None]:
         cache_dir: CacheDir = None,
         **flags: Any,
     ) -> None:
-        from kernelserve_cli import display, tensor_files
-
         request = _request(model, {"x": file, **flags}, dtype)
         with ExitStack() as stack:
             if output:
@@ -85,8 +82,6 @@ def _command(model: type[OperationRequest]) -> Callable[..., None]:
 def _request(
     model: type[OperationRequest], flags: dict[str, Any], dtype: str | None
 ) -> OperationRequest:
-    from kernelserve_cli.tensor_files import TensorFile
-
     fields = fields_of(model, flags)
     for name in model.tensor_fields:
         if flags[name] is not None:
@@ -107,19 +102,18 @@ def show(
     cache_dir: CacheDir = None,
 ) -> None:
     """Summarize a file's tensors, or list those of a checkpoint."""
-    from kernelserve_cli import display
-    from kernelserve_cli.tensor_files import TensorFile
-
     tensors = TensorFile.open(file, dtype)
-    if len(tensors.entries) > MAX_SUMMARIES:
-        _list(tensors)
-        return
-    try:
-        operands: dict[str, Any] = {name: tensors.load(name) for name in tensors.entries}
-    except InvalidRequest:
-        if len(tensors.entries) == 1:
-            raise
-        _list(tensors)
+    operands: dict[str, Any] = {}
+    if (count := len(tensors.entries)) <= MAX_SUMMARIES:
+        try:
+            operands = {name: tensors.load(name) for name in tensors.entries}
+        except InvalidRequest:
+            if count == 1:
+                raise
+    if not operands:
+        width = max(map(len, tensors.entries))
+        for name in tensors.entries:
+            print(f"{name:{width}}  {tensors.heading(name)}")
         return
     summaries = {}
     with (
@@ -131,9 +125,3 @@ def show(
                 summaries[name or tensors.path] = tensor.summary()
     for name, summary in summaries.items():
         print(f"{name}: {summary.text}")
-
-
-def _list(tensors: "TensorFile") -> None:
-    width = max(map(len, tensors.entries))
-    for name in tensors.entries:
-        print(f"{name:{width}}  {tensors.heading(name)}")

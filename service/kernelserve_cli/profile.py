@@ -1,19 +1,20 @@
 """`kernelserve profile`."""
 
 import math
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+from rich.bar import Bar
+from rich.console import Console
+from rich.table import Column, Table
 
+from kernelserve import Client
 from kernelserve_api.errors import InvalidRequest, brief
+from kernelserve_api.formats import fields_from_text
+from kernelserve_api.replies import Profile, ProfileProgress
 from kernelserve_cli.connection import CacheDir, Device, Token, Url, connect
+from kernelserve_cli.display import counting_bar
 from kernelserve_cli.flags import chain_of
-
-if TYPE_CHECKING:
-    from rich.console import Console
-
-    from kernelserve import Client
-    from kernelserve_api.replies import Profile, ProfileProgress
 
 _BAR_WIDTH = 12
 
@@ -57,10 +58,6 @@ def profile(
     cache_dir: CacheDir = None,
 ) -> None:
     """Check and time the kernel instances on a problem, fastest first."""
-    from rich.console import Console
-
-    from kernelserve_api.formats import fields_from_text
-
     named = {"shape": shape, "op": op, "groups": groups}
     named["indices"] = "FLATTENED_INDICES" if indices else None
     pairs = [(name, text) for name, text in named.items() if text is not None]
@@ -78,7 +75,7 @@ def profile(
     }
 
     with connect(url, token, device, cache_dir) as client:
-        report = _run_with_progress(Console(stderr=True), client, operation, arguments)
+        report = _run_with_progress(client, operation, arguments)
     if as_json:
         print(report.model_dump_json(indent=2))
     else:
@@ -95,23 +92,13 @@ def _pair(text: str) -> tuple[str, str]:
     return name, value
 
 
-def _run_with_progress(
-    console: "Console", client: "Client", operation: str, arguments: dict[str, Any]
-) -> "Profile":
+def _run_with_progress(client: Client, operation: str, arguments: dict[str, Any]) -> Profile:
     """A log gets a line for each instance in place of the bar."""
-    from rich import progress as bars
-
-    columns = (bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn())
-    with bars.Progress(
-        *columns,
-        "{task.description}",
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    ) as progress:
+    console = Console(stderr=True)
+    with counting_bar(console, transient=True) as progress:
         task = progress.add_task("making the data", total=None)
 
-        def show(step: "ProfileProgress") -> None:
+        def show(step: ProfileProgress) -> None:
             progress.update(task, completed=step.done, total=step.total, description=step.instance)
             if not console.is_terminal:
                 console.out(f"{step.done}/{step.total} {step.instance}")
@@ -119,12 +106,7 @@ def _run_with_progress(
         return client.profile(operation, progress=show, **arguments)
 
 
-def print_report(
-    console: "Console", problem: str, report: "Profile", *, wanted_saving: bool
-) -> None:
-    from rich.bar import Bar
-    from rich.table import Column, Table
-
+def print_report(console: Console, problem: str, report: Profile, *, wanted_saving: bool) -> None:
     numbers = (Column(name, justify="right", no_wrap=True) for name in ("ms", "GB/s", "of copy"))
     table = Table(
         Column("instance", overflow="fold"),

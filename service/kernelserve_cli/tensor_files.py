@@ -204,7 +204,4 @@ def write(file: BinaryIO, path: Path, result: Result) -> None:
     elif extension == ".npy":
         file.writelines(npy.write(outputs["y"]))
     else:
-        with zipfile.ZipFile(file, "w") as archive:
-            for name, array in outputs.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    member.writelines(npy.write(array))
+        np.savez(file, **outputs)

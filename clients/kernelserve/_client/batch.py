@@ -17,8 +17,6 @@ from kernelserve_api.views import view_shape
 Wanted: TypeAlias = "Placeholder | Sequence[Placeholder]"
 KeepWanted: TypeAlias = "bool | Wanted | None"
 
-_GROUPS = (list, tuple)
-
 
 class Placeholder(Viewable):
     """An output of a batch's step. Later steps accept it, and views of it."""
@@ -99,7 +97,7 @@ class _BaseBatch(Operations[Any], Generic[R]):
 
     def _names(self, wanted: Iterable[Wanted], field: str) -> Iterator[str]:
         for item in wanted:
-            if isinstance(item, _GROUPS):
+            if isinstance(item, list | tuple):
                 yield from self._names(item, field)
             elif not isinstance(item, Placeholder) or not self._owns(item._ref):
                 message = f"{field}: {brief(item)} is not an output of this batch"

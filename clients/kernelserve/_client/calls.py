@@ -114,11 +114,8 @@ def _torch_outputs(request: OperationRequest | BatchRequest) -> Iterable[str]:
 
 
 def _replica(operands: Iterable[Operand]) -> str | None:
-    replicas = {
-        operand.source.replica
-        for operand in operands
-        if isinstance(operand.source, Resident) and operand.source.replica is not None
-    }
+    residents = [operand.source for operand in operands if isinstance(operand.source, Resident)]
+    replicas = {resident.replica for resident in residents if resident.replica is not None}
     if len(replicas) > 1:
         raise NotFound(
             f"the tensors live on different replicas, {sorted(replicas)}: "

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
-from typing import Any, Self, overload
+from typing import Any, Generic, Self, overload
 
 import httpx
 from numpy.typing import DTypeLike
@@ -12,21 +12,16 @@ from kernelserve._client.batch import AsyncBatch, Batch
 from kernelserve._client.endpoint import DEFAULT_TIMEOUT_S, Endpoint
 from kernelserve._client.failures import DEFAULT_RETRIES
 from kernelserve._client.operations import Operations, TensorLike, one_or_all
-from kernelserve._client.remote import AsyncRemoteTensor, RemoteTensor
-from kernelserve._client.senders import AsyncSender, Sender
+from kernelserve._client.remote import AsyncRemoteTensor, RemoteTensor, SenderT
+from kernelserve._client.senders import AsyncSender, HttpT, Sender
 from kernelserve._client.transfers import Progress
 from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.replies import BatchResult, Instances, Profile, ProfileProgress, Result
 from kernelserve_api.requests import BatchRequest, OperationRequest
 
 
-class Client(Operations[Any]):
-    """A kernelserve service. Safe to share between threads.
-
-    `url` and `token` default to KERNELSERVE_URL and KERNELSERVE_TOKEN. `timeout` is the longest
-    silence, in seconds. `progress` is told how each body's transfer goes. An `http_client` does
-    all the sending, with its own timeouts, and stays open when this client closes.
-    """
+class _BaseClient(Generic[SenderT, HttpT]):
+    _sender_type: type[SenderT]
 
     def __init__(
         self,
@@ -36,12 +31,31 @@ class Client(Operations[Any]):
         timeout: float | httpx.Timeout | None = DEFAULT_TIMEOUT_S,
         retries: int = DEFAULT_RETRIES,
         progress: Progress | None = None,
-        http_client: httpx.Client | None = None,
+        http_client: HttpT | None = None,
     ) -> None:
-        endpoint = Endpoint(_url(url, http_client, httpx.Client), token, timeout)
-        self._sender = Sender(endpoint, retries, progress, http_client)
-        self._remote = partial(RemoteTensor, self._sender)
+        http: Any = http_client
+        if http is not None:
+            if not isinstance(http, kind := self._sender_type.stock_type):
+                message = f"http_client: expected an httpx.{kind.__name__}, got {brief(http)}"
+                raise InvalidRequest(message, field="http_client")
+            url = url or str(http.base_url)
+        endpoint = Endpoint(url, token, timeout)
+        self._sender: SenderT = self._sender_type(endpoint, retries, progress, http)
         self.url = endpoint.url
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.url!r})"
+
+
+class Client(_BaseClient[Sender, httpx.Client], Operations[Any]):
+    """A kernelserve service. Safe to share between threads.
+
+    `url` and `token` default to KERNELSERVE_URL and KERNELSERVE_TOKEN. `timeout` is the longest
+    silence, in seconds. `progress` is told how each body's transfer goes. An `http_client` does
+    all the sending, with its own timeouts, and stays open when this client closes.
+    """
+
+    _sender_type = Sender
 
     @overload
     def run(self, request: OperationRequest) -> Result: ...
@@ -49,14 +63,14 @@ class Client(Operations[Any]):
     def run(self, request: BatchRequest) -> BatchResult: ...
     def run(self, request: OperationRequest | BatchRequest) -> Any:
         """Send a request model. The result has the outputs by name, and how they were made."""
-        return self._sender.send(calls.run(request, self._remote))
+        return self._sender.send(calls.run(request, partial(RemoteTensor, self._sender)))
 
     def _submit(self, model: type[OperationRequest], /, **fields: Any) -> Any:
         return one_or_all([*self.run(model(**fields)).outputs.values()])
 
     def put(self, x: TensorLike, *, near: RemoteTensor | None = None) -> RemoteTensor:
         """Store a tensor on the device; with `near`, on the replica that holds that one."""
-        return self._sender.send(calls.put(x, near, self._remote))
+        return self._sender.send(calls.put(x, near, partial(RemoteTensor, self._sender)))
 
     def batch(self) -> Batch:
         """Start gathering operations to run in one round trip."""
@@ -99,34 +113,20 @@ class Client(Operations[Any]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __repr__(self) -> str:
-        return f"Client({self.url!r})"
 
-
-class AsyncClient(Operations[Coroutine[Any, Any, Any]]):
+class AsyncClient(
+    _BaseClient[AsyncSender, httpx.AsyncClient], Operations[Coroutine[Any, Any, Any]]
+):
     """`Client` for asyncio: the same calls, awaited. Safe to share between tasks."""
 
-    def __init__(
-        self,
-        url: str | httpx.URL | None = None,
-        token: str | None = None,
-        *,
-        timeout: float | httpx.Timeout | None = DEFAULT_TIMEOUT_S,
-        retries: int = DEFAULT_RETRIES,
-        progress: Progress | None = None,
-        http_client: httpx.AsyncClient | None = None,
-    ) -> None:
-        endpoint = Endpoint(_url(url, http_client, httpx.AsyncClient), token, timeout)
-        self._sender = AsyncSender(endpoint, retries, progress, http_client)
-        self._remote = partial(AsyncRemoteTensor, self._sender)
-        self.url = endpoint.url
+    _sender_type = AsyncSender
 
     @overload
     async def run(self, request: OperationRequest) -> Result: ...
     @overload
     async def run(self, request: BatchRequest) -> BatchResult: ...
     async def run(self, request: OperationRequest | BatchRequest) -> Any:
-        return await self._sender.send(calls.run(request, self._remote))
+        return await self._sender.send(calls.run(request, partial(AsyncRemoteTensor, self._sender)))
 
     async def _submit(self, model: type[OperationRequest], /, **fields: Any) -> Any:
         return one_or_all([*(await self.run(model(**fields))).outputs.values()])
@@ -134,7 +134,7 @@ class AsyncClient(Operations[Coroutine[Any, Any, Any]]):
     async def put(
         self, x: TensorLike, *, near: AsyncRemoteTensor | None = None
     ) -> AsyncRemoteTensor:
-        return await self._sender.send(calls.put(x, near, self._remote))
+        return await self._sender.send(calls.put(x, near, partial(AsyncRemoteTensor, self._sender)))
 
     def batch(self) -> AsyncBatch:
         return AsyncBatch(self.run)
@@ -168,18 +168,3 @@ class AsyncClient(Operations[Coroutine[Any, Any, Any]]):
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
-
-    def __repr__(self) -> str:
-        return f"AsyncClient({self.url!r})"
-
-
-def _url(
-    url: str | httpx.URL | None, http: object, kind: type[httpx.Client | httpx.AsyncClient]
-) -> str | httpx.URL | None:
-    """The URL that was given, or else that of the httpx client, which must be of this kind."""
-    if http is None:
-        return url
-    if not isinstance(http, kind):
-        message = f"http_client: expected an httpx.{kind.__name__}, got {brief(http)}"
-        raise InvalidRequest(message, field="http_client")
-    return url or str(http.base_url)

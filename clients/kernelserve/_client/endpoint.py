@@ -101,9 +101,8 @@ def _timeout(timeout: object) -> httpx.Timeout:
     if timeout is None or (isinstance(timeout, Real) and float(timeout) > 0):
         seconds = None if timeout is None or float(timeout) > 1e6 else float(timeout)
         return httpx.Timeout(seconds, connect=min(seconds or CONNECT_TIMEOUT_S, CONNECT_TIMEOUT_S))
-    raise InvalidRequest(
-        f"timeout: expected seconds or None, got {brief(timeout)}", field="timeout"
-    )
+    message = f"timeout: expected seconds or None, got {brief(timeout)}"
+    raise InvalidRequest(message, field="timeout")
 
 
 def _authorization(token: str | None) -> list[tuple[bytes, bytes]]:

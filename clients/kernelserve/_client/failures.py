@@ -1,7 +1,7 @@
 """What a failed attempt means to the caller, and whether to try again."""
 
 import random
-from typing import Any, TypeVar
+from typing import Generic, TypeVar
 
 import httpx
 from pydantic_core import from_json
@@ -18,26 +18,32 @@ MAX_BACKOFF_S = 10.0
 _CODE_OF_FOREIGN_STATUS = {502: "no_connection", 503: "not_ready", 504: "timeout"}
 
 
-class Attempts:
-    """One call's attempts. The methods return a pause before the next one, or raise."""
+class Attempts(Generic[T]):
+    """One call's attempts. After a failure, it gives the pause before the next one, or raises."""
 
-    def __init__(self, call: ApiCall[Any], url: str, retries: int) -> None:
+    def __init__(self, call: ApiCall[T], url: str, retries: int) -> None:
         self._call, self._url, self._retries = call, url, retries
         self._failed = 0
 
+    def parse(self, answer: Answer) -> T:
+        try:
+            return self._call.parse(answer)
+        except (ValueError, KeyError, TypeError, AttributeError, KernelServeError) as error:
+            start = bytes(answer.body[:48])
+            message = f"{self._url} did not answer as kernelserve does: it sent {start!r}"
+            raise KernelServeError(
+                message, code="unexpected_reply", status=answer.status
+            ) from error
+
     def after_error(self, error: httpx.HTTPError) -> float:
-        cause = str(error) or type(error).__name__
         if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
-            failure = Unavailable(f"cannot connect to {self._url}: {cause}", code="no_connection")
-            may_retry = True
-        elif isinstance(error, httpx.TimeoutException):
-            failure = Unavailable(f"{self._url} timed out: {cause}", code="timeout")
-            may_retry = False  # the caller has said how long it will wait
+            what, code, may_retry = f"cannot connect to {self._url}", "no_connection", True
+        elif isinstance(error, httpx.TimeoutException):  # the caller has said how long it will wait
+            what, code, may_retry = f"{self._url} timed out", "timeout", False
         else:
-            failure = Unavailable(
-                f"lost the connection to {self._url}: {cause}", code="no_connection"
-            )
+            what, code = f"lost the connection to {self._url}", "no_connection"
             may_retry = not self._call.creates_tensor
+        failure = Unavailable(f"{what}: {str(error) or type(error).__name__}", code=code)
         failure.__cause__ = error
         return self._pause(failure, may_retry)
 
@@ -46,11 +52,8 @@ class Attempts:
         # A balancer's 502 says that its replica went away, perhaps after doing the work.
         may_retry = status == 503 or (status == 502 and not self._call.creates_tensor)
         asked = answer.headers.get(b"retry-after", b"")
-        return self._pause(
-            self._refusal(status, bytes(answer.body)),
-            may_retry,
-            float(asked) if asked.isdigit() else 0,
-        )
+        at_least = float(asked) if asked.isdigit() else 0
+        return self._pause(self._refusal(status, bytes(answer.body)), may_retry, at_least)
 
     def _pause(self, failure: KernelServeError, may_retry: bool, at_least: float = 0) -> float:
         if not may_retry or self._failed >= self._retries:
@@ -72,14 +75,3 @@ class Attempts:
                 "code": _CODE_OF_FOREIGN_STATUS.get(status, "unexpected_reply"),
             }
         return error_from_json(fields, status)
-
-
-def parse(call: ApiCall[T], answer: Answer, url: str) -> T:
-    try:
-        return call.parse(answer)
-    except (ValueError, KeyError, TypeError, AttributeError, KernelServeError) as error:
-        raise KernelServeError(
-            f"{url} did not answer as kernelserve does: it sent {bytes(answer.body[:48])!r}",
-            code="unexpected_reply",
-            status=answer.status,
-        ) from error

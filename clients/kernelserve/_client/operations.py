@@ -103,16 +103,8 @@ class Operations(ABC, Generic[R]):
         **options: Unpack[FusedOptions],
     ) -> R:
         """Normalize groups of channels along `channel_axis` (1), with `epsilon` (1e-5)."""
-        return self._submit(
-            GroupnormRequest,
-            x=x,
-            groups=groups,
-            gamma=gamma,
-            beta=beta,
-            epsilon=epsilon,
-            channel_axis=channel_axis,
-            **options,
-        )
+        fields = {"gamma": gamma, "beta": beta, "epsilon": epsilon, "channel_axis": channel_axis}
+        return self._submit(GroupnormRequest, x=x, groups=groups, **fields, **options)
 
     def softmax(
         self,

@@ -2,18 +2,17 @@
 
 import asyncio
 import os
-from collections.abc import Callable
 from time import sleep
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, Generic, NoReturn, Self, TypeVar
 
 import httpx
 
 from kernelserve._client.calls import Answer, ApiCall, Headers
 from kernelserve._client.endpoint import Endpoint
-from kernelserve._client.failures import Attempts, parse
+from kernelserve._client.failures import Attempts
 from kernelserve._client.memory import ReplyMemory
 from kernelserve._client.transfers import Chunks, Download, Lines, Progress, Upload, check_progress
-from kernelserve._transport import (
+from kernelserve._transport.transports import (
     AsyncDirectStream,
     AsyncDirectTransport,
     DirectStream,
@@ -22,17 +21,11 @@ from kernelserve._transport import (
 from kernelserve_api.errors import InvalidRequest, OutOfMemory, brief
 
 T = TypeVar("T")
+HttpT = TypeVar("HttpT", httpx.Client, httpx.AsyncClient)
+DirectT = TypeVar("DirectT", DirectTransport, AsyncDirectTransport)
 
 MAX_IN_FLIGHT = 100
 """As in httpx. A larger `gather` would run out of descriptors, and overflow the service's queue."""
-
-
-def _stock(kind: Callable[..., T], endpoint: Endpoint) -> T:
-    try:
-        return kind(timeout=endpoint.timeout)
-    except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
-        message = f"the environment's proxy or certificate settings cannot be used: {error}"
-        raise InvalidRequest(message) from error
 
 
 def _headers(response: httpx.Response) -> Headers:
@@ -41,17 +34,28 @@ def _headers(response: httpx.Response) -> Headers:
     return {name.lower(): value for name, value in response.headers.raw}
 
 
-class _BaseSender:
-    def __init__(self, endpoint: Endpoint, retries: int, progress: Progress | None) -> None:
+class _BaseSender(Generic[HttpT, DirectT]):
+    """Sends through the caller's httpx client, or else directly, or else through stock httpx."""
+
+    stock_type: type[HttpT]
+    direct_type: type[DirectT]
+
+    def __init__(
+        self, endpoint: Endpoint, retries: int, progress: Progress | None, http: HttpT | None
+    ) -> None:
         if not isinstance(retries, int) or retries < 0:
-            raise InvalidRequest(
-                f"retries: expected 0 or more, got {brief(retries)}", field="retries"
-            )
+            message = f"retries: expected 0 or more, got {brief(retries)}"
+            raise InvalidRequest(message, field="retries")
         check_progress(progress)
         self.endpoint = endpoint
         self._retries, self._progress = retries, progress
         self._memory = ReplyMemory()
         self._closed = False
+        self._is_borrowed = http is not None
+        self._http: HttpT | DirectT = http or (
+            self.direct_type() if endpoint.is_direct else self._stock()
+        )
+        self._process = os.getpid()
 
     def __deepcopy__(self, memo: object) -> Self:
         """Copies of a remote tensor share its client."""
@@ -62,6 +66,13 @@ class _BaseSender:
             "a client or a remote tensor cannot be pickled: "
             'make a client in the other process, and pass it {"id": tensor.id}'
         )
+
+    def _stock(self) -> HttpT:
+        try:
+            return self.stock_type(timeout=self.endpoint.timeout)
+        except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
+            message = f"the environment's proxy or certificate settings cannot be used: {error}"
+            raise InvalidRequest(message) from error
 
     def _upload(self, call: ApiCall[Any]) -> Upload:
         if self._closed:
@@ -81,25 +92,16 @@ class _BaseSender:
         try:
             return Download(self._memory.take(int(length)), self._progress)
         except (MemoryError, ValueError):
-            raise OutOfMemory(
-                f"this process has no memory for a reply of {int(length)} bytes"
-            ) from None
+            message = f"this process has no memory for a reply of {int(length)} bytes"
+            raise OutOfMemory(message) from None
 
     def _mark_closed(self) -> None:
         self._closed = True
         self._memory = ReplyMemory()  # blocks still in use are not kept for a closed client
 
 
-class Sender(_BaseSender):
-    def __init__(
-        self, endpoint: Endpoint, retries: int, progress: Progress | None, http: httpx.Client | None
-    ) -> None:
-        super().__init__(endpoint, retries, progress)
-        self._is_borrowed = http is not None
-        self._http: httpx.Client | DirectTransport = http or (
-            DirectTransport() if endpoint.is_direct else _stock(httpx.Client, endpoint)
-        )
-        self._process = os.getpid()
+class Sender(_BaseSender[httpx.Client, DirectTransport]):
+    stock_type, direct_type = httpx.Client, DirectTransport
 
     def send(self, call: ApiCall[T]) -> T:
         attempts = Attempts(call, self.endpoint.url, self._retries)
@@ -110,7 +112,7 @@ class Sender(_BaseSender):
                 pause = attempts.after_error(error)
             else:
                 if answer.status < 300:
-                    return parse(call, answer, self.endpoint.url)
+                    return attempts.parse(answer)
                 pause = attempts.after_refusal(answer)
             sleep(pause)
 
@@ -121,7 +123,7 @@ class Sender(_BaseSender):
         else:
             if self._process != os.getpid() and not self._is_borrowed:
                 # A forked child that shared a connection would read its parent's replies.
-                self._http = http = _stock(httpx.Client, self.endpoint)
+                self._http = http = self._stock()
                 self._process = os.getpid()
             request = self.endpoint.stock_request(http, call, upload, upload.copies())
             response = http.send(request, stream=True)
@@ -144,20 +146,9 @@ class Sender(_BaseSender):
             self._http.close()
 
 
-class AsyncSender(_BaseSender):
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        retries: int,
-        progress: Progress | None,
-        http: httpx.AsyncClient | None,
-    ) -> None:
-        super().__init__(endpoint, retries, progress)
-        self._is_borrowed = http is not None
-        self._http: httpx.AsyncClient | AsyncDirectTransport = http or (
-            AsyncDirectTransport() if endpoint.is_direct else _stock(httpx.AsyncClient, endpoint)
-        )
-        self._slots: tuple[asyncio.AbstractEventLoop, asyncio.Semaphore] | None = None
+class AsyncSender(_BaseSender[httpx.AsyncClient, AsyncDirectTransport]):
+    stock_type, direct_type = httpx.AsyncClient, AsyncDirectTransport
+    _slots: tuple[asyncio.AbstractEventLoop, asyncio.Semaphore] | None = None
 
     def _slot(self) -> asyncio.Semaphore:
         """A semaphore serves one event loop, and a client may outlive that."""
@@ -176,7 +167,7 @@ class AsyncSender(_BaseSender):
                 pause = attempts.after_error(error)
             else:
                 if answer.status < 300:
-                    return parse(call, answer, self.endpoint.url)
+                    return attempts.parse(answer)
                 pause = attempts.after_refusal(answer)
             await asyncio.sleep(pause)
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, cast
 import httpx
 
 from kernelserve_api.errors import InvalidRequest, brief
-from kernelserve_api.formats.buffers import Part
+from kernelserve_api.tensors import Part
 
 _DIRECT_SLICE = 4 << 20
 _COPIED_SLICE = 256 << 10

@@ -1,6 +1,5 @@
 """Bodies and files. Readers view their buffer; writers return parts that view their arrays."""
 
-from kernelserve_api.formats import json_text, npy, safetensors
 from kernelserve_api.formats.media import (
     Body,
     Format,
@@ -19,13 +18,10 @@ __all__ = [
     "Limits",
     "check_content_type",
     "fields_from_text",
-    "json_text",
-    "npy",
     "read_reply",
     "read_request",
     "reply_format",
     "request_format",
-    "safetensors",
     "sniff",
     "write_reply",
     "write_request",

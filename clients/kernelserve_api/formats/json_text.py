@@ -11,7 +11,7 @@ import numpy as np
 import pydantic_core
 
 from kernelserve_api.errors import InvalidRequest, LimitExceeded, brief, unreadable
-from kernelserve_api.formats.buffers import Buffer
+from kernelserve_api.tensors import Buffer
 
 DEFAULT_DEPTH = 64
 MAX_CONTAINERS = 1 << 22

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kernelserve_api.errors import InvalidRequest, brief, unreadable
 from kernelserve_api.formats import json_text, npy
-from kernelserve_api.formats.buffers import Buffer, Part
+from kernelserve_api.tensors import Buffer, Part
 
 
 class Format(StrEnum):

@@ -8,11 +8,10 @@ import pydantic_core
 from kernelserve_api.dtypes import DType
 from kernelserve_api.elements import elements_of
 from kernelserve_api.formats import npy, safetensors
-from kernelserve_api.formats.buffers import Buffer, Part
 from kernelserve_api.formats.json_text import dumps
 from kernelserve_api.formats.media import Body, Format
 from kernelserve_api.replies import Run
-from kernelserve_api.tensors import Array, Encoding, Resident, tensor_to_json
+from kernelserve_api.tensors import Array, Buffer, Encoding, Part, Resident, tensor_to_json
 
 _SLICE = 3 << 14
 """Elements written at a time, which bounds both memory and the wait of other threads.

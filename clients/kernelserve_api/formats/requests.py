@@ -15,12 +15,11 @@ from kernelserve_api.errors import (
 )
 from kernelserve_api.fields import at_most, printable
 from kernelserve_api.formats import json_text, npy, safetensors
-from kernelserve_api.formats.buffers import Buffer
 from kernelserve_api.formats.media import Body, Format, sniff
 from kernelserve_api.formats.query import fields_from_text
 from kernelserve_api.functions import MAX_CHAIN_LENGTH
 from kernelserve_api.requests import BatchRequest, OperationRequest, ProfileRequest, Request
-from kernelserve_api.tensors import Array, Operand, Ref, operand_to_json
+from kernelserve_api.tensors import Array, Buffer, Operand, Ref, operand_to_json
 from kernelserve_api.views import parse_view, view_to_json
 
 RequestT = TypeVar("RequestT", bound=Request)

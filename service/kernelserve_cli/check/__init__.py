@@ -3,20 +3,14 @@
 import os
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+from rich.console import Console
 
 from kernelserve_api.errors import InvalidRequest
 from kernelserve_cli.atomic import replacing
 from kernelserve_cli.connection import CacheDir, Device, Token, Url, connect
-
-if TYPE_CHECKING:
-    from rich.console import Console
-
-    from kernelserve_cli.check.case import Case
-    from kernelserve_cli.check.runner import Verdict
-    from kernelserve_cli.check.target import Target
 
 DEFAULT_JOBS = min(os.cpu_count() or 1, 16)
 
@@ -51,8 +45,6 @@ def check(
     cache_dir: CacheDir = None,
 ) -> None:
     """Test a device's answers against a reference in higher precision."""
-    from rich.console import Console
-
     from kernelserve_cli.check import report
     from kernelserve_cli.check.cases import select
     from kernelserve_cli.check.target import Target
@@ -72,34 +64,9 @@ def check(
         client = stack.enter_context(connect(url, token, device, cache_dir))
         target = Target.of(client, shrink=False if full_size else quick or None)
         report.print_facts(console, target)
-        verdicts = _run_with_progress(console, target, cases, jobs)
+        verdicts = report.run_with_progress(console, target, cases, jobs)
         if junit_file:
             junit_file.write(report.junit(target, verdicts))
     report.print_summary(console, target, verdicts)
     if any(verdict.failed for verdict in verdicts):
         raise typer.Exit(1)
-
-
-def _run_with_progress(
-    console: "Console", target: "Target", cases: "list[Case]", jobs: int
-) -> "list[Verdict]":
-    """The verdicts, in the cases' order. A log gets a line for each tenth in place of the bar."""
-    from rich import progress as bars
-
-    from kernelserve_cli.check.report import print_failure
-    from kernelserve_cli.check.runner import run_cases
-
-    columns = (bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn())
-    verdicts = {}
-    with bars.Progress(
-        *columns, "{task.description}", console=console, disable=not console.is_terminal
-    ) as progress:
-        task = progress.add_task("", total=len(cases))
-        for done, verdict in enumerate(run_cases(target, cases, jobs), 1):
-            verdicts[verdict.name] = verdict
-            progress.update(task, completed=done, description=verdict.name)
-            if verdict.failed:
-                print_failure(console, verdict)
-            if not console.is_terminal and done % max(len(cases) // 10, 1) == 0:
-                console.print(f"{done}/{len(cases)} cases")
-    return [verdicts[case.name] for case in cases]

@@ -12,7 +12,7 @@ from kernelserve_kernels.reference.estimates import Array, limits
 
 Kinds: TypeAlias = Iterator[tuple[str, Array]]
 
-FLOATS = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.FLOAT64)
+FLOATS = F32, F16, BF16, F64 = DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.FLOAT64
 INTEGERS = (DType.INT8, DType.UINT8, DType.INT32, DType.INT64)
 
 

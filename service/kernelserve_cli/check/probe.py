@@ -24,7 +24,6 @@ class Skip(Exception):
 @dataclass(slots=True)
 class Findings:
     checks: int = 0
-    max_error: float = 0.0
     bound_share: float = 0.0
     faults: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -102,7 +101,6 @@ class Probe(ExitStack):
 
     def judge(self, what: str, actual: Array, expected: Expected) -> None:
         comparison = compare(np.asarray(actual), expected)
-        self.findings.max_error = max(self.findings.max_error, comparison.max_error)
         self.findings.bound_share = max(self.findings.bound_share, comparison.bound_share)
         self.require(comparison.ok, f"{what}: {comparison.fault}")
 

@@ -11,8 +11,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kernelserve_cli.check.runner import Verdict
+from kernelserve_cli.check.case import Case
+from kernelserve_cli.check.runner import Verdict, run_cases
 from kernelserve_cli.check.target import Target
+from kernelserve_cli.display import counting_bar
 
 SHOWN_FAULTS = 3
 SHOWN_SKIPS = 10
@@ -25,6 +27,23 @@ def print_facts(console: Console, target: Target) -> None:
     for name, value in target.facts.items():
         table.add_row(Text(name, "dim"), Text(str(value)))
     console.print(table)
+
+
+def run_with_progress(
+    console: Console, target: Target, cases: Sequence[Case], jobs: int
+) -> list[Verdict]:
+    """The verdicts, in the cases' order. A log gets a line for each tenth in place of the bar."""
+    verdicts = {}
+    with counting_bar(console) as progress:
+        task = progress.add_task("", total=len(cases))
+        for done, verdict in enumerate(run_cases(target, cases, jobs), 1):
+            verdicts[verdict.name] = verdict
+            progress.update(task, completed=done, description=verdict.name)
+            if verdict.failed:
+                print_failure(console, verdict)
+            if not console.is_terminal and done % max(len(cases) // 10, 1) == 0:
+                console.print(f"{done}/{len(cases)} cases")
+    return [verdicts[case.name] for case in cases]
 
 
 def print_failure(console: Console, verdict: Verdict) -> None:

@@ -21,7 +21,7 @@ import kernelserve
 from kernelserve import AsyncClient, Client, InvalidRequest, KernelServeError, NotFound, Unavailable
 from kernelserve._client import senders
 from kernelserve._client.memory import MAX_IDLE_BYTES, ReplyMemory
-from kernelserve._transport import DirectTransport
+from kernelserve._transport.transports import DirectTransport
 from tests.service.sdk.scripted import echo, refuse, reply_with_x, stored, vanish
 
 X = np.arange(4.0)

@@ -1,14 +1,14 @@
 """Device functions, each on its own domain, with the error that was measured."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.random import Generator
 
 from kernelserve_api.dtypes import DType
 from kernelserve_cli.check.case import Group
-from kernelserve_cli.check.data import normal
+from kernelserve_cli.check.data import F32, F64, normal
 from kernelserve_cli.check.probe import Probe
 from kernelserve_kernels.reference import expect
 from kernelserve_kernels.reference.estimates import Array, limits, ulp
@@ -19,7 +19,6 @@ cases = Group("map")
 Domain: TypeAlias = Callable[[Generator], Array]
 
 COUNT = 512
-F32, F64 = DType.FLOAT32, DType.FLOAT64
 
 
 def between(low: float, high: float) -> Domain:
@@ -109,6 +108,5 @@ def narrow_types_round_once(probe: Probe) -> None:
 
 @cases.case
 def shapes(probe: Probe) -> None:
-    fields: dict[str, Any] = {"steps": ["exp"]}
     for shape in [(), (0, 3), (1,), (3, 5, 7), (probe.size(3_000_001, small=30_001),)]:
-        probe.check("map", x=normal(probe.rng, shape), **fields)
+        probe.check("map", x=normal(probe.rng, shape), steps=["exp"])

@@ -81,11 +81,8 @@ def reference(probe: Probe, shape: tuple[int, int]) -> None:
 
 def unusual(probe: Probe, pinned: LayernormInstance) -> None:
     require_gpu_kernels(probe)
-    for slicing in [
-        data.Slicing((70, 24), (1,)),
-        data.Slicing((13, 1031), (1,)),
-        data.Slicing((150, 72), (0,)),
-    ]:
+    for shape, axis in [((70, 24), 1), ((13, 1031), 1), ((150, 72), 0)]:
+        slicing = data.Slicing(shape, (axis,))
         gamma, beta = (data.normal(probe.rng, slicing.slice_shape) for _ in range(2))
         fields: dict[str, Any] = {"gamma": gamma, "beta": beta, "axes": slicing.axes, "stats": True}
         for kind, rows in data.for_norms(probe.rng, slicing.rows, DType.FLOAT32):

@@ -8,12 +8,11 @@ from kernelserve_api.dtypes import DType
 from kernelserve_cli.check import data
 from kernelserve_cli.check.case import Group
 from kernelserve_cli.check.cases.common import SLICINGS, check_repeatable
-from kernelserve_cli.check.data import Slicing, normal
+from kernelserve_cli.check.data import BF16, F16, F32, F64, Slicing, normal
 from kernelserve_cli.check.probe import Probe
 
 cases = Group("layernorm")
 
-F16, BF16, F32, F64 = DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64
 
 SLICINGS_BY_TYPE = {
     F32: list(SLICINGS),
@@ -38,12 +37,9 @@ def hard_data(probe: Probe, operation: str, slicing: Slicing, dtype: DType, **op
 def weighted(probe: Probe, slicing: Slicing, dtype: DType, **types: DType) -> None:
     """`types` has the types of gamma, beta and residual, where they are given, and of results."""
     fields: dict[str, Any] = dict(types)
-    for name, shape in [
-        ("gamma", slicing.slice_shape),
-        ("beta", slicing.slice_shape),
-        ("residual", slicing.shape),
-    ]:
+    for name in ("gamma", "beta", "residual"):
         if name in types:
+            shape = slicing.shape if name == "residual" else slicing.slice_shape
             fields[name] = normal(probe.rng, shape, types[name])
     x = normal(probe.rng, slicing.shape, dtype)
     probe.check("layernorm", x=x, axes=slicing.axes, stats="residual" in types, **fields)

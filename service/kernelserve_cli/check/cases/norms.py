@@ -7,12 +7,10 @@ from kernelserve_cli.check import data
 from kernelserve_cli.check.case import Group
 from kernelserve_cli.check.cases.common import SLICINGS, check_repeatable
 from kernelserve_cli.check.cases.layernorm import hard_data
-from kernelserve_cli.check.data import Slicing, normal
+from kernelserve_cli.check.data import BF16, F16, F32, F64, Slicing, normal
 from kernelserve_cli.check.probe import Probe
 
 rmsnorm, groupnorm, softmax = Group("rmsnorm"), Group("groupnorm"), Group("softmax")
-
-F16, BF16, F32, F64 = DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64
 
 
 @rmsnorm.case

@@ -11,12 +11,11 @@ from kernelserve_api.dtypes import DType
 from kernelserve_cli.check import data
 from kernelserve_cli.check.case import Group
 from kernelserve_cli.check.cases.common import SLICINGS, check_repeatable
-from kernelserve_cli.check.data import Slicing, normal
+from kernelserve_cli.check.data import F32, Slicing, normal
 from kernelserve_cli.check.probe import Probe
 
 cases = Group("reduce")
 
-F32 = DType.FLOAT32
 EXTREMES = (Op.MIN, Op.MAX, Op.AMAX)
 INDEXED: dict[str, Any] = {"indices": ReduceTensorIndices.FLATTENED_INDICES}
 SKIPPING_NAN: dict[str, Any] = {"nan_propagation": NanPropagation.NOT_PROPAGATE_NAN}
@@ -115,14 +114,8 @@ def scaled_with_prior(probe: Probe) -> None:
 @cases.case
 def scaled_once_when_split(probe: Probe) -> None:
     x, prior = (normal(probe.rng, shape, DType.FLOAT16) for shape in [(2, 70_001), (2, 1)])
-    fields: dict[str, Any] = {
-        "axes": 1,
-        "keepdims": True,
-        "alpha": -0.5,
-        "beta": 2.0,
-        "prior": prior,
-    }
-    probe.check("reduce", x=x, op=Op.AMAX, **fields, **INDEXED)
+    fields: dict[str, Any] = {"axes": 1, "keepdims": True, "alpha": -0.5, "beta": 2.0}
+    probe.check("reduce", x=x, op=Op.AMAX, **fields, prior=prior, **INDEXED)
 
 
 @cases.case
