@@ -1,4 +1,4 @@
-"""Between arrays and the numbers of a JSON tensor. No value is ever changed but by rounding."""
+"""Converts between arrays and a JSON tensor's numbers. Only rounding ever changes a value."""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class _Refused(Exception):
 
 
 def array_from_elements(data: object, dtype: DType | None = None) -> NDArray[Any]:
-    """A number or nested lists as an array. With no dtype, as float64 that rounds no integer."""
+    """A number or nested lists as an array. By default float64, which must hold each integer."""
     shape, elements = _flatten(data)
     array = np.empty(len(elements), (dtype or DType.FLOAT64).numpy)
     for start in range(0, len(elements), _SLICE):
@@ -161,9 +161,9 @@ def _widen(position: int, value: int | float, dtype: DType | None) -> float:
 
 
 def _float32_to_odd(wide: NDArray[Any]) -> NDArray[Any]:
-    """Round so that the last bit records inexactness: a second rounding then acts as the first.
+    """Avoids double rounding on the way from float64 to a 16-bit float, through float32.
 
-    A plain cast to bfloat16 goes through float32, and so rounds to nearest twice.
+    It truncates, and sets the last bit if anything was lost. The next rounding is then correct.
     """
     nearest = wide.astype(np.float32)
     bits = nearest.view(np.uint32)

@@ -106,7 +106,7 @@ _CLASS_OF_STATUS: dict[int, type[KernelServeError]] = {
 
 
 def error_from_json(body: dict[str, Any], status: int) -> KernelServeError:
-    """The error that a reply reports. Inside a stream the status is 200, so the code leads."""
+    """The error that a reply reports. Its code picks the class, as a stream's status is 200."""
     code = body.get("code")
     kind = _CLASS_OF_STATUS.get(STATUS_OF_CODE.get(str(code), status), KernelServeError)
     return kind(

@@ -33,7 +33,7 @@ def _allow_null(schema: dict[str, Any]) -> None:
 
 
 class Model(BaseModel):
-    """Frozen; reads None as a field's default; refuses what is wrong with `InvalidRequest`."""
+    """An immutable model. None stands for a field's default. Bad input raises `InvalidRequest`."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -100,7 +100,7 @@ def replaced(model: ModelT, fields: Mapping[str, Any]) -> ModelT:
 
 
 def printable(name: str) -> str:
-    """A name that a caller chose, fit to stand as an error's `field`."""
+    """A caller's name for something, shortened and escaped for an error's `field`."""
     return name[:64].encode(errors="backslashreplace").decode()
 
 

@@ -27,7 +27,7 @@ class Reply(BaseModel):
     )
 
     def __getitem__(self, field: str) -> Any:
-        """Code that was written for the JSON reply reads the model too."""
+        """Allows `reply["field"]`, so that code written for the JSON reply works too."""
         return self.__dict__[field]
 
 
@@ -88,7 +88,7 @@ class InstanceList(Reply):
 
 
 class Instances(list[Instance]):
-    """What the SDK makes of an `InstanceList`: the list, which also answers to the reply's key."""
+    """A list of instances. As with the JSON reply, `["instances"]` also gives the list."""
 
     @overload
     def __getitem__(self, key: SupportsIndex) -> Instance: ...

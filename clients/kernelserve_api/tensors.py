@@ -224,7 +224,7 @@ def _named(key: str, name: str) -> Operand:
 
 
 def dense(array: Array | np.generic) -> Array:
-    """The array itself if kernels and formats can read it as it lies, or else a copy."""
+    """The array in row-major order, aligned and in native byte order. Copied only if need be."""
     if type(array) is not np.ndarray and np.ma.is_masked(array):
         raise InvalidRequest("the array has masked elements: pass array.filled(value)")
     if array.ndim > MAX_RANK:
@@ -256,7 +256,7 @@ def operand_to_json(operand: Operand) -> dict[str, Any]:
         form = {"ref": source.name}
     elif isinstance(source, Resident):
         form = {"id": source.id}
-        # A caller's description is sent to be checked. One that came from a replica is right.
+        # The service checks a dtype or shape that the caller stated. Its own need no check.
         if source.replica is None and (source.dtype or source.shape is not None):
             form = tensor_to_json(source)
     else:

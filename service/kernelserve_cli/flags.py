@@ -24,7 +24,7 @@ def flags_of(model: type[OperationRequest]) -> list[Parameter]:
 
 
 def fields_of(model: type[OperationRequest], flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The values of the flags that were given, but for the tensors, which are still in files."""
+    """The request's fields from the flags that were given. Tensors are left out: they are files."""
     pairs: list[tuple[str, Any]] = []
     for name, given in flags.items():
         if not given or name in model.tensor_fields:
@@ -69,7 +69,7 @@ def _flag(model: type[OperationRequest], name: str, field: FieldInfo) -> Paramet
         metavar=None if is_switch else metavar,
         show_default=not is_switch and default is not None and (shown or False),
     )
-    # Every repeat of a flag is kept, so that a list's items add up and any other is refused.
+    # Keep every repeat of a flag. A list joins its repeats, and any other field refuses them.
     annotation = bool if is_switch else str | None if metavar == "FILE" else list[str] | None
     return Parameter(name, Parameter.KEYWORD_ONLY, default=option, annotation=annotation)
 

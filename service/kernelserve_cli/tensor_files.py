@@ -31,7 +31,7 @@ _TENSOR_KEYS = {"dtype", "shape", "data", "base64", "id", "view"}
 
 
 class LazyTensor(NamedTuple):
-    """A tensor that is read only when it is wanted, so that its neighbours may be of any kind."""
+    """A tensor that is read on demand, so that an unsupported one does not spoil its file."""
 
     load: Callable[[], Any]
     heading: str | None = None

@@ -28,7 +28,7 @@ class Placeholder(Viewable):
         self._shape: tuple[int, ...] | None = None
 
     def _source_shape(self) -> tuple[int, ...]:
-        # Worked out only when a view needs it, and in a loop, since chains may be long.
+        # Only views need shapes, so they are found late. A long chain would overflow a recursion.
         unknown, known = [], self
         while known._shape is None:
             unknown.append(known)
@@ -86,7 +86,7 @@ class _BaseBatch(Operations[Any], Generic[R]):
         return one_or_all(outputs)
 
     def _sharing(self, request: OperationRequest, field: str, operand: Operand) -> OperationRequest:
-        """Each reading of a torch tensor is a new array. Use the first, so that it is sent once."""
+        """Send a torch tensor once, though each step that uses it makes a new array of it."""
         array = cast(Array, operand.source)
         first = self._from_torch.setdefault((array.ctypes.data, array.shape, array.dtype), operand)
         return request if first is operand else replaced(request, {field: first})

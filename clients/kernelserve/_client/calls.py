@@ -1,4 +1,4 @@
-"""Every call of the SDK, once: what to send, and how to read the answer."""
+"""What each call sends, and how its answer is read. Both clients use these."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -82,7 +82,7 @@ def run(request: object, remote: Callable[[Resident], Any]) -> ApiCall[Any]:
             if isinstance(tensor, Resident):
                 outputs[name] = remote(replace(tensor, replica=answer.replica))
                 continue
-            # Holding a small output must not hold a large one's memory.
+            # A view would keep the whole reply alive, so copy a small output of a large reply.
             if tensor.nbytes <= _DETACHED_BYTES < len(answer.body) - tensor.nbytes * 8:
                 tensor = tensor.copy()
             outputs[name] = to_torch(tensor) if name in as_torch else tensor

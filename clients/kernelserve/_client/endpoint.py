@@ -77,7 +77,7 @@ class Endpoint:
 
 
 def _parse_head(prefix: str, path: str, headers: _Headers) -> tuple[httpx.URL, httpx.Headers]:
-    """Slow beside a small call's round trip, and so cached."""
+    """Parsing is a large part of a small call's time, so `Endpoint` caches the result."""
     url = httpx.URL(prefix + path)
     return url, httpx.Headers([(b"Host", url.netloc), *headers])
 

@@ -1,4 +1,4 @@
-"""Memory for replies. A fresh block's page faults cost as much as receiving into it."""
+"""Reuses the memory of large replies, because a fresh block's page faults are slow."""
 
 import weakref
 from collections import deque
@@ -16,10 +16,10 @@ _Block = NDArray[np.uint8]
 
 
 class ReplyMemory:
-    """A block comes back only when the last array, view or torch tensor on it has gone.
+    """A pool of blocks. One returns when the last array or torch tensor that views it is freed.
 
-    That can happen on any thread, and inside any allocation, so there is no lock: a block is
-    claimed by one atomic pop.
+    That can happen on any thread, even inside an allocation, where taking a lock could deadlock.
+    So there is no lock: a block is claimed by one atomic pop.
     """
 
     def __init__(self) -> None:
@@ -31,7 +31,7 @@ class ReplyMemory:
         block = self._find(size)
         if block is None:
             block = _allocate(size)
-        # Going through a memoryview makes views refer to the lease and not past it, to the block.
+        # Views must keep the lease alive. Without the memoryview, they would refer to the block.
         lease = np.frombuffer(block.data, np.uint8, size)
         if block.size <= MAX_IDLE_BYTES:
             weakref.finalize(lease, _give_back, weakref.ref(self), block).atexit = False

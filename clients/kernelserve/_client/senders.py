@@ -1,4 +1,4 @@
-"""The sending: all that differs between the two clients."""
+"""Sends calls, with retries. This is where the blocking and the asyncio clients differ."""
 
 import asyncio
 import os
@@ -25,7 +25,7 @@ HttpT = TypeVar("HttpT", httpx.Client, httpx.AsyncClient)
 DirectT = TypeVar("DirectT", DirectTransport, AsyncDirectTransport)
 
 MAX_IN_FLIGHT = 100
-"""As in httpx. A larger `gather` would run out of descriptors, and overflow the service's queue."""
+"""As in httpx. Without a limit, a large `gather` would run out of sockets."""
 
 
 def _headers(response: httpx.Response) -> Headers:

@@ -10,7 +10,7 @@ import httpx
 from kernelserve._transport.waiting import Wait, Waits, is_ready
 
 _READ_BYTES = 16 << 10
-"""Read at a time through the parser. Most small replies fit, and little of a large one."""
+"""How much the parser gets at a time: all of a small reply, but little of a large one's body."""
 
 _JOINED_BYTES = 64 << 10
 """Parts up to this size are joined: a copy that small costs less than a system call."""
@@ -69,7 +69,7 @@ class _Response:
 
 
 class RoundTrip:
-    """The parser sees a response's head. A body of known length then goes straight to its place."""
+    """Sends a request and reads its response. A body of known length bypasses the parser."""
 
     def __init__(
         self,
@@ -166,7 +166,7 @@ class RoundTrip:
         return (yield from self._send(joined))
 
     def _send(self, data: bytes | bytearray | memoryview, *, wait: bool = False) -> Waits[bool]:
-        """Waiting even when there is room lets other tasks run, and an early reply be seen."""
+        """`wait` yields before the first write, to let other tasks run and see an early reply."""
         unsent = memoryview(data)
         while unsent:
             if wait:

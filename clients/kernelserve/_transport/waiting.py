@@ -1,6 +1,6 @@
-"""Socket work is written once, as generators that yield whenever they must wait.
+"""Lets blocking and asyncio code share one implementation of the socket work.
 
-A thread and an event loop each have a driver that does the waiting.
+The work is a generator that yields whenever it must wait. `run` or `run_async` does the waiting.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""JSON text: read as editors and shells save it, and written strictly."""
+"""JSON text. Reading accepts the encodings that editors and shells use. Writing is strict."""
 
 import gc
 import json

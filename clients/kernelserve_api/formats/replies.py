@@ -14,8 +14,8 @@ from kernelserve_api.replies import Run
 from kernelserve_api.tensors import Array, Buffer, Encoding, Part, Resident, tensor_to_json
 
 _SLICE = 3 << 14
-"""Elements written at a time, which bounds both memory and the wait of other threads.
-A multiple of 3, so that the slices' base64 needs no padding between them."""
+"""How many elements are written at a time, to save memory and let other threads run.
+It is a multiple of 3, so that the slices' base64 needs no padding between them."""
 
 
 def write_reply(

@@ -116,7 +116,7 @@ def _add_inputs(fields: dict[str, Any], tensors: dict[str, Array], limits: Limit
 
 
 def _add_tensors(fields: dict[str, Any], tensors: dict[str, Array]) -> None:
-    """Put binary tensors among the fields, which may say no more of one than its view."""
+    """Add the binary tensors to the fields. The JSON may give such a tensor a view, and no more."""
     for name, array in tensors.items():
         given = fields.get(name)
         if given is None:

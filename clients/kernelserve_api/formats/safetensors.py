@@ -137,7 +137,7 @@ def write(tensors: Mapping[str, Array], metadata: Mapping[str, str] | None = Non
     header: dict[str, Any] = {METADATA: dict(metadata)} if metadata else {}
     data: list[Part] = []
     position = 0
-    # Gaps are not allowed, so the tensors whose sizes best keep the alignment go first.
+    # The format allows no padding. To keep tensors aligned, those of the roundest sizes go first.
     for name, tensor in sorted(tensors.items(), key=_alignment_lost):
         array = tensor if tensor.dtype in _NAMES and tensor.flags.c_contiguous else dense(tensor)
         header[name] = {

@@ -60,7 +60,7 @@ def _steps_to_json(steps: tuple[BatchStep, ...]) -> list[dict[str, Any]]:
 
 
 class _StepsSchema:
-    """Describes a step as its operation's request with two more fields, only when asked to."""
+    """The JSON schema of the steps: each is an operation's request, plus a name and operation."""
 
     def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
         choices = []

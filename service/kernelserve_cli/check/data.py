@@ -1,4 +1,4 @@
-"""Inputs that are hard to get right. Each kind is made as rows, one for each slice."""
+"""Inputs that are hard to get right. Each is made as a matrix, with a row for each slice."""
 
 from collections.abc import Iterator
 from math import prod
@@ -17,7 +17,7 @@ INTEGERS = (DType.INT8, DType.UINT8, DType.INT32, DType.INT64)
 
 
 class Slicing(NamedTuple):
-    """A shape and its reduced axes, which ascend."""
+    """How an operation cuts a tensor into slices: its shape, and the reduced axes in order."""
 
     shape: tuple[int, ...]
     axes: tuple[int, ...]
@@ -49,7 +49,7 @@ def normal(rng: Generator, shape: tuple[int, ...], dtype: DType = DType.FLOAT32)
 
 
 def planted(rng: Generator, rows: Array, *values: float) -> Array:
-    """A copy with each value somewhere in every other row. The rows between must not notice."""
+    """A copy with each value placed in every second row. The other rows show if a value leaks."""
     rows = rows.copy()
     for value in values:
         rows[::2][np.arange(len(rows[::2])), _positions(rng, *rows[::2].shape)] = value
@@ -118,7 +118,7 @@ def for_softmax(rng: Generator, shape: tuple[int, int], dtype: DType) -> Kinds:
 def for_sums(rng: Generator, shape: tuple[int, int], dtype: DType) -> Kinds:
     info, noise = limits(dtype), rng.standard_normal(shape)
     yield "normal", noise
-    # The bound on a long sum is wide enough to hide a lost element, unless that one is all of it.
+    # A long sum's error bound could hide a lost element, so here one element is the whole sum.
     yield "one element", planted(rng, np.zeros(shape), 3)
     yield "last element", _with_column(np.zeros(shape), -1, -5)
     yield "equal terms, whose errors add up", np.full(shape, 0.1)

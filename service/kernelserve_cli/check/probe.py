@@ -48,7 +48,7 @@ class Mirror:
 
 
 class Probe(ExitStack):
-    """One for each run of a case. On exit it frees the tensors that the case put on the device."""
+    """A case's access to the service. On exit it frees the tensors that the case stored there."""
 
     def __init__(self, target: Target, case_name: str) -> None:
         super().__init__()

@@ -45,7 +45,7 @@ def run_case(target: Target, case: Case) -> Verdict:
 
 
 def run_cases(target: Target, cases: Iterable[Case], jobs: int) -> Iterator[Verdict]:
-    """The verdicts, as they come. If a failure ends the service, later ones would only bury it."""
+    """The verdicts, as they come. Once a failure has ended the service, the rest are skipped."""
     is_gone = threading.Event()
 
     def run(case: Case) -> Verdict:

@@ -106,7 +106,7 @@ class _Writer(QueueListener):
     def dequeue(self, block: bool) -> Any:
         if _backlog.empty():
             self._flush()
-            time.sleep(_FLUSH_INTERVAL_S)  # woken for each line, it would take turns with requests
+            time.sleep(_FLUSH_INTERVAL_S)  # waking for each line would take the GIL from requests
         if (line := _backlog.get()) is None:
             self._flush()
             self.finished.set()

@@ -1,6 +1,6 @@
 """Every case, for `kernelserve check` and for the project's own tests.
 
-Each new combination of operation, types, options and slicing costs a compile, while new data is
+Each new combination of operation, types, options and axes costs a compile, while new data is
 nearly free. So the cases cover the combinations pairwise, and give each every kind of data.
 """
 
