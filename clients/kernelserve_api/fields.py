@@ -49,9 +49,9 @@ class Model(BaseModel):
         cls.field_names = frozenset(cls.model_fields)
 
     def __init__(self, /, **fields: Any) -> None:
-        given = {}
+        known, given = self.field_names, {}
         for name, value in fields.items():
-            if name not in self.field_names:
+            if name not in known:
                 raise unknown_field(name, type(self).model_fields)
             if value is not None:
                 given[name] = value

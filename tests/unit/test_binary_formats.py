@@ -175,6 +175,7 @@ def test_npy_from_other_writers():
         (saved(np.zeros(2, "U3")), "'<U3'"),
         (saved(np.zeros(2, ml_dtypes.bfloat16)), "safetensors for bfloat16"),
         (npy_with("{'descr':'<f1','fortran_order':False,'shape':(0,)}"), "dtype '<f1' is not"),
+        (npy_with("{'descr':'<f4,'fortran_order':False,'shape':(0,)}"), "header needs"),
         (saved(np.zeros(2))[:-1], "16 bytes, but 15"),
         (saved(np.zeros(2)) + b"\0", "16 bytes, but 17"),
         (b"\x93NUMPY\2\0\xff\xff\xff\xff{", "too long"),

@@ -25,7 +25,7 @@ _LENGTH_BYTES = {1: 2, 2: 4, 3: 4}
 _MAX_PARSED_BYTES = 1024
 """Of a header without its padding. NumPy hands it to Python's parser, which must not get much."""
 
-_DESCR = re.compile(r"""descr['"] ?: ?(?:\[|['"]([^'"]{1,32})['"])""")
+_DESCR = re.compile(r"""descr['"] ?: ?(?:\[|['"]([^'"]{1,32})['"] ?[,}])""")
 _PARSING = threading.Lock()  # `catch_warnings` is not safe between threads
 
 
