@@ -67,8 +67,8 @@ def complete(document: dict[str, Any], *, needs_token: bool) -> dict[str, Any]:
             for status in [503] if path in HEALTH_PATHS else _ERROR_STATUSES:
                 error = {"$ref": f"#/components/responses/Error{status}"}
                 operation["responses"].setdefault(str(status), error)
-            if needs_token and path not in HEALTH_PATHS:
-                operation["security"] = [{"token": []}]
+            is_guarded = needs_token and path not in HEALTH_PATHS
+            operation.setdefault("security", [{"token": []}] if is_guarded else [])
     return document
 
 

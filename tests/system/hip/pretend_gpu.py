@@ -55,11 +55,15 @@ class Stream:
         self.add = self._queue.append
 
     def run(self, until=lambda: False):
+        # Whoever runs the stream now may pass `until`, and then wait for the caller's stream.
         while not until():
-            with self._running:
-                if until() or not self._queue:
-                    return
-                self._queue.popleft()()
+            if self._running.acquire(timeout=0.001):
+                try:
+                    if until() or not self._queue:
+                        return
+                    self._queue.popleft()()
+                finally:
+                    self._running.release()
 
 
 class Record:
