@@ -67,7 +67,7 @@ class Arena:
         scratch = run.graph.peak_bytes - sum(output.nbytes for output in run.graph.outputs.values())
         return Row(
             case=case,
-            instance=" ".join(run.instance for run in runs.values()),
+            instance=" ".join(each["instance"] for each in runs.values()),
             copy_gb_per_s=self._copy_bytes / ms.pop(COPY) / 1e6,
             ms=ms,
             errors=errors,

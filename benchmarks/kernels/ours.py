@@ -77,7 +77,7 @@ def put(engine: Engine, array: Array) -> DeviceTensor:
 def timed(engine: Engine, request: OperationRequest, tensors: Mapping[str, DeviceTensor]) -> Timed:
     def run() -> float:
         runs = engine.prepare(request, tensors.__getitem__).finish().runs
-        return runs[request.operation].kernel_ms
+        return runs[request.operation]["kernel_ms"]
 
     return run
 

@@ -195,7 +195,7 @@ def test_a_reply_is_strict_json_that_can_be_sent_back(dtype, encoding, size):
 
 
 def crowded(text):
-    """Compact JSON with as many objects as a long batch, which has a quicker way to be read."""
+    """Compact JSON with as many objects as a long batch, which get one more check."""
     return "[" + "{}," * 100 + text + "]"
 
 

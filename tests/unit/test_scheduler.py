@@ -92,7 +92,7 @@ def test_a_batch_is_one_submission_and_each_step_has_its_time(on_node):
         outputs, runs = await Caller(node, chain(100)).reply
         assert device.submissions == [100]
         assert outputs["99.y"].shape == (1100,)
-        assert [run.kernel_ms for run in runs.values()] == [1] * 100
+        assert [run["kernel_ms"] for run in runs.values()] == [1] * 100
 
     on_node(test)
 

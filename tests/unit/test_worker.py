@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kernelserve_service.node.worker import DeviceWorker
+from kernelserve_service.node.worker import DeviceWorker, Load
 from tests.service.support import KIB, MIB
 
 
@@ -30,31 +30,41 @@ def taking(clock, seconds, then=lambda: None):
 
 
 def test_only_small_work_that_has_proved_quick_runs_in_place(worker, clock):
-    assert not worker.should_run_in_place(KIB)
+    assert not worker.should_run_in_place(Load(KIB))
     for size in [KIB, 64 * MIB] * 20:
-        worker.run(taking(clock, 1e-4), size)
-    assert worker.should_run_in_place(KIB)
-    assert not worker.should_run_in_place(MIB)
-    assert not worker.should_run_in_place(64 * MIB)
+        worker.run(taking(clock, 1e-4), Load(size))
+    assert worker.should_run_in_place(Load(KIB))
+    assert not worker.should_run_in_place(Load(MIB))
+    assert not worker.should_run_in_place(Load(64 * MIB))
 
     gate = threading.Event()
-    worker.submit(gate.wait, MIB)
-    passes_the_queue = worker.should_run_in_place(KIB)
+    worker.submit(gate.wait, Load(MIB))
+    passes_the_queue = worker.should_run_in_place(Load(KIB))
     gate.set()
     assert not passes_the_queue
 
 
 def test_one_slow_job_sends_its_size_back_to_the_thread(worker, clock):
     for seconds in [*[1e-4] * 20, 0.01]:
-        worker.run(taking(clock, seconds), KIB)
-    assert not worker.should_run_in_place(KIB)
+        worker.run(taking(clock, seconds), Load(KIB))
+    assert not worker.should_run_in_place(Load(KIB))
+
+
+@pytest.mark.parametrize(
+    ("steps", "seconds", "in_place"),
+    [(1, 0.002, False), (100, 0.002, True), (100, 0.005, False), (129, 0, False), (None, 0, False)],
+)
+def test_a_batch_is_allowed_the_time_of_its_launches(worker, clock, steps, seconds, in_place):
+    for _ in range(20):
+        worker.run(taking(clock, seconds), Load(KIB, steps))
+    assert worker.should_run_in_place(Load(KIB, steps)) is in_place
 
 
 @pytest.mark.parametrize(
     ("seconds", "gib", "is_hung"), [(9, 0, False), (11, 1, True), (39, 4, False), (41, 4, True)]
 )
 def test_the_time_allowed_grows_with_the_work(worker, clock, seconds, gib, is_hung):
-    assert worker.run(taking(clock, seconds, lambda: worker.is_hung), gib << 30) is is_hung
+    assert worker.run(taking(clock, seconds, lambda: worker.is_hung), Load(gib << 30)) is is_hung
     assert not worker.is_hung
 
 
@@ -63,7 +73,9 @@ class Turn:
 
     def __init__(self, worker, gib=0):
         started, self._ending = threading.Event(), threading.Event()
-        self._future = worker.submit(lambda: (started.set(), self._ending.wait(30)), gib << 30)
+        self._future = worker.submit(
+            lambda: (started.set(), self._ending.wait(30)), Load(gib << 30)
+        )
         assert started.wait(30)
 
     def end(self):

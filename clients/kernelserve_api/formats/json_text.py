@@ -1,10 +1,8 @@
 """JSON text. Reading accepts the encodings that editors and shells use. Writing is strict."""
 
-import gc
 import json
 import math
 from collections import Counter
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -24,11 +22,6 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _DEPTH_CHANGE = np.array([(chr(c) in "[{") - (chr(c) in "]}") for c in range(256)], np.int8)
 _SLICE = 1 << 20
 
-_SHORT_TEXT = 1 << 18
-"""pydantic's parser holds the GIL throughout, so it gets at most a few milliseconds of work."""
-
-_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
-
 
 def dumps(value: Any) -> bytes:
     return pydantic_core.to_json(value, inf_nan_mode="strings")
@@ -41,9 +34,6 @@ def loads(source: Buffer | str, max_depth: int = DEFAULT_DEPTH, *, holds_data: b
     """
     text = source if isinstance(source, str) else decode(source)
     if text.count("[") + text.count("{") > max_depth:
-        if len(text) <= _SHORT_TEXT:
-            with suppress(ValueError):
-                return _load_own(text.encode(), max_depth)
         _check_structure(text, max_depth)
     try:
         return (_DECODER if holds_data or len(text) > _SLICE else _QUICK_DECODER).decode(text)
@@ -59,21 +49,6 @@ def loads(source: Buffer | str, max_depth: int = DEFAULT_DEPTH, *, holds_data: b
         raise InvalidRequest("an integer has too many digits for every type") from None
     except RecursionError:
         raise LimitExceeded("the JSON's nesting is over the limit of the parser") from None
-
-
-def _load_own(text: bytes, max_depth: int) -> Any:
-    """Quickly read text that `dumps` wrote, such as a long batch. Any other is a ValueError.
-
-    pydantic's parser lets repeated keys and 1e999 pass, but such text is not written back the same.
-    """
-    value = pydantic_core.from_json(text)
-    is_same = dumps(value) == text.rstrip(b" ")
-    if is_same and b"0" * _LONGEST_INTEGER not in text.translate(_DIGITS_AS_ZEROS):
-        level = [value]
-        for _ in range(max_depth):
-            if not (level := gc.get_referents(*level)):  # all that these lists and objects hold
-                return value
-    raise ValueError("the text needs every check")
 
 
 def decode(buffer: Buffer, errors: str = "strict") -> str:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import lru_cache
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from kernelserve_api.errors import (
     brief,
     unreadable,
 )
-from kernelserve_api.fields import at_most, printable
+from kernelserve_api.fields import at_most, printable, replaced
 from kernelserve_api.formats import json_text, npy, safetensors
 from kernelserve_api.formats.media import Body, Format, sniff
 from kernelserve_api.formats.query import fields_from_text
@@ -23,6 +24,9 @@ from kernelserve_api.tensors import Array, Buffer, Operand, Ref, operand_to_json
 from kernelserve_api.views import parse_view, view_to_json
 
 RequestT = TypeVar("RequestT", bound=Request)
+Query = tuple[tuple[str, str], ...]
+
+_REMEMBERED_CHARACTERS = 32 << 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +47,7 @@ def read_request(
 ) -> RequestT:
     """The validated request. The arrays of a binary body are views of it."""
     try:
-        return _validate(model, *_unpack(body, format, limits), query, limits)
+        return _read(model, body, format, tuple(query), limits)
     except InvalidRequest as error:
         if error.code == "unreadable_body" and (found := sniff(body)) not in (None, format):
             message = f"the content type is {format}, but the body looks like {found} ({error})"
@@ -51,11 +55,41 @@ def read_request(
         raise
 
 
+def _read(
+    model: type[RequestT], body: Buffer, format: Format, query: Query, limits: Limits
+) -> RequestT:
+    if format is Format.NPY:
+        return _validate(model, {}, {"x": npy.read(body)}, query, limits)
+    if format is Format.JSON:
+        if len(body) > limits.json_bytes:
+            raise LimitExceeded(
+                f"the body has {len(body)} bytes, over the limit of {limits.json_bytes} for JSON: "
+                "send safetensors or .npy"
+            )
+        return _validate(model, _read_fields(body, limits), {}, query, limits)
+    tensors, metadata = safetensors.read(body, limits.json_bytes)
+    text = metadata.get("request", "{}")
+    if model is not BatchRequest or len(text) + sum(map(len, tensors)) > _REMEMBERED_CHARACTERS:
+        return _validate(model, _read_fields(text, limits), tensors, query, limits)
+    batch = _batch_without_arrays(text, tuple(tensors), query, limits)
+    inputs = {name: Operand(array, batch.inputs[name].view) for name, array in tensors.items()}
+    return cast(RequestT, replaced(batch, {"inputs": batch.inputs | inputs}))
+
+
+@lru_cache(maxsize=32)
+def _batch_without_arrays(
+    text: str, names: tuple[str, ...], query: Query, limits: Limits
+) -> BatchRequest:
+    """A caller in a loop sends the same steps each time, and a step is slow to check."""
+    stand_ins = dict.fromkeys(names, np.empty(0))
+    return _validate(BatchRequest, _read_fields(text, limits), stand_ins, query, limits)
+
+
 def _validate(
     model: type[RequestT],
     fields: dict[str, Any],
     tensors: dict[str, Array],
-    query: Iterable[tuple[str, str]],
+    query: Query,
     limits: Limits,
 ) -> RequestT:
     for name, value in fields_from_text(query).items():
@@ -80,23 +114,6 @@ def _validate(
     if model is not BatchRequest:
         _refuse_refs(request)
     return request
-
-
-def _unpack(
-    body: Buffer, format: Format, limits: Limits
-) -> tuple[dict[str, Any], dict[str, Array]]:
-    """A body's JSON fields, and its binary tensors."""
-    if format is Format.NPY:
-        return {}, {"x": npy.read(body)}
-    if format is Format.SAFETENSORS:
-        tensors, metadata = safetensors.read(body, limits.json_bytes)
-        return _read_fields(metadata.get("request", "{}"), limits), tensors
-    if len(body) > limits.json_bytes:
-        raise LimitExceeded(
-            f"the body has {len(body)} bytes, over the limit of {limits.json_bytes} for JSON: "
-            "send safetensors or .npy"
-        )
-    return _read_fields(body, limits), {}
 
 
 def _read_fields(text: Buffer | str, limits: Limits) -> dict[str, Any]:

@@ -41,9 +41,14 @@ class Engine:
         self.device.close()
 
     def prepare(
-        self, request: OperationRequest | BatchRequest, resolve: Resolve | None = None
+        self,
+        request: OperationRequest | BatchRequest,
+        resolve: Resolve | None = None,
+        *,
+        may_plan: bool = True,
     ) -> GraphRun:
-        builder = GraphBuilder(resolve)
+        """Unless it `may_plan`, this raises `NotPlanned` for a graph that is not in the cache."""
+        builder = GraphBuilder(resolve, may_plan)
         if isinstance(request, OperationRequest):
             builder.add_step(request.operation, request, request.operands())
         else:

@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
 from cachetools import LRUCache, cachedmethod
+from cachetools.keys import hashkey
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest, KernelServeError, brief
@@ -37,6 +38,10 @@ Use: TypeAlias = tuple[Slot | str, tuple[Transform, ...]]
 """An input's slot or an earlier output's name, and the view through which a step reads it."""
 
 
+class NotPlanned(Exception):
+    """The request needs a new graph, and the caller had no time for that."""
+
+
 class _Draft(NamedTuple):
     """A step that has not been planned. Its outputs get their own names, after `prefix`."""
 
@@ -54,8 +59,8 @@ def passes_of(request: OperationRequest) -> int:
 class GraphBuilder:
     """Gathers one request's tensors and steps, and the key under which their graph is cached."""
 
-    def __init__(self, resolve: Resolve | None) -> None:
-        self._resolve = resolve
+    def __init__(self, resolve: Resolve | None, may_plan: bool = True) -> None:
+        self._resolve, self.may_plan = resolve, may_plan
         self.tensors: list[Array | DeviceTensor] = []
         self.inputs: list[Input] = []
         self.drafts: list[_Draft] = []
@@ -136,11 +141,13 @@ class GraphCache:
 
     @cachedmethod(
         attrgetter("graphs"),
-        lambda self, builder, outputs: (self._tuning.revision, builder.key(), outputs),
+        lambda self, builder, outputs: hashkey(self._tuning.revision, builder.key(), outputs),
         attrgetter("_lock"),
     )
     def graph(self, builder: GraphBuilder, outputs: tuple[str, ...] | None) -> Graph:
         """With no `outputs` named, they are all that the steps write."""
+        if not builder.may_plan:
+            raise NotPlanned
         values: dict[Slot | str, Value] = {
             slot: Value(slot, dtype, shape) for slot, (dtype, shape, _) in enumerate(builder.inputs)
         }

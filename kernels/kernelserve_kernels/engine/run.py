@@ -4,12 +4,11 @@ from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
 from kernelserve_api.dtypes import DType
-from kernelserve_api.replies import Run
 from kernelserve_api.tensors import Array
 from kernelserve_kernels.devices.base import Bytes, Device, Memory, Submission
 from kernelserve_kernels.devices.machine import thread_count
@@ -34,11 +33,20 @@ class DeviceTensor:
         return prod(self.shape) * self.dtype.itemsize
 
 
+class RunFields(TypedDict):
+    """The fields of a `Run`. Making that model would be a good part of a short step's time."""
+
+    device: str
+    instance: str
+    cache: Tier
+    kernel_ms: float
+
+
 class Outcome(NamedTuple):
     fetched: dict[str, Array]
     """To read only: they may be the device's own memory."""
     kept: dict[str, DeviceTensor]
-    runs: dict[str, Run]
+    runs: dict[str, RunFields]
 
 
 class GraphRun:
@@ -64,7 +72,7 @@ class GraphRun:
         self._memory = {at: x.memory for at, x in enumerate(tensors) if isinstance(x, DeviceTensor)}
         self._programs: dict[Routine, list[Program]] = {}
         self._tiers: dict[Routine, Tier] = {}
-        self._runs: dict[str, Run] = {}
+        self._runs: dict[str, RunFields] = {}
         self._slices_done = 0
 
     @property
@@ -108,7 +116,7 @@ class GraphRun:
             del memory[slot]
         for (name, routine, _), kernel_ms in zip(part.steps, done.step_ms, strict=True):
             tier = self._tiers.pop(routine, "memory")  # Only the first use waited for it.
-            self._runs[name] = Run(
+            self._runs[name] = RunFields(
                 device=device.facts.name, instance=routine.instance, cache=tier, kernel_ms=kernel_ms
             )
         if not is_last:

@@ -24,8 +24,8 @@ R = TypeVar("R", bound=Request)
 
 BINARY_BODIES = {Format.SAFETENSORS.value: BINARY, Format.NPY.value: BINARY}
 
-# Each of these takes about a millisecond, which the event loop can spare.
-_QUICK_JSON_BYTES = 16 << 10
+# Each of these takes a millisecond or two, which the event loop can spare.
+_QUICK_JSON_BYTES = 32 << 10
 _QUICK_COPY_BYTES = 2 << 20
 _QUICK_NUMBERS = 2 << 10
 # A parse on a thread takes the GIL from the event loop, so it must not last long.

@@ -14,24 +14,25 @@ from time import perf_counter
 from typing import NamedTuple, TypeVar
 
 from kernelserve_api.errors import NotFound, OutOfMemory, Unavailable
-from kernelserve_api.replies import Profile, ProfileProgress, Run
+from kernelserve_api.replies import Profile, ProfileProgress
 from kernelserve_api.requests import BatchRequest, OperationRequest, ProfileRequest
 from kernelserve_api.tensors import Array, Resident
 from kernelserve_kernels.devices.base import Bytes
 from kernelserve_kernels.engine import Engine
-from kernelserve_kernels.engine.run import GraphRun
+from kernelserve_kernels.engine.builder import NotPlanned
+from kernelserve_kernels.engine.run import GraphRun, RunFields
 from kernelserve_kernels.profiler import Profiler
 from kernelserve_service.node.job import Job, Phase
 from kernelserve_service.node.parsers import ParserProcesses
 from kernelserve_service.node.residents import TensorStore
-from kernelserve_service.node.worker import DeviceWorker
+from kernelserve_service.node.worker import DeviceWorker, Load
 from kernelserve_service.settings import Settings
 from kernelserve_service.telemetry.metrics import Metrics
 
 T = TypeVar("T")
 
 # More than these would hold up the event loop.
-_QUICK_STEPS = 16
+_QUICK_TO_PLAN, _QUICK_TO_RECALL = 16, 256  # a batch's steps and inputs
 _QUICK_ALLOCATION = 4 << 20
 
 _RUNS_OF_A_SLOW_CANDIDATE = 10
@@ -39,7 +40,7 @@ _RUNS_OF_A_SLOW_CANDIDATE = 10
 
 class Results(NamedTuple):
     outputs: dict[str, Array | Resident]
-    runs: dict[str, Run]
+    runs: dict[str, RunFields]
 
 
 class Scheduler:
@@ -149,7 +150,12 @@ class Scheduler:
     async def prepare(self, job: Job, request: OperationRequest | BatchRequest) -> GraphRun:
         prepare = partial(self._engine.prepare, request, self._store.get)
         size = len(request.steps) + len(request.inputs) if isinstance(request, BatchRequest) else 1
-        return prepare() if size <= _QUICK_STEPS else await self.on_thread(job, prepare)
+        if size <= _QUICK_TO_PLAN:
+            return prepare()
+        if size <= _QUICK_TO_RECALL:
+            with suppress(NotPlanned):
+                return prepare(may_plan=False)
+        return await self.on_thread(job, prepare)
 
     async def run(self, job: Job, run: GraphRun, text_bytes: int = 0) -> Results:
         """Check a run's costs, compile it, give it its turns, and store the outputs that it keeps.
@@ -169,18 +175,18 @@ class Scheduler:
             if run.is_cold:
                 await self._compile(job, run.compile)
             moved_bytes = max(graph.work_bytes, graph.peak_bytes, fetched_bytes)
-            is_slow, outcome = len(graph.steps) > _QUICK_STEPS, None
+            load, outcome = Load(moved_bytes, len(graph.steps)), None
             while outcome is None:  # Each slice queues anew, and stops if the caller has left.
-                outcome = await self._turn(job, run.advance, moved_bytes, "transfer", is_slow)
+                outcome = await self._turn(job, run.advance, load, "transfer")
             outputs: dict[str, Array | Resident] = {**outcome.fetched}
             for name, tensor in outcome.kept.items():
                 job.kept_ids.append(tensor_id := self._store.add(tensor))
                 outputs[name] = Resident(tensor_id, tensor.dtype, tensor.shape)
 
-        kernel_s = sum(each.kernel_ms for each in outcome.runs.values()) / 1e3
+        kernel_s = sum(each["kernel_ms"] for each in outcome.runs.values()) / 1e3
         job.spend("kernel", kernel_s)
         job.spend("transfer", -min(kernel_s, job.seconds["transfer"]))
-        self._metrics.count_runs(each.cache for each in outcome.runs.values())
+        self._metrics.count_runs(each["cache"] for each in outcome.runs.values())
         return Results({name: outputs[name] for name in graph.outputs}, outcome.runs)
 
     async def profile(
@@ -194,16 +200,14 @@ class Scheduler:
             request = request.model_copy(update={"time_limit_s": most_s})
         profiler = await self.on_thread(job, Profiler, self._engine, request)
         self._admit(job, profiler.work_bytes, profiler.peak_bytes)
-        turn_bytes = profiler.work_bytes * _RUNS_OF_A_SLOW_CANDIDATE
+        load = Load(profiler.work_bytes * _RUNS_OF_A_SLOW_CANDIDATE, steps=None)
         await self._compile(job, profiler.compile_set_up)
-        await self._turn(job, profiler.make_data, turn_bytes, "kernel")
+        await self._turn(job, profiler.make_data, load, "kernel")
         await self._compile(job, profiler.compile_next)
 
         async def measure() -> AsyncIterator[ProfileProgress | Profile]:
             done = 0
-            while result := await self._turn(
-                job, partial(next, profiler, None), turn_bytes, "kernel"
-            ):
+            while result := await self._turn(job, partial(next, profiler, None), load, "kernel"):
                 done += 1
                 yield ProfileProgress(**dict(result), done=done, total=profiler.total)
                 await self._compile(job, profiler.compile_next)
@@ -227,10 +231,7 @@ class Scheduler:
         with job.timing("compile"):
             await job.result(self._compilers.submit(work))
 
-    async def _turn(
-        self, job: Job, work: Callable[[], T], work_bytes: int, phase: Phase, is_slow: bool = True
-    ) -> T:
-        """Run `work` on the device. Unless it `is_slow`, that may happen on the event loop."""
+    async def _turn(self, job: Job, work: Callable[[], T], load: Load, phase: Phase) -> T:
         job.check_caller()
         submitted = perf_counter()
 
@@ -240,6 +241,6 @@ class Scheduler:
             with job.timing(phase):
                 return work()
 
-        if not is_slow and self.worker.should_run_in_place(work_bytes):
-            return self.worker.run(timed, work_bytes)
-        return await job.result(self.worker.submit(timed, work_bytes))
+        if self.worker.should_run_in_place(load):
+            return self.worker.run(timed, load)
+        return await job.result(self.worker.submit(timed, load))

@@ -1,16 +1,28 @@
 """The threads that give jobs their turns on the device, in order of arrival, and notice a hang."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
 _WORK_PER_TIMEOUT = 1 << 30
-_SMALL_WORK = 4 << 20
-_QUICK_S = 0.001
+_SMALL_WORK, _FEW_STEPS = 8 << 20, 128
+_QUICK_S, _LAUNCH_S = 0.001, 30e-6
 _UNTRIED_S = 0.01
+
+
+class Load(NamedTuple):
+    """How much a turn asks of the device."""
+
+    work_bytes: int
+    steps: int | None = 1
+    """None if that is not known, as for a profile."""
+
+    @property
+    def size_class(self) -> Hashable:
+        return self.work_bytes.bit_length(), self.steps and self.steps.bit_length()
 
 
 class DeviceWorker:
@@ -20,7 +32,7 @@ class DeviceWorker:
         self._timeout_s, self._clock = timeout_s, clock
         self._threads = ThreadPoolExecutor(lanes, thread_name_prefix="device")
         self._unfinished: set[Future[Any]] = set()
-        self._recent_s: dict[int, float] = {}  # a moving average for each power of two of work
+        self._recent_s: dict[Hashable, float] = {}  # a moving average for each size class
         self._lock = threading.Lock()  # guards all that follows
         self._allowed_s: dict[object, float] = {}  # for each turn in progress, the oldest first
         self._watched_since = self._watched_s = 0.0
@@ -38,26 +50,29 @@ class DeviceWorker:
         with self._lock:
             return bool(self._allowed_s) and self._clock() > self._watched_since + self._watched_s
 
-    def should_run_in_place(self, work_bytes: int) -> bool:
-        """Whether the work would be done about as soon as a thread had woken up for it.
+    def should_run_in_place(self, load: Load) -> bool:
+        """Whether a thread would cost more than it spares the event loop.
 
-        Only measurements can say so: what is small on a GPU takes a simulator seconds.
+        Only measurements can say so: what is small on a GPU takes a simulator seconds. Each step
+        adds to the allowance, since launching it is Python's work on whichever thread.
         """
-        recent_s = self._recent_s.get(work_bytes.bit_length(), _UNTRIED_S)
-        return work_bytes <= _SMALL_WORK and recent_s < _QUICK_S and self.is_idle
+        if load.steps is None or load.steps > _FEW_STEPS or load.work_bytes > _SMALL_WORK:
+            return False
+        recent_s = self._recent_s.get(load.size_class, _UNTRIED_S)
+        return recent_s < _QUICK_S + load.steps * _LAUNCH_S and self.is_idle
 
-    def submit(self, work: Callable[[], T], work_bytes: int) -> Future[T]:
-        future = self._threads.submit(self.run, work, work_bytes)
+    def submit(self, work: Callable[[], T], load: Load) -> Future[T]:
+        future = self._threads.submit(self.run, work, load)
         self._unfinished.add(future)
         future.add_done_callback(self._unfinished.discard)
         return future
 
-    def run(self, work: Callable[[], T], work_bytes: int) -> T:
+    def run(self, work: Callable[[], T], load: Load) -> T:
         turn, started, allowed = object(), self._clock(), self._allowed_s
         with self._lock:
             if not allowed:
                 self._watched_since = started
-            allowed[turn] = self._timeout_s * max(1, work_bytes / _WORK_PER_TIMEOUT)
+            allowed[turn] = self._timeout_s * max(1, load.work_bytes / _WORK_PER_TIMEOUT)
             self._watched_s = max(self._watched_s, allowed[turn])
         try:
             return work()
@@ -67,9 +82,8 @@ class DeviceWorker:
                 del allowed[turn]
                 if was_oldest:
                     self._watched_since, self._watched_s = now, max(allowed.values(), default=0)
-            size_class = work_bytes.bit_length()
-            before_s = self._recent_s.get(size_class, _UNTRIED_S)
-            self._recent_s[size_class] = before_s + (now - started - before_s) / 4
+            before_s = self._recent_s.get(load.size_class, _UNTRIED_S)
+            self._recent_s[load.size_class] = before_s + (now - started - before_s) / 4
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)

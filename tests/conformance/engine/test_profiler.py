@@ -166,7 +166,7 @@ def test_tuning_survives_a_restart_and_the_clearing_of_the_cache(start_server, t
 
 def test_a_tuned_instance_that_no_longer_exists_is_passed_over(engine, tmp_path):
     request = LayernormRequest(x=np.ones((4, 96), np.float32))
-    default = engine.prepare(request).finish().runs["layernorm"].instance
+    default = engine.prepare(request).finish().runs["layernorm"]["instance"]
     Tuning(tmp_path, engine.device.facts).save("layer float32 acc=float32 rows length=96", "gone")
     restarted = type(engine)(engine.device, tmp_path)
     assert restarted.tuning.find(problem(LAYERNORM, (4, 96))) == "gone"

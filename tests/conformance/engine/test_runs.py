@@ -123,11 +123,11 @@ def test_a_run_is_cold_until_its_kernels_are_loaded(engine):
     run = engine.prepare(MapRequest(x=X, steps=["neg"]))
     assert run.is_cold
     run.compile()
-    assert run.finish().runs["map"].cache != "memory"
+    assert run.finish().runs["map"]["cache"] != "memory"
     again = engine.prepare(MapRequest(x=X + 1, steps=["neg"]))
     assert not again.is_cold
     assert again.graph is run.graph
-    assert again.finish().runs["map"].cache == "memory"
+    assert again.finish().runs["map"]["cache"] == "memory"
 
 
 def test_threads_share_a_bounded_cache_of_plans(engine, monkeypatch):

@@ -7,6 +7,7 @@ from typing import cast
 from fastapi import APIRouter, Response
 
 from kernelserve_api.errors import NotFound, brief, unreadable
+from kernelserve_api.replies import Run
 from kernelserve_api.tensors import Array
 from kernelserve_kernels.operations import OPERATIONS, Operation
 from kernelserve_service.http.body import check_json_size, read_body
@@ -102,7 +103,7 @@ async def _infer(exchange: Current) -> Response:
     graph_run = await exchange.scheduler.prepare(exchange.job, inference.request)
     spelled = [graph_run.fetched[name] for name, raw in inference.is_binary.items() if not raw]
     outputs, runs = await exchange.scheduler.run(exchange.job, graph_run, text_bytes(spelled))
-    run = runs[model.name]
+    run = Run(**runs[model.name])
     write = partial(write_inference, inference, cast(dict[str, Array], outputs), run)
     header, raw = await encode(exchange, write, spelled)
     if not raw:

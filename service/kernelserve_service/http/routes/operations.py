@@ -6,7 +6,7 @@ from functools import partial
 from fastapi import APIRouter, Response
 
 from kernelserve_api.formats import Format, write_reply
-from kernelserve_api.replies import BatchReply, OperationReply
+from kernelserve_api.replies import BatchReply, OperationReply, Run
 from kernelserve_api.requests import OPERATIONS, BatchRequest, OperationRequest
 from kernelserve_service.http.exchange import Current
 from kernelserve_service.http.messages import (
@@ -31,7 +31,7 @@ def _endpoint(model: type[OperationRequest | BatchRequest]) -> Callable[..., Awa
         spelled = graph_run.fetched.values() if form is Format.JSON else ()
         nbytes = text_bytes(spelled, request.encoding)
         outputs, runs = await exchange.scheduler.run(exchange.job, graph_run, nbytes)
-        only = runs[request.operation] if isinstance(request, OperationRequest) else None
+        only = Run(**runs[request.operation]) if isinstance(request, OperationRequest) else None
         write = partial(write_reply, outputs, only or runs, form, request.encoding)
         body = await encode(exchange, write, spelled)
         return BufferResponse(body.parts, body.format, headers=run_header(only) if only else None)
