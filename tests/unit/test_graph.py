@@ -52,11 +52,12 @@ def test_a_chain_that_cannot_reuse_its_memory_waits_rather_than_hoard_it(cache):
 
 
 def test_only_the_tensors_contents_may_differ_between_requests_that_share_a_graph(cache):
-    x = np.ones(8, np.float32)
-    first = graph_of(cache, [x, x], [1])
+    x, y = np.ones((2, 8), np.float32)
+    first = graph_of(cache, [x, y], [1])
     assert graph_of(cache, [x + 1, x + 2], [1]) is first
     for sources, outputs in [
-        ([x, x], [0]),
+        ([x, y], [0]),
+        ([x, x], [1]),
         ([x, x[:4]], [1]),
         ([x, x.astype(np.float16)], [1]),
         ([x, {"id": "32"}], [1]),

@@ -30,13 +30,14 @@ def dumps(value: Any) -> bytes:
 def loads(source: Buffer | str, max_depth: int = DEFAULT_DEPTH, *, holds_data: bool = True) -> Any:
     """Accepts NaN and Infinity, and refuses what would be misread: repeated keys, and 1e999.
 
-    Checking every number is slow, so it is skipped in short text that holds no tensor's data.
+    The slow checks, of the nesting and of each number, are skipped in short text with no data.
     """
     text = source if isinstance(source, str) else decode(source)
-    if text.count("[") + text.count("{") > max_depth:
+    is_checked = holds_data or len(text) > _SLICE
+    if is_checked and text.count("[") + text.count("{") > max_depth:
         _check_structure(text, max_depth)
     try:
-        return (_DECODER if holds_data or len(text) > _SLICE else _QUICK_DECODER).decode(text)
+        return (_DECODER if is_checked else _QUICK_DECODER).decode(text)
     except json.JSONDecodeError as error:
         found = brief(text[error.pos : error.pos + 24]) if error.pos < len(text) else "the end"
         raise unreadable(

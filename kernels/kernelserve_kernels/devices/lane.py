@@ -32,7 +32,8 @@ class Lane:
     def __init__(self, driver: Driver, pinned: Pool, gate: Program) -> None:
         self._driver, self._pinned, self._gate = driver, pinned, gate
         self._arguments = (ctypes.c_char * _MAX_ARGUMENT_BYTES)()
-        self._parameters = ctypes.c_void_p(ctypes.addressof(self._arguments))
+        self._pointer = ctypes.c_void_p(ctypes.addressof(self._arguments))
+        self._parameters = ctypes.addressof(self._pointer)
         self._latch = pinned.take(8)
         self._opened_gates = ctypes.c_int64.from_address(self._latch.address)
         self._opened_gates.value = self._gates = 0
@@ -112,8 +113,9 @@ class Lane:
 
     def _launch(self, dispatch: Dispatch) -> None:
         program, blocks, threads, self._arguments.raw = dispatch
-        function, parameters = cast(GpuProgram, program).function, self._parameters
-        self._driver.launch(function, blocks, threads, self._stream, ctypes.addressof(parameters))
+        self._driver.launch(
+            cast(GpuProgram, program).function, blocks, threads, self._stream, self._parameters
+        )
 
     def _record(self) -> Handle:
         if self._recorded == len(self._events):

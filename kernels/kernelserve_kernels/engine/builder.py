@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cache
 from operator import attrgetter
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from cachetools import LRUCache, cachedmethod
 from cachetools.keys import hashkey
@@ -34,21 +34,12 @@ Resolve: TypeAlias = Callable[[str], DeviceTensor]
 Work: TypeAlias = OperationRequest | Callable[[Workspace], Plan]
 """What a step does: an operation, or one of the engine's own plans."""
 
-Use: TypeAlias = tuple[Slot | str, tuple[Transform, ...]]
-"""An input's slot or an earlier output's name, and the view through which a step reads it."""
+Read: TypeAlias = tuple[Value, tuple[Transform, ...]]
+"""A tensor of a graph, and the view through which a step reads it."""
 
 
 class NotPlanned(Exception):
     """The request needs a new graph, and the caller had no time for that."""
-
-
-class _Draft(NamedTuple):
-    """A step that has not been planned. Its outputs get their own names, after `prefix`."""
-
-    name: str
-    work: Work
-    uses: dict[str, Use]
-    prefix: str
 
 
 def passes_of(request: OperationRequest) -> int:
@@ -63,54 +54,45 @@ class GraphBuilder:
         self._resolve, self.may_plan = resolve, may_plan
         self.tensors: list[Array | DeviceTensor] = []
         self.inputs: list[Input] = []
-        self.drafts: list[_Draft] = []
-        self.named: dict[str, Use] = {}
-        self._residents: dict[Resident, Slot] = {}
-        self._step_keys: list[Hashable] = []
+        self.named: dict[str, Operand] = {}
+        self.steps: list[tuple[str, Work, Mapping[str, Operand], str]] = []
+        self.key: list[Hashable] = []
+        self._slots: dict[Hashable, Slot] = {}
 
     def add_input(self, name: str, operand: Operand, field: str) -> None:
         """A tensor that steps can refer to. If it has no view, it can also be an output."""
-        self.named[name] = self._use(operand, field)
-        if operand.view:
-            view_shape(self.inputs[int(self.named[name][0])].shape, operand.view, field)
+        slot, self.named[name] = self.slot_of(operand, field), operand
+        view_shape(self.inputs[slot].shape, operand.view, field)
+        self.key += name, slot, _key_of(operand.view)
 
     def add_step(
         self, name: str, work: Work, operands: Mapping[str, Operand], prefix: str = ""
     ) -> None:
+        """In a batch, a step's outputs get their own names after `prefix`."""
+        self.steps.append((name, work, operands, prefix))
+        self.key += name, prefix, _options_of(work)
         try:
-            uses = {field: self._use(operand, field, prefix) for field, operand in operands.items()}
+            for field, operand in operands.items():
+                source, view = operand.source, operand.view
+                place = source.name if prefix and isinstance(source, Ref) else None
+                self.key += field, place or self.slot_of(operand, field), view and _key_of(view)
         except KernelServeError as error:
             raise error.in_step(name) if prefix else error from None
-        self.drafts.append(_Draft(name, work, uses, prefix))
-        reads = [(field, source, view and _key_of(view)) for field, (source, view) in uses.items()]
-        self._step_keys.append((name, prefix, _options_of(work), *reads))
 
-    def key(self) -> Hashable:
-        return (*self.inputs, *self._step_keys)
-
-    def _use(self, operand: Operand, field: str, prefix: str = "") -> Use:
+    def slot_of(self, operand: Operand, field: str) -> Slot:
+        """A tensor is one input, however many steps read it."""
         source = operand.source
         if isinstance(source, Ref):
-            if not prefix:
-                message = f"{field}: the ref {brief(source.name)} has a meaning only in a batch"
-                raise InvalidRequest(message, field=field)
-            target, view = self.named.get(source.name, (source.name, ()))
-            return target, view + operand.view
-        if not isinstance(source, Resident):
-            return self._add(
-                source, Input(DType.of(source.dtype), source.shape, False)
-            ), operand.view
-        if (slot := self._residents.get(source)) is None:
-            tensor = self._find(source, field)
-            slot = self._residents[source] = self._add(
-                tensor, Input(tensor.dtype, tensor.shape, True)
-            )
-        return slot, operand.view
-
-    def _add(self, tensor: Array | DeviceTensor, described: Input) -> Slot:
-        self.tensors.append(tensor)
-        self.inputs.append(described)
-        return len(self.inputs) - 1
+            message = f"{field}: the ref {brief(source.name)} has a meaning only in a batch"
+            raise InvalidRequest(message, field=field)
+        identity = source if isinstance(source, Resident) else id(source)
+        if (slot := self._slots.get(identity)) is None:
+            tensor = self._find(source, field) if isinstance(source, Resident) else source
+            dtype = tensor.dtype if isinstance(tensor, DeviceTensor) else DType.of(tensor.dtype)
+            slot = self._slots[identity] = len(self.inputs)
+            self.tensors.append(tensor)
+            self.inputs.append(Input(dtype, tensor.shape, tensor is not source))
+        return slot
 
     def _find(self, claimed: Resident, field: str) -> DeviceTensor:
         if self._resolve is None:
@@ -141,20 +123,30 @@ class GraphCache:
 
     @cachedmethod(
         attrgetter("graphs"),
-        lambda self, builder, outputs: hashkey(self._tuning.revision, builder.key(), outputs),
+        lambda self, builder, outputs: hashkey(
+            self._tuning.revision, outputs, *builder.inputs, *builder.key
+        ),
         attrgetter("_lock"),
     )
     def graph(self, builder: GraphBuilder, outputs: tuple[str, ...] | None) -> Graph:
         """With no `outputs` named, they are all that the steps write."""
         if not builder.may_plan:
             raise NotPlanned
-        values: dict[Slot | str, Value] = {
-            slot: Value(slot, dtype, shape) for slot, (dtype, shape, _) in enumerate(builder.inputs)
-        }
-        sizes = [value.nbytes for value in values.values()]
-        steps = []
-        for name, work, uses, prefix in builder.drafts:
-            reads = {field: (values[source], view) for field, (source, view) in uses.items()}
+        inputs = [Value(slot, x.dtype, x.shape) for slot, x in enumerate(builder.inputs)]
+        written: dict[str, Value] = {}
+
+        def read(operand: Operand) -> Read:
+            source = operand.source
+            if not isinstance(source, Ref):
+                return inputs[builder.slot_of(operand, "")], operand.view
+            if source.name in written:
+                return written[source.name], operand.view
+            value, view = read(builder.named[source.name])
+            return value, view + operand.view
+
+        steps, sizes = [], [value.nbytes for value in inputs]
+        for name, work, operands, prefix in builder.steps:
+            reads = {field: read(operand) for field, operand in operands.items()}
             try:
                 routine = self._routine(work, reads)
             except KernelServeError as error:
@@ -164,10 +156,11 @@ class GraphCache:
                 slots[buffer] = len(sizes)
                 sizes.append(nbytes)
             for output, tensor in routine.outputs.items():
-                values[prefix + output] = Value(slots[tensor.buffer], tensor.dtype, tensor.shape)
+                written[prefix + output] = Value(slots[tensor.buffer], tensor.dtype, tensor.shape)
             steps.append(Step(name, routine, slots))
-        names = [name for name in values if isinstance(name, str)] if outputs is None else outputs
-        results = {name: values.get(name) or values[builder.named[name][0]] for name in names}
+        results = (
+            written if outputs is None else {name: read(Operand(Ref(name)))[0] for name in outputs}
+        )
         return Graph(builder.inputs, steps, sizes, results)
 
     @cachedmethod(
@@ -179,9 +172,7 @@ class GraphCache:
         ),
         attrgetter("_lock"),
     )
-    def _routine(
-        self, work: Work, reads: Mapping[str, tuple[Value, tuple[Transform, ...]]]
-    ) -> Routine:
+    def _routine(self, work: Work, reads: Mapping[str, Read]) -> Routine:
         views = {
             field: compose(Descriptor.contiguous(field, x.dtype, x.shape), view, field)
             for field, (x, view) in reads.items()

@@ -1,7 +1,8 @@
 """A plan made ready to run many times: all that is left is to fill in addresses."""
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Self
 
 from kernelserve_kernels.devices.base import Dispatch, Memory
 from kernelserve_kernels.ir.descriptor import Descriptor
@@ -10,27 +11,27 @@ from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.jit.cache import Program
 
 
-class _Packer:
-    """Packs a launch's `Args`."""
+class _Packer(NamedTuple):
+    """A launch whose `Args` lack only addresses."""
 
-    __slots__ = ("_blocks", "_pack", "_threads", "_values", "pointers")
+    blocks: int
+    threads: int
+    pack: Callable[..., bytes]
+    values: list[int | float]
+    pointers: list[tuple[int, str, int]]
+    """Each one's position among the values, its buffer, and its offset in bytes."""
 
-    def __init__(self, launch: Launch) -> None:
+    @classmethod
+    def of(cls, launch: Launch) -> Self:
         words = launch.words
-        self._blocks, self._threads = launch.blocks, launch.threads
-        self._pack = struct.Struct("=" + "".join(map(_format, words))).pack
-        self._values = [word if isinstance(word, int | float) else 0 for word in words]
-        self.pointers = [
+        pointers = [
             (at, word.buffer, word.offset * word.dtype.itemsize)
             for at, word in enumerate(words)
             if isinstance(word, Descriptor)
         ]
-
-    def dispatch(self, program: Program, memory: Mapping[str, Memory]) -> Dispatch:
-        values = self._values.copy()
-        for at, buffer, offset in self.pointers:
-            values[at] = memory[buffer].address + offset
-        return Dispatch(program, self._blocks, self._threads, self._pack(*values))
+        values = [word if isinstance(word, int | float) else 0 for word in words]
+        pack = struct.Struct("=" + "".join(map(_format, words))).pack
+        return cls(launch.blocks, launch.threads, pack, values, pointers)
 
 
 def _format(word: object) -> str:
@@ -44,7 +45,7 @@ class Routine:
 
     def __init__(self, plan: Plan, inputs: Mapping[str, View] = {}, passes: int = 1) -> None:
         """`passes` is how many times the bytes that it touches count as work."""
-        self._packers = tuple(map(_Packer, plan.launches))
+        self._packers = tuple(map(_Packer.of, plan.launches))
         self.kernels = tuple(launch.kernel for launch in plan.launches)
         self.inputs, self.outputs, self.instance = inputs, plan.outputs, plan.instance
         self.buffers = plan.buffers
@@ -57,5 +58,10 @@ class Routine:
 
     def bind(self, programs: Sequence[Program], memory: Mapping[str, Memory]) -> list[Dispatch]:
         """`programs` are its kernels, loaded. `memory` has its inputs and its buffers, by name."""
-        pairs = zip(self._packers, programs, strict=True)
-        return [packer.dispatch(program, memory) for packer, program in pairs]
+        dispatches = []
+        for at, (blocks, threads, pack, values, pointers) in enumerate(self._packers):
+            values = values.copy()
+            for position, buffer, offset in pointers:
+                values[position] = memory[buffer].address + offset
+            dispatches.append(Dispatch(programs[at], blocks, threads, pack(*values)))
+        return dispatches
