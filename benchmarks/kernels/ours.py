@@ -11,7 +11,8 @@ from benchmarks.kernels.cases import EPSILON, GROUPS, Case
 from benchmarks.kernels.data import Tensor, Tensors
 from benchmarks.kernels.timing import Timed
 from kernelserve_api.dtypes import DType
-from kernelserve_api.requests import MapRequest, OperationRequest, operation_named
+from kernelserve_api.requests import OperationRequest, operation_named
+from kernelserve_api.requests.operations import MapRequest
 from kernelserve_api.tensors import Array, Operand, Resident
 from kernelserve_kernels.devices.base import Memory
 from kernelserve_kernels.engine import Engine

@@ -27,8 +27,8 @@ from kernelserve_api.replies import (
     Run,
     Summary,
 )
-from kernelserve_api.requests import (
-    BatchRequest,
+from kernelserve_api.requests import BatchRequest
+from kernelserve_api.requests.operations import (
     GroupnormRequest,
     LayernormRequest,
     MapRequest,

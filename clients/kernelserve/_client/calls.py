@@ -1,5 +1,6 @@
 """What each call sends, and how its answer is read. Both clients use these."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -73,9 +74,10 @@ def run(request: object, remote: Callable[[Resident], Any]) -> ApiCall[Any]:
     if not isinstance(request, OperationRequest | BatchRequest):
         raise InvalidRequest(f"expected an operation's or a batch's request, got {brief(request)}")
 
+    as_torch = _torch_outputs(request) if "torch" in sys.modules else ()
+
     def parse(answer: Answer) -> Result | BatchResult:
         tensors, metadata = read_reply(answer.body)
-        as_torch = _torch_outputs(request)
         outputs = {}
         for name in request.output_names:
             tensor = tensors[name]

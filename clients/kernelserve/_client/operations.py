@@ -9,11 +9,11 @@ from numpy.typing import ArrayLike, DTypeLike
 from kernelserve_api.enums import IndicesType, NanPropagation, ReduceTensorIndices, ReduceTensorOp
 from kernelserve_api.instances import LayernormInstance
 from kernelserve_api.replies import Instance
-from kernelserve_api.requests import (
+from kernelserve_api.requests import OperationRequest
+from kernelserve_api.requests.operations import (
     GroupnormRequest,
     LayernormRequest,
     MapRequest,
-    OperationRequest,
     ReduceRequest,
     RmsnormRequest,
     SoftmaxRequest,

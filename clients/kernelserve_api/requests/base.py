@@ -46,11 +46,8 @@ class Request(Model):
 
     def operands(self) -> dict[str, Operand]:
         """The tensors that were given, by field."""
-        given = {}
-        for name in self.tensor_fields:
-            if (operand := self.__dict__[name]) is not None:
-                given[name] = operand
-        return given
+        fields = self.__dict__
+        return {name: fields[name] for name in self.tensor_fields if fields[name] is not None}
 
     @classmethod
     def __get_pydantic_json_schema__(cls, schema: Any, handler: Any) -> dict[str, Any]:

@@ -72,13 +72,12 @@ class Lane:
             for step in steps:
                 if room <= 0:
                     start, room = self._start_group(), _GATED_LAUNCHES
-                if dispatches := [dispatch for dispatch in step if dispatch.blocks]:
-                    for dispatch in dispatches:
+                before = room
+                for dispatch in step:
+                    if dispatch.blocks:
                         self._launch(dispatch)
-                    room -= len(dispatches)
-                    self._spans.append((start, start := self._record()))
-                else:
-                    self._spans.append(None)
+                        room -= 1
+                self._spans.append((start, start := self._record()) if room < before else None)
         finally:
             self._opened_gates.value = self._gates
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cache
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import TypeAlias
 
 from cachetools import LRUCache, cachedmethod
@@ -190,13 +190,11 @@ def _key_of(view: Iterable[Transform]) -> Hashable:
 
 def _options_of(work: Work) -> Hashable:
     """All that a step's plan depends on, besides its inputs."""
-    if isinstance(work, OperationRequest):
-        return work.operation, _option_getter(work.operation)(work)
-    return work
+    return work if callable(work) else (work.operation, _option_getter(work.operation)(vars(work)))
 
 
 @cache
-def _option_getter(operation: str) -> Callable[[OperationRequest], Hashable]:
+def _option_getter(operation: str) -> Callable[[Mapping[str, object]], Hashable]:
     model = OPERATIONS[operation]
     not_options = {*model.tensor_fields, "keep", "encoding"}
-    return attrgetter(*(name for name in model.model_fields if name not in not_options))
+    return itemgetter(*(name for name in model.model_fields if name not in not_options))

@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from kernelserve_api import requests
 from kernelserve_api.errors import InvalidRequest, LimitExceeded
+from kernelserve_api.requests import operations as requests
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.plan import Plan
@@ -38,10 +38,6 @@ class Operation:
     @property
     def name(self) -> str:
         return self.request.operation
-
-    @property
-    def summary(self) -> str:
-        return self.request.__doc__ or self.name
 
 
 OPERATIONS = {

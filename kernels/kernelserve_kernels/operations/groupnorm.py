@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from kernelserve_api.errors import InvalidRequest, brief
-from kernelserve_api.requests import GroupnormRequest
+from kernelserve_api.requests.operations import GroupnormRequest
 from kernelserve_api.views import resolve_axis
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.problems import Norm, Normalization

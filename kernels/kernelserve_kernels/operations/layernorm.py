@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from kernelserve_api.errors import InvalidRequest
-from kernelserve_api.requests import LayernormRequest, RmsnormRequest
+from kernelserve_api.requests.operations import LayernormRequest, RmsnormRequest
 from kernelserve_api.views import resolve_axes
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.problems import Norm, Normalization

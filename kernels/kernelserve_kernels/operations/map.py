@@ -1,6 +1,6 @@
 """A chain of device functions, applied to each element by one kernel."""
 
-from kernelserve_api.requests import MapRequest
+from kernelserve_api.requests.operations import MapRequest
 from kernelserve_kernels.ir.problems import Map
 from kernelserve_kernels.operations.chains import chain
 from kernelserve_kernels.operations.precision import accumulator, float_result, require_float

@@ -6,7 +6,7 @@ from kernelserve_api.dtypes import DType
 from kernelserve_api.enums import IndicesType, NanPropagation
 from kernelserve_api.enums import ReduceTensorOp as Op
 from kernelserve_api.errors import InvalidRequest
-from kernelserve_api.requests import ReduceRequest
+from kernelserve_api.requests.operations import ReduceRequest
 from kernelserve_api.views import resolve_axes
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.problems import Reduction

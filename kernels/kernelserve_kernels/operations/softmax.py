@@ -1,6 +1,6 @@
 """Softmax and its logarithm."""
 
-from kernelserve_api.requests import SoftmaxRequest
+from kernelserve_api.requests.operations import SoftmaxRequest
 from kernelserve_api.views import resolve_axes
 from kernelserve_kernels.ir.problems import Norm, Normalization
 from kernelserve_kernels.operations.normalization import normalization

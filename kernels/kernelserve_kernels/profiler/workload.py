@@ -5,12 +5,8 @@ from math import prod
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.enums import ReduceTensorOp as Op
-from kernelserve_api.requests import (
-    GroupnormRequest,
-    OperationRequest,
-    ProfileRequest,
-    ReduceRequest,
-)
+from kernelserve_api.requests import OperationRequest, ProfileRequest
+from kernelserve_api.requests.operations import GroupnormRequest, ReduceRequest
 from kernelserve_api.tensors import Array
 from kernelserve_api.views import resolve_axes, resolve_axis
 from kernelserve_kernels.ir.descriptor import Descriptor
