@@ -34,6 +34,7 @@ def test_only_small_work_that_has_proved_quick_runs_in_place(worker, clock):
     for size in [KIB, 64 * MIB] * 20:
         worker.run(taking(clock, 1e-4), Load(size))
     assert worker.should_run_in_place(Load(KIB))
+    assert not worker.should_run_in_place(Load(KIB, is_measured=True))
     assert not worker.should_run_in_place(Load(MIB))
     assert not worker.should_run_in_place(Load(64 * MIB))
 
@@ -52,7 +53,7 @@ def test_one_slow_job_sends_its_size_back_to_the_thread(worker, clock):
 
 @pytest.mark.parametrize(
     ("steps", "seconds", "in_place"),
-    [(1, 0.002, False), (100, 0.002, True), (100, 0.005, False), (129, 0, False), (None, 0, False)],
+    [(1, 0.002, False), (100, 0.002, True), (100, 0.005, False), (129, 0, False)],
 )
 def test_a_batch_is_allowed_the_time_of_its_launches(worker, clock, steps, seconds, in_place):
     for _ in range(20):
@@ -71,6 +72,8 @@ def test_the_time_allowed_grows_with_the_work(worker, clock, seconds, gib, is_hu
 class Turn:
     """Work that has started on a lane, and lasts until `end`."""
 
+    has_ended = False
+
     def __init__(self, worker, gib=0):
         started, self._ending = threading.Event(), threading.Event()
         self._future = worker.submit(
@@ -79,6 +82,7 @@ class Turn:
         assert started.wait(30)
 
     def end(self):
+        self.has_ended = True
         self._ending.set()
         self._future.result()
 
@@ -102,3 +106,18 @@ def test_copies_that_pass_a_hung_kernel_do_not_hide_it(worker, clock):
         Turn(worker).end()
     assert worker.is_hung
     stuck.end()
+
+
+def test_measured_work_has_the_device_to_itself(worker):
+    order, measuring = [], threading.Event()
+    before = Turn(worker)
+
+    def measure():
+        measuring.set()
+        order.append(("measured", before.has_ended))
+
+    measured = worker.submit(measure, Load(0, is_measured=True))
+    measuring.wait(0.05)  # time to start too early, if it could
+    before.end()
+    measured.result()
+    assert order == [("measured", True)]

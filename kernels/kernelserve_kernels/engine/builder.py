@@ -14,7 +14,7 @@ from kernelserve_api.errors import InvalidRequest, KernelServeError, brief
 from kernelserve_api.requests import OPERATIONS, OperationRequest
 from kernelserve_api.tensors import Array, Operand, Ref, Resident
 from kernelserve_api.views import Transform, view_shape
-from kernelserve_kernels.engine.graph import Graph, Input, Slot, Step, Value
+from kernelserve_kernels.engine.graph import Graph, GraphInput, Slot, Step, Value
 from kernelserve_kernels.engine.routines import Routine
 from kernelserve_kernels.engine.run import DeviceTensor
 from kernelserve_kernels.engine.tuning import Tuning
@@ -53,7 +53,7 @@ class GraphBuilder:
     def __init__(self, resolve: Resolve | None, may_plan: bool = True) -> None:
         self._resolve, self.may_plan = resolve, may_plan
         self.tensors: list[Array | DeviceTensor] = []
-        self.inputs: list[Input] = []
+        self.inputs: list[GraphInput] = []
         self.named: dict[str, Operand] = {}
         self.steps: list[tuple[str, Work, Mapping[str, Operand], str]] = []
         self.key: list[Hashable] = []
@@ -91,7 +91,7 @@ class GraphBuilder:
             dtype = tensor.dtype if isinstance(tensor, DeviceTensor) else DType.of(tensor.dtype)
             slot = self._slots[identity] = len(self.inputs)
             self.tensors.append(tensor)
-            self.inputs.append(Input(dtype, tensor.shape, tensor is not source))
+            self.inputs.append(GraphInput(dtype, tensor.shape, tensor is not source))
         return slot
 
     def _find(self, claimed: Resident, field: str) -> DeviceTensor:

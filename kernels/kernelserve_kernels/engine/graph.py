@@ -15,7 +15,7 @@ Slot: TypeAlias = int
 """Stands for a tensor or a scratch buffer of a graph. The inputs have the first numbers."""
 
 
-class Input(NamedTuple):
+class GraphInput(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
     is_resident: bool
@@ -44,7 +44,7 @@ class Step(NamedTuple):
     """What each buffer that the routine names stands for."""
 
 
-class Slice(NamedTuple):
+class TimeSlice(NamedTuple):
     """Steps that go to the device together, and are awaited once."""
 
     steps: list[Step]
@@ -65,7 +65,7 @@ class Graph:
 
     def __init__(
         self,
-        inputs: Sequence[Input],
+        inputs: Sequence[GraphInput],
         steps: Sequence[Step],
         sizes: Sequence[int],
         outputs: Mapping[str, Value],
@@ -83,13 +83,13 @@ class Graph:
         self.slices, self.peak_bytes = self._cut(needed_bytes + IDLE_BYTES)
         """`peak_bytes` is the most device memory that a run holds, besides resident inputs."""
 
-    def _cut(self, budget: int) -> tuple[list[Slice], int]:
+    def _cut(self, budget: int) -> tuple[list[TimeSlice], int]:
         """Start a slice wherever idle memory would pass `budget`. Gives the slices and the peak."""
         sizes, first_written = self.sizes, len(self.inputs)
         resident = {slot for slot, each in enumerate(self.inputs) if each.is_resident}
         last_user = {slot: step for step in self.steps for slot in step.slots.values()}
         passed_through = [slot for slot in self.results - resident if slot < first_written]
-        slices = [Slice([], dict.fromkeys(passed_through), [])]
+        slices = [TimeSlice([], dict.fromkeys(passed_through), [])]
         begun = {*resident, *passed_through}
         live = held = peak = sum(sizes[slot] for slot in passed_through)
         spare: dict[int, list[Slot]] = defaultdict(list)  # finished slots, by size
@@ -105,7 +105,7 @@ class Graph:
             live += sum(sizes[slot] for slot in begins)
             held += sum(sizes[slot] for slot, donor in begins.items() if donor is None)
             if has_idle and held > budget:
-                slices.append(Slice([], {}, []))
+                slices.append(TimeSlice([], {}, []))
                 begins, held = dict.fromkeys(begins), live
                 spare.clear()
             peak = max(peak, held)

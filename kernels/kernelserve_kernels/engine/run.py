@@ -12,7 +12,7 @@ from kernelserve_api.dtypes import DType
 from kernelserve_api.tensors import Array
 from kernelserve_kernels.devices.base import Bytes, Device, Memory, Submission
 from kernelserve_kernels.devices.machine import thread_count
-from kernelserve_kernels.engine.graph import Graph, Slice
+from kernelserve_kernels.engine.graph import Graph, TimeSlice
 from kernelserve_kernels.engine.routines import Routine
 from kernelserve_kernels.ir.plan import Kernel
 from kernelserve_kernels.jit.cache import KernelCache, Program, Tier, slowest
@@ -142,7 +142,7 @@ class GraphRun:
         waiting = (routine for routine in self.graph.routines if routine not in self._programs)
         return {k for routine in waiting for k in routine.kernels if self._cache.warm(k) is None}
 
-    def _place(self, part: Slice) -> list[tuple[Memory, Bytes]]:
+    def _place(self, part: TimeSlice) -> list[tuple[Memory, Bytes]]:
         """Give memory to the slots that begin here. Gives the uploads that this calls for."""
         memory, device, uploads = self._memory, self._device, []
         for slot, donor in part.begins.items():

@@ -200,7 +200,7 @@ class Scheduler:
             request = request.model_copy(update={"time_limit_s": most_s})
         profiler = await self.on_thread(job, Profiler, self._engine, request)
         self._admit(job, profiler.work_bytes, profiler.peak_bytes)
-        load = Load(profiler.work_bytes * _RUNS_OF_A_SLOW_CANDIDATE, steps=None)
+        load = Load(profiler.work_bytes * _RUNS_OF_A_SLOW_CANDIDATE, is_measured=True)
         await self._compile(job, profiler.compile_set_up)
         await self._turn(job, profiler.make_data, load, "kernel")
         await self._compile(job, profiler.compile_next)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -17,19 +18,21 @@ class Load(NamedTuple):
     """How much a turn asks of the device."""
 
     work_bytes: int
-    steps: int | None = 1
-    """None if that is not known, as for a profile."""
+    steps: int = 1
+    is_measured: bool = False
+    """If so, it gets every lane: a neighbour's copies would slow its kernels."""
 
     @property
     def size_class(self) -> Hashable:
-        return self.work_bytes.bit_length(), self.steps and self.steps.bit_length()
+        return self.work_bytes.bit_length(), self.steps.bit_length()
 
 
 class DeviceWorker:
     """Runs as many turns at once as the device has lanes. Only the event loop submits work."""
 
     def __init__(self, lanes: int, timeout_s: float, clock: Callable[[], float]) -> None:
-        self._timeout_s, self._clock = timeout_s, clock
+        self._lanes, self._timeout_s, self._clock = lanes, timeout_s, clock
+        self._free_lanes, self._entrance = threading.Semaphore(lanes), threading.Lock()
         self._threads = ThreadPoolExecutor(lanes, thread_name_prefix="device")
         self._unfinished: set[Future[Any]] = set()
         self._recent_s: dict[Hashable, float] = {}  # a moving average for each size class
@@ -56,13 +59,13 @@ class DeviceWorker:
         Only measurements can say so: what is small on a GPU takes a simulator seconds. Each step
         adds to the allowance, since launching it is Python's work on whichever thread.
         """
-        if load.steps is None or load.steps > _FEW_STEPS or load.work_bytes > _SMALL_WORK:
+        if load.is_measured or load.steps > _FEW_STEPS or load.work_bytes > _SMALL_WORK:
             return False
         recent_s = self._recent_s.get(load.size_class, _UNTRIED_S)
         return recent_s < _QUICK_S + load.steps * _LAUNCH_S and self.is_idle
 
     def submit(self, work: Callable[[], T], load: Load) -> Future[T]:
-        future = self._threads.submit(self.run, work, load)
+        future = self._threads.submit(self._run_on_lanes, work, load)
         self._unfinished.add(future)
         future.add_done_callback(self._unfinished.discard)
         return future
@@ -87,3 +90,10 @@ class DeviceWorker:
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
+
+    def _run_on_lanes(self, work: Callable[[], T], load: Load) -> T:
+        with ExitStack() as lanes:
+            with self._entrance:
+                for _ in range(self._lanes if load.is_measured else 1):
+                    lanes.enter_context(self._free_lanes)
+            return self.run(work, load)
