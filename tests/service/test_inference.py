@@ -59,10 +59,13 @@ CALLS = {
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize("binary", [True, False])
 def test_every_operation(client, operation, binary):
+    assert operation in CALLS, "add a call of this operation to the table above"
     parameters, expected = CALLS[operation]
+    model = OPERATIONS[operation]
+    required = [name for name in model.tensor_fields if model.model_fields[name].is_required()]
     result = client.infer(
         operation,
-        [tensor("x", X, binary=binary)],
+        [tensor(name, X, binary=binary) for name in required],
         outputs=[triton.InferRequestedOutput("y", binary_data=binary)],
         parameters=parameters,
         request_id="r1",

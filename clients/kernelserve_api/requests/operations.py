@@ -1,6 +1,6 @@
 """One model for each operation. Rules that need a tensor's shape or type are the engine's."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, get_args
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
@@ -12,7 +12,7 @@ from kernelserve_api.functions import Function, Functions
 from kernelserve_api.instances import LayernormInstance
 from kernelserve_api.replies import Instance
 from kernelserve_api.requests.base import Keep, Request, check_names
-from kernelserve_api.tensors import Encoding, Name, Tensor
+from kernelserve_api.tensors import Encoding, Name, Operand, Tensor
 from kernelserve_api.views import Lengths, resolve_axes
 
 MAX_INSTANCE_NAME_LENGTH = 1024
@@ -53,8 +53,7 @@ class OperationRequest(Request):
     """A request that runs one operation."""
 
     operation: ClassVar[str]
-    chain_fields: ClassVar[tuple[str, ...]] = ("post",)
-    tensor_fields: ClassVar[tuple[str, ...]] = ("x",)
+    chain_fields: ClassVar[tuple[str, ...]]
 
     x: Tensor
     out_dtype: DTypeField | None = None
@@ -63,8 +62,8 @@ class OperationRequest(Request):
     """The type that the kernel computes in: never narrower than x, and by default float32."""
     fast: Flag = False
     """Let device functions use the hardware's fast, less accurate intrinsics."""
-    instance: Name | LayernormInstance | None = None
-    """Pins a kernel instance."""
+    instance: InstanceName | None = None
+    """Pins a kernel instance, by name."""
     keep: Keep = False
     """Leave all outputs, or the named ones, on the device."""
     encoding: Encoding = "data"
@@ -75,6 +74,13 @@ class OperationRequest(Request):
         super().__pydantic_init_subclass__(**kwargs)
         if hasattr(cls, "operation"):
             cls.path = f"/v1/{cls.operation}"
+        cls.chain_fields = cls._fields_of(get_args(Functions)[0])
+        if "tensor_fields" not in vars(cls):
+            cls.tensor_fields = cls._fields_of(Operand, Tensor | None)
+
+    @classmethod
+    def _fields_of(cls, *types: object) -> tuple[str, ...]:
+        return tuple(name for name, field in cls.model_fields.items() if field.annotation in types)
 
     @property
     def output_names(self) -> tuple[str, ...]:
@@ -107,7 +113,7 @@ class NormRequest(OperationRequest):
 
     post: Functions = ()
     """Device functions applied to y before it is stored."""
-    instance: NormInstance | None = None
+    instance: NormInstance | None = None  # type: ignore[assignment]
     """Pins a kernel instance, by name or by its parameters."""
 
 
@@ -145,7 +151,7 @@ class LayernormRequest(_WithStatistics):
     """y = (x - mean) * inv_std * gamma + beta, where inv_std = 1 / sqrt(variance + epsilon)."""
 
     operation = "layernorm"
-    tensor_fields = ("x", "gamma", "beta", "residual")
+    tensor_fields = ("x", "gamma", "beta", "residual")  # in the order that users know
     statistics = ("mean", "inv_std")
     example: ClassVar[dict[str, Any]] = {
         "x": {"dtype": "float32", "data": [[1, 2, 3, 4], [2, 4, 6, 9]]},
@@ -161,7 +167,6 @@ class RmsnormRequest(_WithStatistics):
     """y = x * inv_std * gamma, where inv_std = 1 / sqrt(mean of squares + epsilon)."""
 
     operation = "rmsnorm"
-    tensor_fields = ("x", "gamma", "residual")
     statistics = ("inv_std",)
     example: ClassVar[dict[str, Any]] = {"x": [[1, 2, 3, 4]], "gamma": [1, 1, 2, 2]}
 
@@ -170,7 +175,6 @@ class GroupnormRequest(NormRequest):
     """Layernorm of each sample's groups of channels, with gamma and beta for each channel."""
 
     operation = "groupnorm"
-    tensor_fields = ("x", "gamma", "beta")
     example: ClassVar[dict[str, Any]] = {"x": [[[1, 2], [3, 5], [0, 4], [8, 6]]], "groups": 2}
 
     groups: Annotated[int, Field(ge=1), BeforeValidator(integer)]
@@ -193,8 +197,6 @@ class ReduceRequest(OperationRequest):
     """y = alpha * post(op(pre(x))) + beta * prior."""
 
     operation = "reduce"
-    tensor_fields = ("x", "prior")
-    chain_fields = ("pre", "post")
     example: ClassVar[dict[str, Any]] = {
         "x": [[1, 5, 2], [7, 0, 7]],
         "op": "MAX",
@@ -217,8 +219,6 @@ class ReduceRequest(OperationRequest):
     """Device functions applied to each element."""
     post: Functions = ()
     """Device functions applied to each result."""
-    instance: InstanceName | None = None
-    """Pins a kernel instance, by name."""
 
     @property
     def output_names(self) -> tuple[str, ...]:
@@ -243,13 +243,10 @@ class MapRequest(OperationRequest):
     """A chain of device functions, run as one kernel."""
 
     operation = "map"
-    chain_fields = ("steps",)
     example: ClassVar[dict[str, Any]] = {"x": [0, 1, 2], "steps": ["cos", {"fn": "pow", "base": 2}]}
 
     steps: Functions
     """`sincos` passes the cosine on, and adds the sine as the output `sin`."""
-    instance: InstanceName | None = None
-    """Pins a kernel instance, by name."""
 
     @property
     def output_names(self) -> tuple[str, ...]:

@@ -53,10 +53,12 @@ class ProfileRequest(Request):
 
     @property
     def generated(self) -> tuple[str, ...]:
-        """The tensors to make: x, and gamma and beta unless refused, and others if asked for."""
-        usual = {"x": True, "gamma": True, "beta": True, "prior": bool(self.fields.get("beta"))}
-        asked = usual | {name: value for name, value in self.fields.items() if value is not None}
-        return tuple(name for name in OPERATIONS[self.operation].tensor_fields if asked.get(name))
+        """The tensors to make: those required or asked for, and gamma and beta unless refused."""
+        model = OPERATIONS[self.operation]
+        asked = {name: field.is_required() for name, field in model.model_fields.items()}
+        asked |= {"gamma": True, "beta": True, "prior": bool(self.fields.get("beta"))}
+        asked |= {name: value for name, value in self.fields.items() if value is not None}
+        return tuple(name for name in model.tensor_fields if asked[name])
 
     def request(self, tensors: Mapping[str, Any] | None = None, **more: Any) -> OperationRequest:
         """The request to time. A generated tensor that is not given is a `Ref` of its own name."""

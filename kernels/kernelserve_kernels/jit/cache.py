@@ -12,6 +12,7 @@ from typing import Any, Literal, Protocol, TypeAlias, get_args
 
 from platformdirs import user_cache_path
 
+from kernelserve_api.errors import DeviceError
 from kernelserve_kernels.ir.plan import Kernel
 from kernelserve_kernels.jit.compilers import Compiler
 from kernelserve_kernels.jit.disk import DEFAULT_LIMIT_BYTES, DiskCache
@@ -131,7 +132,10 @@ class KernelCache:
 
     def _compile(self, kernel: Kernel, source: str) -> bytes:
         start = time.perf_counter()
-        binary = self._compiler.compile(source)
+        try:
+            binary = self._compiler.compile(source)
+        except DeviceError as error:
+            raise DeviceError(f"{kernel.path}: {error}", code=error.code) from None
         seconds = time.perf_counter() - start
         log.debug("compiled %s in %.2f s", kernel.path, seconds)
         with self._lock:

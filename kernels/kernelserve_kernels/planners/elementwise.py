@@ -1,10 +1,8 @@
 """Elementwise work: map, gather and fill are one kernel with different inputs and chains."""
 
-from abc import abstractmethod
 from math import prod
 from typing import NamedTuple
 
-from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_kernels.ir.descriptor import (
     BUFFER_ALIGNMENT,
     Descriptor,
@@ -14,7 +12,7 @@ from kernelserve_kernels.ir.descriptor import (
 from kernelserve_kernels.ir.plan import MAX_GRID_THREADS, Argument, Fields, Kernel, Parameter, Plan
 from kernelserve_kernels.ir.problems import Map, Noise
 from kernelserve_kernels.ir.views import Extent, Stage, View
-from kernelserve_kernels.planners.registry import Pinned, Planner, register
+from kernelserve_kernels.planners.registry import SingleInstancePlanner, register
 
 GATHER_SIZE = 2**16
 """From this many elements, a tensor with awkward strides is read faster through a dense copy."""
@@ -22,7 +20,6 @@ GATHER_SIZE = 2**16
 MAX_DEPTH = 6
 """The most stages that one kernel reads through: a GPU takes 4 KiB of arguments."""
 
-_INSTANCE = "elementwise"
 _DENSE = "Dense<X>"
 _MAX_RANK = 12
 _SHALLOW_RANK = 4
@@ -41,24 +38,11 @@ class _Input(NamedTuple):
     """How many patches cover a transposed input."""
 
 
-class _Elementwise(Planner[Map]):
-    def solve(self, plan: Plan, problem: Map, instance: Pinned) -> str:
-        if instance not in (None, _INSTANCE):
-            message = f"instance: map has only {_INSTANCE!r}, not {brief(instance)}"
-            raise InvalidRequest(message, field="instance")
-        self._launch(plan, problem)
-        return _INSTANCE
-
-    def instances(self) -> dict[str, dict[str, int]]:
-        return {_INSTANCE: {}}
-
-    @abstractmethod
-    def _launch(self, plan: Plan, problem: Map) -> None: ...
-
-
 @register(Map, "gpu")
-class GpuElementwise(_Elementwise):
-    def _launch(self, plan: Plan, problem: Map) -> None:
+class GpuElementwise(SingleInstancePlanner[Map]):
+    instance = "elementwise"
+
+    def launch(self, plan: Plan, problem: Map) -> None:
         source = _input(problem.x, side=32 if problem.x.dtype.itemsize == 8 else 64)
         parameters, fields = _describe(problem, source)
         if source.patches:
@@ -76,8 +60,10 @@ class GpuElementwise(_Elementwise):
 
 
 @register(Map, "cpu")
-class CpuElementwise(_Elementwise):
-    def _launch(self, plan: Plan, problem: Map) -> None:
+class CpuElementwise(SingleInstancePlanner[Map]):
+    instance = "elementwise"
+
+    def launch(self, plan: Plan, problem: Map) -> None:
         source = _input(problem.x, side=_CPU_PATCH_SIDE)
         parameters, fields = _describe(problem, source)
         task_size = 2**16 if problem.only_moves else 2**13

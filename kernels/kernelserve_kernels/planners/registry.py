@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
+from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.instances import LayernormInstance
 from kernelserve_kernels.ir.facts import Facts, Family
 from kernelserve_kernels.ir.plan import Plan
@@ -33,6 +34,26 @@ class Planner(ABC, Generic[P]):
     def candidates(self, problem: P, facts: Facts) -> list[str]:
         """The instances that are worth timing on a problem, the default first."""
         return list(self.instances())
+
+
+class SingleInstancePlanner(Planner[P]):
+    """For a kind of problem that has one way to run."""
+
+    instance: ClassVar[str]
+
+    @abstractmethod
+    def launch(self, plan: Plan, problem: P) -> None: ...
+
+    def solve(self, plan: Plan, problem: P, instance: Pinned) -> str:
+        if instance not in (None, self.instance):
+            kind = type(problem).__name__.lower()
+            message = f"instance: {kind} has only {self.instance!r}, not {brief(instance)}"
+            raise InvalidRequest(message, field="instance")
+        self.launch(plan, problem)
+        return self.instance
+
+    def instances(self) -> Mapping[str, Mapping[str, Any]]:
+        return {self.instance: {}}
 
 
 _PLANNERS: dict[tuple[type[Problem], Family], Planner[Any]] = {}

@@ -68,6 +68,7 @@ def read_json(path):
     ("out", "read"), [("y.npz", np.load), ("y.safetensors", load_file), ("Y.JSON", read_json)]
 )
 def test_every_output_of_every_operation_is_written(cli, operation, out, read):
+    assert operation in COMMANDS, "add a command for this operation to the table above"
     flags, fields = COMMANDS[operation]
     assert cli(f"{operation} x.npy {flags} -o {out}") == ""
     outputs, expected = dict(read(out)), expect(operation, x=X, **fields)

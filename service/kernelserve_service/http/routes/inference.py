@@ -69,6 +69,7 @@ async def _metadata(exchange: Current) -> Response:
 
 async def _config(exchange: Current) -> Response:
     model = _model(exchange)
+    inputs, fields = model.request.tensor_fields, model.request.model_fields
 
     def describe(name: str) -> dict[str, object]:
         return {"name": name, "data_type": f"TYPE_{_usual_type(name)}", "dims": [-1]}
@@ -78,7 +79,9 @@ async def _config(exchange: Current) -> Response:
             "name": model.name,
             "platform": "kernelserve",
             "max_batch_size": 0,
-            "input": [describe(n) | {"optional": n != "x"} for n in model.request.tensor_fields],
+            "input": [
+                describe(name) | {"optional": not fields[name].is_required()} for name in inputs
+            ],
             "output": [describe(name) for name in model.outputs],
         }
     )
