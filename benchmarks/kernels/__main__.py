@@ -75,7 +75,7 @@ def run(engine: Engine, options: argparse.Namespace) -> Results:
     facts, threads = engine.device.facts, thread_count()
     is_cpu, place = facts.name == "cpu", torch_device(facts.name)
     # The defaults are under test, whatever a profile has saved on this machine.
-    engine.plans = GraphCache(facts, Tuning(None, facts))
+    engine.graph_cache = GraphCache(facts, Tuning(None, facts))
     torch.set_num_threads(threads)
     peers.reuse_freed_memory()
     results = Results(

@@ -41,6 +41,12 @@ def test_no_caller_s_text_becomes_a_label(server):
     assert 'route="/v1/tensors/{id}"' in text
 
 
+def test_a_wrong_method_counts_against_no_route(server):
+    before = metric(server, "requests_total", route="other", status="405")
+    assert get(f"{server.url}/v1/reduce").status_code == 405
+    assert metric(server, "requests_total", route="other", status="405") == before + 1
+
+
 def logged(server, request_id):
     eventually(lambda: request_id in server.log)
     (line,) = (line for line in server.log.splitlines() if request_id in line)

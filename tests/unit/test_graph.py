@@ -1,12 +1,15 @@
 """How a graph shares memory among its steps, and when it is cut into slices."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
 from kernelserve import MapRequest
 from kernelserve_api.dtypes import DType
 from kernelserve_api.tensors import to_operand
-from kernelserve_kernels.engine.builder import GraphBuilder, GraphCache
+from kernelserve_kernels.engine.builder import MAX_CACHED_PLANS, GraphBuilder, GraphCache
 from kernelserve_kernels.engine.graph import IDLE_BYTES
 from kernelserve_kernels.engine.run import DeviceTensor
 from kernelserve_kernels.engine.tuning import Tuning
@@ -66,6 +69,28 @@ def test_only_the_tensors_contents_may_differ_between_requests_that_share_a_grap
         assert graph_of(cache, sources, outputs) is not first
 
 
+def test_planning_leaves_no_tensor_for_the_garbage_collector(cache):
+    x = np.ones(8, np.float32)
+    watched = weakref.ref(x)
+    gc.disable()
+    try:
+        graph_of(cache, [x], [0])
+        del x
+        assert watched() is None
+    finally:
+        gc.enable()
+
+
+def test_inputs_count_against_the_cache_even_if_no_step_reads_them(cache):
+    viewed = to_operand({"id": "any", "view": [{"permute": [0]}] * 64})
+    for names in range(100, 110):
+        builder = GraphBuilder(lambda id: DeviceTensor(None, DType.FLOAT32, (8,)))
+        for name in range(names):
+            builder.add_input(str(name), viewed, "")
+        cache.graph(builder, ())
+    assert 0 < len(cache.graphs) * 100 * 64 <= 16 * MAX_CACHED_PLANS
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_no_step_reads_memory_that_another_has_taken_and_little_is_idle(cache, seed):
     rng = np.random.default_rng(seed)
@@ -93,4 +118,4 @@ def test_no_step_reads_memory_that_another_has_taken_and_little_is_idle(cache, s
         for slot in part.ends:
             del block_of[slot]
     assert all(owner_of[block_of[slot]] == slot for slot in graph.results)
-    assert most_live <= most_held == graph.peak_bytes <= most_live + IDLE_BYTES
+    assert graph.peak_bytes == most_live <= most_held <= most_live + IDLE_BYTES

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from kernelserve import BatchRequest, LimitExceeded, MapRequest, OutOfMemory, Unavailable
-from kernelserve_kernels.devices.base import Completion
+from kernelserve_kernels.devices.base import Completion, Ticket
 from kernelserve_kernels.devices.pool import Pool, host_block, view
 from kernelserve_kernels.engine import graph
 from kernelserve_kernels.ir.facts import Facts
@@ -23,20 +23,21 @@ NEGATE = MapRequest(x=X, steps="neg")
 class PaperDevice:
     """Each submission is noted, and then waits for a permit."""
 
-    facts = Facts("hip:0", "paper", "gfx942", 64, 304, 256 << 20, 1 << 30)
     compiler = SimpleNamespace(fingerprint="paper", compile=str.encode)
     fault, load = None, bytes
 
-    def __init__(self, lanes):
+    def __init__(self, lanes, memory_bytes):
+        self.facts = Facts("hip:0", "paper", "gfx942", 64, 304, 256 << 20, memory_bytes)
         self.lanes, self.submissions, self.permits = lanes, [], threading.Semaphore(0)
-        self.pool = Pool("memory", host_block, capacity=1 << 30, idle_limit=0)
+        self.pool = Pool("memory", host_block, capacity=memory_bytes, idle_limit=0)
         self.allocate, self.borrow = self.pool.take, lambda data: None
         self.describe, self.close = dict, self.pool.close
 
     def submit(self, submission):
         self.submissions.append(len(submission.steps))
         assert self.permits.acquire(timeout=30)
-        return Completion([1.0] * len(submission.steps), list(map(view, submission.downloads)))
+        done = Completion([1.0] * len(submission.steps), list(map(view, submission.downloads)))
+        return Ticket(lambda: done)
 
 
 class Caller:
@@ -59,8 +60,8 @@ class Caller:
 def on_node(tmp_path):
     """Runs a test's coroutine on a new node, which must hold nothing afterwards."""
 
-    def run(test, lanes=1, **settings):
-        device = PaperDevice(lanes)
+    def run(test, lanes=1, memory_bytes=1 << 30, **settings):
+        device = PaperDevice(lanes, memory_bytes)
         node = Node(Settings(cache_dir=tmp_path, **settings), device, clock=lambda: 0)
         try:
             asyncio.run(asyncio.wait_for(test(node, device), 30))
@@ -112,6 +113,27 @@ def test_as_many_jobs_are_on_the_device_as_it_has_lanes(on_node, lanes):
         assert len(device.submissions) == lanes
 
     on_node(test, lanes)
+
+
+def test_jobs_that_fit_only_alone_take_turns(on_node):
+    async def test(node, device):
+        callers = [Caller(node, NEGATE) for _ in range(3)]
+        await until(lambda: device.submissions)
+        await asyncio.sleep(0.05)  # time for the others to start, if they could
+        device.permits.release(3)
+        await asyncio.gather(*(caller.reply for caller in callers))
+        assert device.submissions == [1, 1, 1]
+
+    on_node(test, lanes=3, memory_bytes=5 * X.nbytes)
+
+
+def test_memory_held_only_to_spare_a_wait_is_not_the_caller_s(on_node):
+    async def test(node, device):
+        device.permits.release()
+        await Caller(node, chain(100)).reply
+        assert device.submissions == [100]
+
+    on_node(test, max_inflight_bytes=3 * X.nbytes)
 
 
 def test_between_slices_others_take_their_turn_and_a_caller_can_leave(on_node, monkeypatch):

@@ -34,7 +34,7 @@ def test_only_small_work_that_has_proved_quick_runs_in_place(worker, clock):
     for size in [KIB, 64 * MIB] * 20:
         worker.run(taking(clock, 1e-4), Load(size))
     assert worker.should_run_in_place(Load(KIB))
-    assert not worker.should_run_in_place(Load(KIB, is_measured=True))
+    assert not worker.should_run_in_place(Load(KIB, is_exclusive=True))
     assert not worker.should_run_in_place(Load(MIB))
     assert not worker.should_run_in_place(Load(64 * MIB))
 
@@ -108,7 +108,7 @@ def test_copies_that_pass_a_hung_kernel_do_not_hide_it(worker, clock):
     stuck.end()
 
 
-def test_measured_work_has_the_device_to_itself(worker):
+def test_exclusive_work_has_the_device_to_itself(worker):
     order, measuring = [], threading.Event()
     before = Turn(worker)
 
@@ -116,7 +116,7 @@ def test_measured_work_has_the_device_to_itself(worker):
         measuring.set()
         order.append(("measured", before.has_ended))
 
-    measured = worker.submit(measure, Load(0, is_measured=True))
+    measured = worker.submit(measure, Load(0, is_exclusive=True))
     measuring.wait(0.05)  # time to start too early, if it could
     before.end()
     measured.result()

@@ -1,6 +1,6 @@
 """What every device offers: memory, programs, and work that is submitted and then awaited once."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -52,14 +52,10 @@ class Completion(NamedTuple):
     downloads: list[Bytes]
     """To read only: they may be the device's own memory."""
 
-    def wait(self) -> "Completion":
-        """Work that is done is its own ticket."""
-        return self
 
-
-class Ticket(Protocol):
-    def wait(self) -> Completion:
-        """Call this once, and keep the memory that the kernels use until it returns or raises."""
+class Ticket(NamedTuple):
+    wait: Callable[[], Completion]
+    """Call this once, and keep the memory that the kernels use until it returns or raises."""
 
 
 class Device(Protocol):

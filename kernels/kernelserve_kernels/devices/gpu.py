@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from queue import LifoQueue
-from typing import Any, NamedTuple
+from typing import Any
 
 from kernelserve_api.errors import DeviceError, OutOfMemory
 from kernelserve_kernels.devices import machine
@@ -23,15 +23,11 @@ from kernelserve_kernels.jit.cache import KernelCache, Program
 log = logging.getLogger(__name__)
 
 
-class _Pending(NamedTuple):
-    wait: Callable[[], Completion]
-
-
 class GpuDevice:
     """Each submission has a lane to itself, so its copies move while another's kernels run.
 
-    Kernels run in the order of submission. A lane is drained even after a failure, so no memory
-    goes back to a pool while the GPU can still touch it.
+    Kernels run in the order of submission. A lane is drained after an error too, so no memory goes
+    back to a pool while the GPU can still touch it. After a fatal one, no memory is used again.
     """
 
     lanes = 3  # One uploads, one computes and one downloads. HIP has four hardware queues.
@@ -105,7 +101,7 @@ class GpuDevice:
             except BaseException:
                 self._complete(lane, Submission(), [])
                 raise
-        return _Pending(partial(self._complete, lane, submission, landings))
+        return Ticket(partial(self._complete, lane, submission, landings))
 
     def describe(self) -> Mapping[str, Any]:
         return {

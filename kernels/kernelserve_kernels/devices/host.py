@@ -42,7 +42,7 @@ class HostDevice(ABC):
         for memory, data in submission.uploads:
             view(memory)[: data.nbytes] = data
         step_ms = [self._run(step) for step in submission.steps]
-        return Completion(step_ms, [view(memory) for memory in submission.downloads])
+        return Ticket(lambda: Completion(step_ms, list(map(view, submission.downloads))))
 
     @abstractmethod
     def _run(self, step: Sequence[Dispatch]) -> float:

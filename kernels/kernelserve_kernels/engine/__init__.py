@@ -31,7 +31,7 @@ class Engine:
         self.device = device
         self.cache = KernelCache(cache_dir, device.compiler, device.load)
         self.tuning = Tuning(cache_dir, device.facts)
-        self.plans = GraphCache(device.facts, self.tuning)
+        self.graph_cache = GraphCache(device.facts, self.tuning)
 
     @classmethod
     def open(cls, device: str, cache_dir: Path | None) -> Self:
@@ -88,7 +88,7 @@ class Engine:
     def _bind(
         self, builder: GraphBuilder, outputs: Collection[str] | None, kept: Collection[str]
     ) -> GraphRun:
-        graph = self.plans.graph(builder, None if outputs is None else tuple(outputs))
+        graph = self.graph_cache.graph(builder, None if outputs is None else tuple(outputs))
         return GraphRun(self.device, self.cache, graph, builder.tensors, kept)
 
 

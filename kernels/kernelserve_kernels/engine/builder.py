@@ -37,6 +37,9 @@ Work: TypeAlias = OperationRequest | Callable[[Workspace], Plan]
 Read: TypeAlias = tuple[Value, tuple[Transform, ...]]
 """A tensor of a graph, and the view through which a step reads it."""
 
+_Weighed: TypeAlias = tuple[Graph, int]
+"""A graph, and the memory that it and its key take, as a number of steps."""
+
 
 class NotPlanned(Exception):
     """The request needs a new graph, and the caller had no time for that."""
@@ -63,7 +66,7 @@ class GraphBuilder:
         """A tensor that steps can refer to. If it has no view, it can also be an output."""
         slot, self.named[name] = self.slot_of(operand, field), operand
         view_shape(self.inputs[slot].shape, operand.view, field)
-        self.key += name, slot, _key_of(operand.view)
+        self.key += name, slot, len(operand.view), *_key_of(operand.view)
 
     def add_step(
         self, name: str, work: Work, operands: Mapping[str, Operand], prefix: str = ""
@@ -117,9 +120,11 @@ class GraphCache:
         self._facts, self._tuning = facts, tuning
         self._lock = threading.Lock()
         self.routines: LRUCache[Hashable, Routine] = LRUCache(MAX_CACHED_PLANS)
-        self.graphs: LRUCache[Hashable, Graph] = LRUCache(
-            MAX_CACHED_PLANS, lambda graph: max(1, len(graph.steps), len(graph.sizes) // 4)
-        )
+        self.graphs: LRUCache[Hashable, _Weighed] = LRUCache(MAX_CACHED_PLANS, itemgetter(1))
+
+    def graph(self, builder: GraphBuilder, outputs: tuple[str, ...] | None) -> Graph:
+        """With no `outputs` named, they are all that the steps write."""
+        return self._weighed_graph(builder, outputs)[0]
 
     @cachedmethod(
         attrgetter("graphs"),
@@ -128,8 +133,7 @@ class GraphCache:
         ),
         attrgetter("_lock"),
     )
-    def graph(self, builder: GraphBuilder, outputs: tuple[str, ...] | None) -> Graph:
-        """With no `outputs` named, they are all that the steps write."""
+    def _weighed_graph(self, builder: GraphBuilder, outputs: tuple[str, ...] | None) -> _Weighed:
         if not builder.may_plan:
             raise NotPlanned
         inputs = [Value(slot, x.dtype, x.shape) for slot, x in enumerate(builder.inputs)]
@@ -141,8 +145,8 @@ class GraphCache:
                 return inputs[builder.slot_of(operand, "")], operand.view
             if source.name in written:
                 return written[source.name], operand.view
-            value, view = read(builder.named[source.name])
-            return value, view + operand.view
+            named = builder.named[source.name]
+            return inputs[builder.slot_of(named, "")], named.view + operand.view
 
         steps, sizes = [], [value.nbytes for value in inputs]
         for name, work, operands, prefix in builder.steps:
@@ -161,7 +165,8 @@ class GraphCache:
         results = (
             written if outputs is None else {name: read(Operand(Ref(name)))[0] for name in outputs}
         )
-        return Graph(builder.inputs, steps, sizes, results)
+        weight = max(1, len(steps), len(sizes) // 4, len(builder.key) // 16)
+        return Graph(builder.inputs, steps, sizes, results), weight
 
     @cachedmethod(
         attrgetter("routines"),
@@ -183,7 +188,7 @@ class GraphCache:
         return Routine(work(workspace), views)
 
 
-def _key_of(view: Iterable[Transform]) -> Hashable:
+def _key_of(view: Iterable[Transform]) -> tuple[str, ...]:
     # As text, a pad of -0 differs from one of 0, and one of NaN equals itself.
     return tuple(transform.model_dump_json() for transform in view)
 

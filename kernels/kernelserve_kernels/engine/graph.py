@@ -9,7 +9,7 @@ from kernelserve_api.dtypes import DType
 from kernelserve_kernels.engine.routines import Routine
 
 IDLE_BYTES = 8 << 20
-"""How much more memory than it needs a run may hold, to spare it a wait for the device."""
+"""How much more memory than it needs a run may hold during a slice, to spare it a wait."""
 
 Slot: TypeAlias = int
 """Stands for a tensor or a scratch buffer of a graph. The inputs have the first numbers."""
@@ -79,9 +79,9 @@ class Graph:
         self.routines = tuple(dict.fromkeys(step.routine for step in steps))
         self.work_bytes = sum(step.routine.work_bytes for step in steps)
         """What the kernels will read and write, with every repeat of a broadcast counted."""
-        _, needed_bytes = self._cut(budget=0)
-        self.slices, self.peak_bytes = self._cut(needed_bytes + IDLE_BYTES)
-        """`peak_bytes` is the most device memory that a run holds, besides resident inputs."""
+        _, self.peak_bytes = self._cut(budget=0)
+        """The most device memory that a run needs, besides resident inputs."""
+        self.slices, _ = self._cut(self.peak_bytes + IDLE_BYTES)
 
     def _cut(self, budget: int) -> tuple[list[TimeSlice], int]:
         """Start a slice wherever idle memory would pass `budget`. Gives the slices and the peak."""

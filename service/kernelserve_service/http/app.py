@@ -54,6 +54,7 @@ async def _not_found(request: Request, error: HTTPException) -> Response:
 async def _wrong_method(request: Request, error: HTTPException) -> Response:
     """FastAPI names only the methods of the first route that has the path."""
     path = request.scope["path"]
+    request.scope.pop("route", None)  # It did not serve the request, so it is not counted.
     methods = {name for r in ROUTES if r.path_regex.match(path) for name in r.methods or ()}
     methods |= {"HEAD"} if "GET" in methods else set()
     allowed = ", ".join(sorted(methods)) or (error.headers or {}).get("Allow", "")

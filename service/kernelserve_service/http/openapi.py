@@ -21,6 +21,7 @@ BINARY: Schema = {"type": "string", "format": "binary"}
 ANY_OBJECT: Content = {JSON: {"type": "object"}}
 
 _REFERENCE = "#/components/schemas/{model}"
+_TAGS = {"/v1": "kernelserve", "/v2": "Open Inference Protocol"}
 _ERROR_STATUSES = sorted(set(STATUS_OF_CODE.values()))
 
 _mentioned: dict[type[BaseModel], None] = {}
@@ -67,6 +68,7 @@ def complete(document: dict[str, Any], *, needs_token: bool) -> dict[str, Any]:
             for status in [503] if path in HEALTH_PATHS else _ERROR_STATUSES:
                 error = {"$ref": f"#/components/responses/Error{status}"}
                 operation["responses"].setdefault(str(status), error)
+            operation.setdefault("tags", [_TAGS.get(path[:3], "monitoring")])
             is_guarded = needs_token and path not in HEALTH_PATHS
             operation.setdefault("security", [{"token": []}] if is_guarded else [])
     return document

@@ -27,7 +27,7 @@ class Caller(Protocol):
 
 
 class Job:
-    """The scheduler keeps these accounts, on the event loop."""
+    """The scheduler keeps these accounts. A thread that works for the job adds its own time."""
 
     def __init__(self, caller: Caller) -> None:
         self._caller = caller

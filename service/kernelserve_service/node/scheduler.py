@@ -20,6 +20,7 @@ from kernelserve_api.tensors import Array, Resident
 from kernelserve_kernels.devices.base import Bytes
 from kernelserve_kernels.engine import Engine
 from kernelserve_kernels.engine.builder import NotPlanned
+from kernelserve_kernels.engine.graph import Graph
 from kernelserve_kernels.engine.run import GraphRun, RunFields
 from kernelserve_kernels.profiler import Profiler
 from kernelserve_service.node.job import Job, Phase
@@ -174,8 +175,7 @@ class Scheduler:
             self._admit(job, graph.work_bytes, max(working_bytes, fetched_bytes) + text_bytes)
             if run.is_cold:
                 await self._compile(job, run.compile)
-            moved_bytes = max(graph.work_bytes, graph.peak_bytes, fetched_bytes)
-            load, outcome = Load(moved_bytes, len(graph.steps)), None
+            load, outcome = self._load_of(graph, fetched_bytes), None
             while outcome is None:  # Each slice queues anew, and stops if the caller has left.
                 outcome = await self._turn(job, run.advance, load, "transfer")
             outputs: dict[str, Array | Resident] = {**outcome.fetched}
@@ -200,7 +200,8 @@ class Scheduler:
             request = request.model_copy(update={"time_limit_s": most_s})
         profiler = await self.on_thread(job, Profiler, self._engine, request)
         self._admit(job, profiler.work_bytes, profiler.peak_bytes)
-        load = Load(profiler.work_bytes * _RUNS_OF_A_SLOW_CANDIDATE, is_measured=True)
+        # A neighbour's copies would slow the kernels that are timed.
+        load = Load(profiler.work_bytes * _RUNS_OF_A_SLOW_CANDIDATE, is_exclusive=True)
         await self._compile(job, profiler.compile_set_up)
         await self._turn(job, profiler.make_data, load, "kernel")
         await self._compile(job, profiler.compile_next)
@@ -225,6 +226,12 @@ class Scheduler:
             "max_work_bytes", work_bytes, "the kernels would work through {} bytes"
         )
         self.claim(job, nbytes)
+
+    def _load_of(self, graph: Graph, fetched_bytes: int) -> Load:
+        """Jobs that fit alone must not fail together, so only those within a share overlap."""
+        device, moved_bytes = self._engine.device, max(graph.work_bytes, graph.peak_bytes)
+        share = (device.facts.memory_bytes - self._store.nbytes) // (device.lanes + 1)
+        return Load(max(moved_bytes, fetched_bytes), len(graph.steps), graph.peak_bytes > share)
 
     async def _compile(self, job: Job, work: Callable[[], object]) -> None:
         job.check_caller()

@@ -19,8 +19,8 @@ class Load(NamedTuple):
 
     work_bytes: int
     steps: int = 1
-    is_measured: bool = False
-    """If so, it gets every lane: a neighbour's copies would slow its kernels."""
+    is_exclusive: bool = False
+    """If so, it takes every lane, and so has the device to itself."""
 
     @property
     def size_class(self) -> Hashable:
@@ -59,7 +59,7 @@ class DeviceWorker:
         Only measurements can say so: what is small on a GPU takes a simulator seconds. Each step
         adds to the allowance, since launching it is Python's work on whichever thread.
         """
-        if load.is_measured or load.steps > _FEW_STEPS or load.work_bytes > _SMALL_WORK:
+        if load.is_exclusive or load.steps > _FEW_STEPS or load.work_bytes > _SMALL_WORK:
             return False
         recent_s = self._recent_s.get(load.size_class, _UNTRIED_S)
         return recent_s < _QUICK_S + load.steps * _LAUNCH_S and self.is_idle
@@ -94,6 +94,6 @@ class DeviceWorker:
     def _run_on_lanes(self, work: Callable[[], T], load: Load) -> T:
         with ExitStack() as lanes:
             with self._entrance:
-                for _ in range(self._lanes if load.is_measured else 1):
+                for _ in range(self._lanes if load.is_exclusive else 1):
                     lanes.enter_context(self._free_lanes)
             return self.run(work, load)

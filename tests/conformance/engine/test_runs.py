@@ -141,7 +141,7 @@ def test_threads_share_a_bounded_cache_of_plans(engine, monkeypatch):
 
     with ThreadPoolExecutor(8) as threads:
         assert all(threads.map(is_right, range(500)))
-    assert len(engine.plans.routines) == len(engine.plans.graphs) == 4
+    assert len(engine.graph_cache.routines) == len(engine.graph_cache.graphs) == 4
 
 
 def test_a_summary_skips_nan_and_shows_the_edges(node):

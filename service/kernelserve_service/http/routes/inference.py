@@ -24,7 +24,7 @@ from kernelserve_service.http.messages import decode, encode, text_bytes
 from kernelserve_service.http.openapi import ANY_OBJECT, BINARY, described, parameter
 from kernelserve_service.http.replies import JSON, BufferResponse, json_reply, run_header
 
-router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
+router = APIRouter(prefix="/v2")
 
 _OCTETS = "application/octet-stream"
 _SERVER = {
@@ -50,7 +50,7 @@ async def _server() -> Response:
 
 
 async def _metadata(exchange: Current) -> Response:
-    """The protocol cannot say "any type, any rank", so this shows one that works."""
+    # The protocol cannot say "any type, any rank", so this shows one that works.
     model = _model(exchange)
 
     def describe(names: tuple[str, ...]) -> list[dict[str, object]]:

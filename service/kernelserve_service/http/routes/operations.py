@@ -19,7 +19,7 @@ from kernelserve_service.http.messages import (
 from kernelserve_service.http.openapi import BINARY, described
 from kernelserve_service.http.replies import JSON, BufferResponse, run_header
 
-router = APIRouter(tags=["kernelserve"])
+router = APIRouter()
 
 
 def _endpoint(model: type[OperationRequest | BatchRequest]) -> Callable[..., Awaitable[Response]]:

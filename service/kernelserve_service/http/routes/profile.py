@@ -13,7 +13,7 @@ from kernelserve_service.http.openapi import described, parameter
 from kernelserve_service.http.replies import JSON, NDJSON, LinesResponse, json_reply, to_json
 from kernelserve_service.node.job import CallerGone
 
-router = APIRouter(prefix="/v1", tags=["kernelserve"])
+router = APIRouter(prefix="/v1")
 
 _OPERATION = parameter("query", "operation", "By default, all.", enum=list(OPERATIONS))
 

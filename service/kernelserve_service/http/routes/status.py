@@ -10,7 +10,7 @@ from kernelserve_service.http.openapi import ANY_OBJECT, described
 from kernelserve_service.http.replies import json_reply
 from kernelserve_service.telemetry.metrics import CONTENT_TYPE
 
-router = APIRouter(tags=["monitoring"])
+router = APIRouter()
 
 
 @router.get("/v1/device", **described("The device. Its keys may change.", ANY_OBJECT))

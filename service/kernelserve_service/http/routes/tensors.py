@@ -26,7 +26,7 @@ from kernelserve_service.http.messages import (
 from kernelserve_service.http.openapi import described, parameter
 from kernelserve_service.http.replies import JSON, BufferResponse, json_reply
 
-router = APIRouter(prefix=PutRequest.path, tags=["kernelserve"])
+router = APIRouter(prefix=PutRequest.path)
 
 _ENCODINGS: dict[str, Encoding] = {"data": "data", "base64": "base64"}
 _ENCODING = parameter("query", "encoding", "How JSON holds the values.", enum=list(_ENCODINGS))
@@ -75,8 +75,9 @@ async def fetch(exchange: Current) -> Response:
 
 
 @router.delete("/{id}", status_code=204, **described("Free a tensor.", parameters=[_ID]))
-async def free(exchange: Current) -> None:
+async def free(exchange: Current) -> Response:
     exchange.node.store.free(exchange.scope["path_params"]["id"])
+    return Response(status_code=204)
 
 
 @router.get(
