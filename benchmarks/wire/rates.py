@@ -9,7 +9,7 @@ import httpx
 
 from benchmarks.wire.round_trips import activations, check_layernorm
 from kernelserve import AsyncClient, Client, LayernormRequest
-from kernelserve_api.formats import write_request
+from kernelserve_api.formats.requests import write_request
 
 IN_FLIGHT = 16
 

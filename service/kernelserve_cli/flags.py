@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 
 from kernelserve_api.enums import Option, ReduceTensorIndices
 from kernelserve_api.errors import InvalidRequest
-from kernelserve_api.formats import fields_from_text
+from kernelserve_api.formats.query import fields_from_text
 from kernelserve_api.requests import OperationRequest
 
 _NOT_FLAGS = {"x", "keep", "encoding"}

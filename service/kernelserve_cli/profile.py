@@ -10,7 +10,7 @@ from rich.table import Column, Table
 
 from kernelserve import Client
 from kernelserve_api.errors import InvalidRequest, brief
-from kernelserve_api.formats import fields_from_text
+from kernelserve_api.formats.query import fields_from_text
 from kernelserve_api.replies import Profile, ProfileProgress
 from kernelserve_cli.connection import CacheDir, Device, Token, Url, connect
 from kernelserve_cli.display import counting_bar

@@ -17,7 +17,9 @@ import numpy as np
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest, KernelServeError, brief
-from kernelserve_api.formats import Format, json_text, npy, safetensors, sniff, write_reply
+from kernelserve_api.formats import json_text, npy, safetensors
+from kernelserve_api.formats.media import Format, sniff
+from kernelserve_api.formats.replies import write_reply
 from kernelserve_api.replies import Result
 from kernelserve_api.tensors import Array, Operand, to_operand
 from kernelserve_cli.display import heading

@@ -106,18 +106,12 @@ class Server:
 
     async def _serve(self) -> bool:
         """Whether, in the end, every request was finished."""
-        expiry = asyncio.create_task(self._expire_tensors())
         await self._uvicorn.serve([self._socket])
-        expiry.cancel()
         return not self._uvicorn.server_state.tasks
-
-    async def _expire_tensors(self) -> None:
-        while True:
-            await asyncio.sleep(1)
-            self._node.store.expire()
 
     def _watch(self) -> None:
         while not (fault := self._node.scheduler.fault):
+            self._node.store.expire()
             time.sleep(_WATCH_INTERVAL_S)
         deadline = self._clock() + _FAULT_GRACE_S  # Callers get their errors, and probes see it.
         _log.critical("exiting for a restart: %s", fault)

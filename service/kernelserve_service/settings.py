@@ -9,7 +9,7 @@ from pydantic import ByteSize, Field, FilePath, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from kernelserve_api.errors import InvalidRequest, LimitExceeded
-from kernelserve_api.formats import Limits
+from kernelserve_api.formats.requests import Limits
 from kernelserve_api.functions import MAX_CHAIN_LENGTH
 
 ENV_PREFIX = "KERNELSERVE_"

@@ -21,18 +21,11 @@ from kernelserve import (
     Run,
 )
 from kernelserve_api.dtypes import DType
-from kernelserve_api.formats import (
-    Format,
-    fields_from_text,
-    npy,
-    read_reply,
-    read_request,
-    reply_format,
-    request_format,
-    safetensors,
-    write_reply,
-    write_request,
-)
+from kernelserve_api.formats import npy, safetensors
+from kernelserve_api.formats.media import Format, reply_format, request_format
+from kernelserve_api.formats.query import fields_from_text
+from kernelserve_api.formats.replies import read_reply, write_reply
+from kernelserve_api.formats.requests import read_request, write_request
 from kernelserve_api.tensors import Resident
 
 SHAPES = [(), (0,), (3,), (2, 0, 3), (3, 5), (2, 3, 4)]

@@ -11,14 +11,10 @@ import pytest
 
 from kernelserve import InvalidRequest, KernelServeError, LimitExceeded, ReduceRequest, Run
 from kernelserve_api.dtypes import DType
-from kernelserve_api.formats import (
-    Format,
-    Limits,
-    json_text,
-    read_request,
-    request_format,
-    write_reply,
-)
+from kernelserve_api.formats import json_text
+from kernelserve_api.formats.media import Format, request_format
+from kernelserve_api.formats.replies import write_reply
+from kernelserve_api.formats.requests import Limits, read_request
 from kernelserve_api.tensors import to_operand
 
 

@@ -27,7 +27,9 @@ from kernelserve import (
     ReduceTensorOp,
     format_array,
 )
-from kernelserve_api.formats import Format, read_request, write_request, write_tensor
+from kernelserve_api.formats.media import Format
+from kernelserve_api.formats.replies import write_tensor
+from kernelserve_api.formats.requests import read_request, write_request
 from kernelserve_api.requests import OPERATIONS, ProfileRequest, PutRequest
 
 MODELS = [*OPERATIONS.values(), BatchRequest, ProfileRequest, PutRequest]

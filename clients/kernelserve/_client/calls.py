@@ -12,8 +12,10 @@ from pydantic_core import from_json
 from kernelserve._client.transfers import check_progress
 from kernelserve_api.errors import InvalidRequest, NotFound, brief, error_from_json
 from kernelserve_api.fields import mapping
-from kernelserve_api.formats import Body, Format, json_text, read_reply, safetensors, write_request
-from kernelserve_api.formats.replies import resident_from_json
+from kernelserve_api.formats import json_text, safetensors
+from kernelserve_api.formats.media import Body, Format
+from kernelserve_api.formats.replies import read_reply, resident_from_json
+from kernelserve_api.formats.requests import write_request
 from kernelserve_api.pytorch import to_torch
 from kernelserve_api.replies import (
     BatchResult,

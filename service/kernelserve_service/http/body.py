@@ -26,9 +26,7 @@ async def read_body(exchange: Exchange, json_end: JsonEnd) -> Bytes:
     compressed = is_compressed(exchange.header(b"content-encoding"))
     exchange.scheduler.claim(exchange.job, exchange.declared_bytes or 0)
     with exchange.job.timing("receive"):
-        body = await _BodyReader(
-            exchange, (lambda first, size: 0) if compressed else json_end
-        ).read()
+        body = await _read_in_time(exchange, (lambda first, size: 0) if compressed else json_end)
         if compressed:
             body = await _decompress(exchange, body, json_end)
     exchange.job.body_bytes = len(body)
@@ -39,73 +37,64 @@ def check_json_size(exchange: Exchange, nbytes: int) -> None:
     exchange.settings.check("max_json_bytes", nbytes, "the request has {} bytes of JSON")
 
 
-class _BodyReader:
-    def __init__(self, exchange: Exchange, json_end: JsonEnd) -> None:
-        self._exchange = exchange
-        self._json_end = json_end
+async def _read_in_time(exchange: Exchange, json_end: JsonEnd) -> Bytes:
+    if exchange.connection and exchange.connection.has_whole_body():
+        return await _read(exchange, json_end)  # most small requests, which so need no timer
+    try:
+        async with asyncio.timeout(exchange.settings.body_timeout_s):
+            return await _read(exchange, json_end)
+    except TimeoutError:
+        late = "the body took too many seconds to arrive"
+        raise exchange.settings.exceeded("body_timeout_s", late) from None
 
-    async def read(self) -> Bytes:
-        exchange = self._exchange
-        if exchange.connection and exchange.connection.has_whole_body():
-            return await self._read()  # most small requests, which so need no timer
-        try:
-            async with asyncio.timeout(exchange.settings.body_timeout_s):
-                return await self._read()
-        except TimeoutError:
-            late = "the body took too many seconds to arrive"
-            raise exchange.settings.exceeded("body_timeout_s", late) from None
 
-    async def _read(self) -> Bytes:
-        exchange = self._exchange
-        first = await self._next_chunk()
-        while exchange.has_unread_body and len(first) < SNIFF_BYTES:
-            first += await self._next_chunk()
-        if exchange.declared_bytes is None:
-            return await self._read_unsized(first)
-        return await self._read_sized(first, exchange.declared_bytes)
+async def _read(exchange: Exchange, json_end: JsonEnd) -> Bytes:
+    first = await _next_chunk(exchange)
+    while exchange.has_unread_body and len(first) < SNIFF_BYTES:
+        first += await _next_chunk(exchange)
+    if (size := exchange.declared_bytes) is None:
+        return await _read_unsized(exchange, json_end, first)
+    data_offset = json_end(first[:SNIFF_BYTES], size)
+    check_json_size(exchange, data_offset)
+    if not exchange.has_unread_body:
+        return np.frombuffer(first, np.uint8)
 
-    async def _read_sized(self, first: bytes, size: int) -> Bytes:
-        exchange = self._exchange
-        json_end = self._json_end(first[:SNIFF_BYTES], size)
-        check_json_size(exchange, json_end)
+    body = await _allocate(exchange, size, data_offset)
+    view = body.data
+    view[: len(first)] = first
+    filled = len(first)
+    connection = exchange.connection
+    while exchange.has_unread_body:
+        if connection and exchange.can_receive_directly:
+            if not await connection.receive_into(view[filled:]):
+                raise CallerGone
+            exchange.has_unread_body = False
+        else:
+            chunk = await _next_chunk(exchange)
+            view[filled : filled + len(chunk)] = chunk
+            filled += len(chunk)
+    return body
+
+
+async def _read_unsized(exchange: Exchange, json_end: JsonEnd, chunk: bytes) -> Bytes:
+    first = chunk[:SNIFF_BYTES]
+    body = bytearray()
+    while True:
+        size = len(body) + len(chunk)
+        exchange.settings.check("max_body_bytes", size, "the body has at least {} bytes")
+        check_json_size(exchange, json_end(first, size))
+        exchange.scheduler.claim(exchange.job, len(chunk))
+        body += chunk
         if not exchange.has_unread_body:
-            return np.frombuffer(first, np.uint8)
+            return np.frombuffer(body, np.uint8)
+        chunk = await _next_chunk(exchange)
 
-        body = await _allocate(exchange, size, json_end)
-        view = body.data
-        view[: len(first)] = first
-        filled = len(first)
-        connection = exchange.connection
-        while exchange.has_unread_body:
-            if connection and exchange.can_receive_directly:
-                if not await connection.receive_into(view[filled:]):
-                    raise CallerGone
-                exchange.has_unread_body = False
-            else:
-                chunk = await self._next_chunk()
-                view[filled : filled + len(chunk)] = chunk
-                filled += len(chunk)
-        return body
 
-    async def _read_unsized(self, chunk: bytes) -> Bytes:
-        exchange = self._exchange
-        first = chunk[:SNIFF_BYTES]
-        body = bytearray()
-        while True:
-            size = len(body) + len(chunk)
-            exchange.settings.check("max_body_bytes", size, "the body has at least {} bytes")
-            check_json_size(exchange, self._json_end(first, size))
-            exchange.scheduler.claim(exchange.job, len(chunk))
-            body += chunk
-            if not exchange.has_unread_body:
-                return np.frombuffer(body, np.uint8)
-            chunk = await self._next_chunk()
-
-    async def _next_chunk(self) -> bytes:
-        message = await self._exchange.receive()
-        if message["type"] == "http.disconnect":
-            raise CallerGone
-        return bytes(message.get("body", b""))
+async def _next_chunk(exchange: Exchange) -> bytes:
+    message = await exchange.receive()
+    if message["type"] == "http.disconnect":
+        raise CallerGone
+    return bytes(message.get("body", b""))
 
 
 async def _allocate(exchange: Exchange, size: int, json_end: int) -> Bytes:

@@ -11,7 +11,9 @@ from kernelserve_api.dtypes import DType
 from kernelserve_api.elements import elements_of
 from kernelserve_api.errors import InvalidRequest, brief, unreadable
 from kernelserve_api.fields import Model, Shape, at_most, flag, integer, mapping, unknown_field
-from kernelserve_api.formats import Limits, fields_from_text, json_text
+from kernelserve_api.formats import json_text
+from kernelserve_api.formats.query import fields_from_text
+from kernelserve_api.formats.requests import Limits
 from kernelserve_api.replies import AnyNumber, Run
 from kernelserve_api.requests import OperationRequest
 from kernelserve_api.requests.base import check_names

@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
-from kernelserve_api import formats
 from kernelserve_api.errors import InvalidRequest
 from kernelserve_api.fields import unknown_field
-from kernelserve_api.formats import Format, json_text
+from kernelserve_api.formats import json_text, media, requests
+from kernelserve_api.formats.media import Format
 from kernelserve_api.requests import Request
 from kernelserve_api.tensors import Encoding
 from kernelserve_kernels.devices.base import Bytes
@@ -40,20 +40,20 @@ _REORDERED_NPY = re.compile(rb"(?s)\x93NUMPY.{4}[^}]{0,256}?(>|True)")  # big-en
 async def read_request(exchange: Exchange, model: type[R]) -> tuple[R, Format]:
     """The validated request, and the format for its reply."""
     content_type = exchange.header(b"content-type") or None
-    labelled = formats.check_content_type(content_type)
+    labelled = media.check_content_type(content_type)
     json_end = partial(_json_end, labelled)
     if exchange.declared_bytes and labelled is Format.JSON:
         check_json_size(exchange, exchange.declared_bytes)
     body = await read_body(exchange, json_end)
-    sent = formats.request_format(content_type, body.data)
+    sent = media.request_format(content_type, body.data)
     json_bytes = _json_end(sent, body[:SNIFF_BYTES].tobytes(), len(body))
     query, limits = _query_pairs(exchange), exchange.settings.limits
-    read = partial(formats.read_request, model, format=sent, query=query, limits=limits)
+    read = partial(requests.read_request, model, format=sent, query=query, limits=limits)
     return await decode(exchange, read, body, json_bytes), reply_format(exchange, sent)
 
 
 def reply_format(exchange: Exchange, default: Format) -> Format:
-    return formats.reply_format(exchange.header(b"accept") or None, default)
+    return media.reply_format(exchange.header(b"accept") or None, default)
 
 
 def text_bytes(spelled: Iterable[Value], encoding: Encoding = "data") -> int:
@@ -124,7 +124,7 @@ def _json_end(labelled: Format | None, first: bytes, size: int) -> int:
 
 def _sniff(first: bytes) -> Format:
     """A body in no known format is refused from its first bytes. Only JSON can start blank."""
-    if form := formats.sniff(first):
+    if form := media.sniff(first):
         return form
     is_blank = not json_text.decode(first, errors="replace").strip()
-    return Format.JSON if is_blank else formats.request_format(None, first)
+    return Format.JSON if is_blank else media.request_format(None, first)

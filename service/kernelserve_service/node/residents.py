@@ -43,7 +43,7 @@ class TensorStore:
         self._endings: OrderedDict[str, str] = OrderedDict()
         self._reserved_bytes = 0
         self._reserved_tensors = 0
-        self._lock = threading.RLock()  # a long batch looks its tensors up from a helper thread
+        self._lock = threading.RLock()  # long batches and the watchdog use other threads
 
     def __len__(self) -> int:
         return len(self._entries)

@@ -7,7 +7,9 @@ from contextlib import suppress
 import numpy as np
 
 from kernelserve import Run
-from kernelserve_api.formats import Format, json_text, safetensors, write_reply
+from kernelserve_api.formats import json_text, safetensors
+from kernelserve_api.formats.media import Format
+from kernelserve_api.formats.replies import write_reply
 
 RUN = Run(device="cpu", instance="scripted", cache="memory", kernel_ms=0)
 

@@ -5,7 +5,8 @@ from functools import partial
 
 from fastapi import APIRouter, Response
 
-from kernelserve_api.formats import Format, write_reply
+from kernelserve_api.formats.media import Format
+from kernelserve_api.formats.replies import write_reply
 from kernelserve_api.replies import BatchReply, OperationReply, Run
 from kernelserve_api.requests import OPERATIONS, BatchRequest, OperationRequest
 from kernelserve_service.http.exchange import Current

@@ -8,7 +8,9 @@ from fastapi import APIRouter, Response
 from pydantic import RootModel
 
 from kernelserve_api.errors import InvalidRequest, brief
-from kernelserve_api.formats import Format, json_text, write_tensor
+from kernelserve_api.formats import json_text
+from kernelserve_api.formats.media import Format
+from kernelserve_api.formats.replies import write_tensor
 from kernelserve_api.replies import Summary, TensorBase64, TensorData, TensorId
 from kernelserve_api.requests import PutRequest
 from kernelserve_api.tensors import Array, Encoding, Operand, Resident, tensor_to_json
