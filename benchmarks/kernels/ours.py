@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,23 +11,16 @@ from benchmarks.kernels.cases import EPSILON, GROUPS, Case
 from benchmarks.kernels.data import Tensor, Tensors
 from benchmarks.kernels.timing import Timed
 from kernelserve_api.dtypes import DType
+from kernelserve_api.pytorch import from_torch
 from kernelserve_api.requests import OperationRequest, operation_named
 from kernelserve_api.requests.operations import MapRequest
 from kernelserve_api.tensors import Array, Operand, Resident
-from kernelserve_kernels.devices.base import Memory
+from kernelserve_kernels.devices.base import Memory, Span
 from kernelserve_kernels.engine import Engine
 from kernelserve_kernels.engine.run import DeviceTensor, GraphRun
 
 NEGATE = MapRequest.parse({"x": {"id": "x"}, "steps": ["neg"], "keep": True})
 """As near to a copy as an operation comes."""
-
-
-class _Foreign(NamedTuple):
-    """Memory that torch owns, or none at all for a run that is only planned."""
-
-    address: int
-    nbytes: int
-    owner: Tensor = None
 
 
 class _Exported:
@@ -66,7 +59,7 @@ def prepare(engine: Engine, case: Case, tensors: Mapping[str, DeviceTensor]) -> 
 
 def plan_only(engine: Engine, case: Case) -> GraphRun:
     """A run that can be compiled and measured, but not started."""
-    nowhere, dtype = _Foreign(0, 0), DType(case.dtype)
+    nowhere, dtype = Span(0, 0), DType(case.dtype)
     tensors = {name: DeviceTensor(nowhere, dtype, shape) for name, shape in case.operands.items()}
     return prepare(engine, case, tensors)
 
@@ -108,20 +101,12 @@ class Bridge:
 
     def _lend(self, tensor: Tensor) -> DeviceTensor:
         if not self.is_shared:
-            return put(self._engine, to_numpy(tensor))
-        memory = _Foreign(tensor.data_ptr(), tensor.nbytes, tensor)
-        return DeviceTensor(memory, _dtype_of(tensor), tuple(tensor.shape))
+            return put(self._engine, from_torch(tensor))
+        memory = Span(tensor.data_ptr(), tensor.nbytes, tensor)
+        return DeviceTensor(memory, DType.parse(tensor.dtype), tuple(tensor.shape))
 
     def _bytes_of(self, tensor: DeviceTensor) -> Tensor:
         if self._place != "cpu":
             return torch.as_tensor(_Exported(tensor.memory, tensor.nbytes), device=self._place)
         fetch = self._engine.prepare_copy(Operand(Resident("x")), lambda _: tensor)
         return torch.from_numpy(np.array(fetch.finish().fetched["x"]).reshape(-1).view(np.uint8))
-
-
-def to_numpy(tensor: Tensor) -> Any:
-    return tensor.view(torch.uint8).numpy().view(_dtype_of(tensor).numpy)
-
-
-def _dtype_of(tensor: Tensor) -> DType:
-    return DType(str(tensor.dtype).removeprefix("torch."))

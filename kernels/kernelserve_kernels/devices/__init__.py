@@ -1,16 +1,26 @@
 """Devices, and opening one by the name that `--device` takes."""
 
-import importlib
 import logging
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from kernelserve_api.errors import DeviceError, InvalidRequest, OutOfMemory
 from kernelserve_kernels.devices.base import Device
+from kernelserve_kernels.devices.cpu import CpuDevice
+from kernelserve_kernels.devices.cuda import CudaDriver
+from kernelserve_kernels.devices.gpu import open_gpu
+from kernelserve_kernels.devices.hip import HipDriver
+from kernelserve_kernels.devices.sim import SimDevice
 
-# Each backend is a module here with an `open_device(number, cache_dir)`. The values are the
-# patterns of what may follow its name.
-_BACKENDS = {"hip": r"(:\d{1,4})?", "cuda": r"(:\d{1,4})?", "cpu": "", "sim": ":(64|32)"}
+# By the pattern of its names. Each takes the number after the colon, and the cache's folder.
+_BACKENDS: dict[str, Callable[[int, Path | None], Device]] = {
+    r"hip(:\d{1,4})?": partial(open_gpu, HipDriver),
+    r"cuda(:\d{1,4})?": partial(open_gpu, CudaDriver),
+    "cpu": lambda _, cache_dir: CpuDevice(cache_dir),
+    "sim:(64|32)": SimDevice,
+}
 _PREFERRED = ("hip", "cuda", "cpu")
 
 log = logging.getLogger(__name__)
@@ -34,12 +44,10 @@ def open_device(spec: str, cache_dir: Path | str | None = None) -> Device:
 
 
 def _open(spec: str, cache_dir: Path | None) -> Device:
-    if not any(re.fullmatch(name + suffix, spec) for name, suffix in _BACKENDS.items()):
-        raise InvalidRequest(
-            f"unknown device {spec!r}: use auto, hip[:N], cuda[:N], cpu, sim:64 or sim:32",
-            field="device",
-        )
-    name, _, number = spec.partition(":")
-    backend = importlib.import_module(f"{__name__}.{name}")
-    device: Device = backend.open_device(int(number or 0), cache_dir)
-    return device
+    for pattern, open_backend in _BACKENDS.items():
+        if re.fullmatch(pattern, spec):
+            return open_backend(int(spec.partition(":")[2] or 0), cache_dir)
+    raise InvalidRequest(
+        f"unknown device {spec!r}: use auto, hip[:N], cuda[:N], cpu, sim:64 or sim:32",
+        field="device",
+    )

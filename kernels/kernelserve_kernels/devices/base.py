@@ -1,6 +1,7 @@
 """What every device offers: memory, programs, and work that is submitted and then awaited once."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -18,11 +19,17 @@ Bytes: TypeAlias = NDArray[np.uint8]
 class Memory(Protocol):
     """Device memory, aligned to `BUFFER_ALIGNMENT`. It is released with its last reference."""
 
-    @property
-    def address(self) -> int: ...
+    address: int
+    nbytes: int
 
-    @property
-    def nbytes(self) -> int: ...
+
+@dataclass(eq=False)
+class Span:
+    """Memory that lies in something else, which it keeps alive."""
+
+    address: int
+    nbytes: int
+    owner: object = None
 
 
 class Dispatch(NamedTuple):

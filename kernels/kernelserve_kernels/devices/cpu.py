@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import cast
 
 from kernelserve_kernels.devices import machine
-from kernelserve_kernels.devices.base import Bytes, Device, Dispatch, Memory
+from kernelserve_kernels.devices.base import Bytes, Dispatch, Memory, Span
 from kernelserve_kernels.devices.host import HostDevice
 from kernelserve_kernels.devices.native import Library
 from kernelserve_kernels.ir.descriptor import BUFFER_ALIGNMENT
@@ -18,15 +18,6 @@ class _CpuProgram(Library):
     def __init__(self, binary: bytes) -> None:
         super().__init__(binary)
         self.entry = self.address("kernel")
-
-
-class _Borrowed:
-    """A caller's array, used in place."""
-
-    def __init__(self, data: Bytes) -> None:
-        self._data = data
-        self.address: int = data.ctypes.data
-        self.nbytes = data.nbytes
 
 
 class CpuDevice(HostDevice):
@@ -50,14 +41,10 @@ class CpuDevice(HostDevice):
         return self._pool.take(nbytes)
 
     def borrow(self, data: Bytes) -> Memory | None:
-        borrowed = _Borrowed(data)
+        borrowed = Span(data.ctypes.data, data.nbytes, data)
         return None if borrowed.address % BUFFER_ALIGNMENT else borrowed
 
     def _run(self, step: Sequence[Dispatch]) -> float:
         return self._threads.run(
             [(cast(_CpuProgram, program).entry, tasks, words) for program, tasks, _, words in step]
         )
-
-
-def open_device(number: int, cache_dir: Path | None) -> Device:
-    return CpuDevice(cache_dir)

@@ -1,11 +1,7 @@
 """NVIDIA GPUs, through cuda-bindings."""
 
-from pathlib import Path
-
 from kernelserve_api.errors import DeviceError
-from kernelserve_kernels.devices.base import Device
 from kernelserve_kernels.devices.driver import Handle, check_number, checked
-from kernelserve_kernels.devices.gpu import open_gpu
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.jit.compilers.nvrtc import NvrtcCompiler
 
@@ -102,7 +98,3 @@ class CudaDriver:
     ) -> None:
         launch = self._cuda.cuLaunchKernel
         checked(launch, function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, 0)
-
-
-def open_device(number: int, cache_dir: Path | None) -> Device:
-    return open_gpu(CudaDriver, number, cache_dir)

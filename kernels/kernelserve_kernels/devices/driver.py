@@ -43,8 +43,7 @@ def check_number(number: int, count: int) -> None:
 class Driver(Protocol):
     """One GPU. Each method is one call of the library, and raises `DriverError` if that fails."""
 
-    @property
-    def facts(self) -> Facts: ...
+    facts: Facts
 
     @property
     def compiler(self) -> Compiler: ...

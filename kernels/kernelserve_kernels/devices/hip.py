@@ -1,10 +1,6 @@
 """AMD GPUs, through hip-python."""
 
-from pathlib import Path
-
-from kernelserve_kernels.devices.base import Device
 from kernelserve_kernels.devices.driver import Handle, check_number, checked
-from kernelserve_kernels.devices.gpu import open_gpu
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.jit.compilers.hiprtc import (
     HiprtcCompiler,
@@ -112,7 +108,3 @@ class HipDriver:
     ) -> None:
         launch = self._hip.hipModuleLaunchKernel
         checked(launch, function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, None)
-
-
-def open_device(number: int, cache_dir: Path | None) -> Device:
-    return open_gpu(HipDriver, number, cache_dir)

@@ -14,10 +14,9 @@ from typing import Any, cast
 from weakref import WeakValueDictionary
 
 from kernelserve_api.errors import DeviceError
-from kernelserve_kernels.devices.base import Device, Dispatch, Memory
+from kernelserve_kernels.devices.base import Dispatch, Memory, Span
 from kernelserve_kernels.devices.host import HostDevice
 from kernelserve_kernels.devices.native import Library, support_library
-from kernelserve_kernels.devices.pool import Lease
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.jit.cache import Program
 from kernelserve_kernels.jit.compilers.sim import sim_compiler
@@ -58,21 +57,12 @@ class _SimProgram(Library):
         self.argument_bytes: int = self.function("ks_sim_argument_bytes", c_int64)()
 
 
-class _Fenced:
-    """Memory with a margin on either side."""
-
-    def __init__(self, lease: Lease) -> None:
-        self._lease = lease
-        self.address = lease.address + _MARGIN
-        self.nbytes = lease.nbytes - 2 * _MARGIN
-
-
 class SimDevice(HostDevice):
     def __init__(self, wave_size: int, cache_dir: Path | None) -> None:
         super().__init__(cache_dir)
         scheduler = support_library("sim/scheduler.cpp", self._toolchain, cache_dir)
         self._run_block = scheduler.address("ks_sim_run_block")
-        self._live: WeakValueDictionary[int, _Fenced] = WeakValueDictionary()
+        self._live: WeakValueDictionary[int, Span] = WeakValueDictionary()
         self.facts = Facts(
             name=f"sim:{wave_size}",
             model="simulated GPU, for checking correctness only",
@@ -88,7 +78,8 @@ class SimDevice(HostDevice):
         return _SimProgram(binary)
 
     def allocate(self, nbytes: int) -> Memory:
-        memory = _Fenced(self._pool.take(nbytes + 2 * _MARGIN))
+        lease = self._pool.take(nbytes + 2 * _MARGIN)
+        memory = Span(lease.address + _MARGIN, nbytes, lease)
         ctypes.memset(memory.address, _POISON, nbytes)
         self._live[memory.address] = memory
         return memory
@@ -132,7 +123,7 @@ class SimDevice(HostDevice):
             raise DeviceError(f"{self.facts.name} stopped a kernel: {launch.message.decode()}")
         return milliseconds
 
-    def _buffers_named_in(self, arguments: bytes) -> list[_Fenced]:
+    def _buffers_named_in(self, arguments: bytes) -> list[Span]:
         """A kernel may touch only the live buffers that its arguments point into."""
         words = sorted(memoryview(arguments)[: len(arguments) // 8 * 8].cast("Q"))
         return [
@@ -142,7 +133,3 @@ class SimDevice(HostDevice):
             and bisect_left(words, memory.address)
             < bisect_right(words, memory.address + memory.nbytes)
         ]
-
-
-def open_device(number: int, cache_dir: Path | None) -> Device:
-    return SimDevice(number, cache_dir)

@@ -4,9 +4,8 @@ from typing import Protocol
 
 
 class Compiler(Protocol):
-    @property
-    def fingerprint(self) -> str:
-        """All that shapes a binary besides its source: target (first), version, flags, prelude."""
+    fingerprint: str
+    """All that shapes a binary besides its source: target (first), version, flags, prelude."""
 
     def compile(self, source: str) -> bytes:
         """Safe to call from several threads. Raises `DeviceError` with the compiler's log."""
