@@ -2,29 +2,14 @@
 
 from collections.abc import Iterable
 
-from kernelserve_api.functions import Function, FunctionName
+from kernelserve_api.functions import FUNCTION_NAMES, Function
 from kernelserve_kernels.ir.problems import Chain
 
-_STEPS: dict[FunctionName, str] = {
-    "abs": "Abs",
-    "neg": "Neg",
-    "square": "Square",
-    "exp": "Exp",
-    "exp10": "Exp10",
-    "log": "Log",
-    "log2": "Log2",
-    "log10": "Log10",
-    "sin": "Sin",
-    "cos": "Cos",
-    "tan": "Tan",
+_STEPS = {name: name.capitalize() for name in FUNCTION_NAMES} | {
     "sincos": "Cos",
-    "sqrt": "Sqrt",
-    "rsqrt": "Rsqrt",
     "sqrt_rd": "SqrtDown",
     "sqrt_ru": "SqrtUp",
     "sqrt_rz": "SqrtDown",  # no root is negative
-    "sigmoid": "Sigmoid",
-    "swish": "Swish",
 }
 
 
