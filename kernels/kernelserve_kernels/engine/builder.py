@@ -37,9 +37,6 @@ Work: TypeAlias = OperationRequest | Callable[[Workspace], Plan]
 Read: TypeAlias = tuple[Value, tuple[Transform, ...]]
 """A tensor of a graph, and the view through which a step reads it."""
 
-_Weighed: TypeAlias = tuple[Graph, int]
-"""A graph, and the memory that it and its key take, as a number of steps."""
-
 
 class NotPlanned(Exception):
     """The request needs a new graph, and the caller had no time for that."""
@@ -120,11 +117,7 @@ class GraphCache:
         self._facts, self._tuning = facts, tuning
         self._lock = threading.Lock()
         self.routines: LRUCache[Hashable, Routine] = LRUCache(MAX_CACHED_PLANS)
-        self.graphs: LRUCache[Hashable, _Weighed] = LRUCache(MAX_CACHED_PLANS, itemgetter(1))
-
-    def graph(self, builder: GraphBuilder, outputs: tuple[str, ...] | None) -> Graph:
-        """With no `outputs` named, they are all that the steps write."""
-        return self._weighed_graph(builder, outputs)[0]
+        self.graphs: LRUCache[Hashable, Graph] = LRUCache(MAX_CACHED_PLANS, attrgetter("weight"))
 
     @cachedmethod(
         attrgetter("graphs"),
@@ -133,7 +126,8 @@ class GraphCache:
         ),
         attrgetter("_lock"),
     )
-    def _weighed_graph(self, builder: GraphBuilder, outputs: tuple[str, ...] | None) -> _Weighed:
+    def graph(self, builder: GraphBuilder, outputs: tuple[str, ...] | None) -> Graph:
+        """With no `outputs` named, they are all that the steps write."""
         if not builder.may_plan:
             raise NotPlanned
         inputs = [Value(slot, x.dtype, x.shape) for slot, x in enumerate(builder.inputs)]
@@ -165,8 +159,7 @@ class GraphCache:
         results = (
             written if outputs is None else {name: read(Operand(Ref(name)))[0] for name in outputs}
         )
-        weight = max(1, len(steps), len(sizes) // 4, len(builder.key) // 16)
-        return Graph(builder.inputs, steps, sizes, results), weight
+        return Graph(builder.inputs, steps, sizes, results, len(builder.key))
 
     @cachedmethod(
         attrgetter("routines"),
