@@ -48,16 +48,12 @@ class Estimate(NamedTuple):
         return Expected(dtype, np.asarray(self.value), tolerance)
 
 
-def dtype_of(array: Array) -> DType:
-    return DType(array.dtype.name)
-
-
 def limits(dtype: DType) -> Any:
     return ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
 
 
 def accumulator(x: Array, acc_dtype: str | None) -> DType:
-    if dtype_of(x) is DType.FLOAT64 or not dtype_of(x).is_float:
+    if (dtype := DType.of(x.dtype)) is DType.FLOAT64 or not dtype.is_float:
         return DType.FLOAT64
     return DType(acc_dtype or DType.FLOAT32)
 

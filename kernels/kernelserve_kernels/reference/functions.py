@@ -11,7 +11,6 @@ from kernelserve_kernels.reference.estimates import (
     Estimate,
     Expected,
     accumulator,
-    dtype_of,
     overflow,
     ulp,
     widen,
@@ -62,7 +61,7 @@ def map_(
         if _name(step) == "sincos":
             sines["sin"] = _apply(estimate, "sin", fast, acc)
         estimate = _apply(estimate, step, fast, acc)
-    dtype = DType(out_dtype or dtype_of(x))
+    dtype = DType(out_dtype or DType.of(x.dtype))
     return {name: result.stored(dtype, acc) for name, result in {"y": estimate, **sines}.items()}
 
 

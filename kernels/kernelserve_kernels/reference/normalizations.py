@@ -15,7 +15,6 @@ from kernelserve_kernels.reference.estimates import (
     accumulator,
     affine,
     ascending,
-    dtype_of,
     round_to,
     widen,
 )
@@ -75,7 +74,7 @@ def softmax(
         tolerance = np.where(value > SOFTMAX_FLOOR, NORM_BOUND[acc] * value, SOFTMAX_FLOOR)
     tolerance[shifted == -np.inf] = 0
     result = chain(Estimate(value, tolerance), post, fast, acc)
-    return {"y": result.stored(DType(out_dtype or dtype_of(x)), acc)}
+    return {"y": result.stored(DType(out_dtype or DType.of(x.dtype)), acc)}
 
 
 def _normalize(
@@ -93,7 +92,7 @@ def _normalize(
     out_dtype: str | None = None,
     acc_dtype: str | None = None,
 ) -> dict[str, Expected]:
-    dtype, acc, over = dtype_of(x), accumulator(x, acc_dtype), ascending(axes, x.ndim)
+    dtype, acc, over = DType.of(x.dtype), accumulator(x, acc_dtype), ascending(axes, x.ndim)
     length = prod(x.shape[axis] for axis in over)
 
     def average(values: Array) -> Array:

@@ -18,7 +18,6 @@ from kernelserve_kernels.reference.estimates import (
     accumulator,
     affine,
     ascending,
-    dtype_of,
     limits,
     widen,
 )
@@ -53,7 +52,7 @@ def reduce(
     out_dtype: str | None = None,
     acc_dtype: str | None = None,
 ) -> dict[str, Expected]:
-    op, dtype, acc = Op(op), dtype_of(x), accumulator(x, acc_dtype)
+    op, dtype, acc = Op(op), DType.of(x.dtype), accumulator(x, acc_dtype)
     reduced = ascending(range(x.ndim) if axes is None else axes, x.ndim)
     shape = [1 if axis in reduced else size for axis, size in enumerate(x.shape)]
     if not keepdims:
@@ -63,7 +62,7 @@ def reduce(
 
     if not dtype.is_float and op not in (Op.AVG, Op.NORM2):
         values, where = _of_integers(rows, op)
-        y = Expected(dtype_of(values), values.reshape(shape))
+        y = Expected(DType.of(values.dtype), values.reshape(shape))
     else:
         terms = chain(Estimate(widen(rows, acc)), pre, fast, acc)
         if op in _EXTREMES:

@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from kernelserve import InvalidRequest, LayernormInstance, RemoteTensor, Result
+from kernelserve_api.dtypes import DType
 from kernelserve_api.requests import OPERATIONS
 from kernelserve_cli.check.target import Target
 from kernelserve_kernels.reference import Expected, compare, expect
-from kernelserve_kernels.reference.estimates import Array, dtype_of
+from kernelserve_kernels.reference.estimates import Array
 
 T = TypeVar("T")
 
@@ -106,7 +107,7 @@ class Probe(ExitStack):
 
     def same_bits(self, what: str, actual: Array, wanted: Array) -> None:
         if (actual.dtype, actual.shape) != (wanted.dtype, wanted.shape):
-            self.judge(what, actual, Expected(dtype_of(wanted), wanted))
+            self.judge(what, actual, Expected(DType.of(wanted.dtype), wanted))
             return
         bits = f"u{wanted.itemsize}"
         wrong = np.argwhere(np.atleast_1d(actual.view(bits) != wanted.view(bits)))
