@@ -18,10 +18,6 @@ class Body(NamedTuple):
     format: Format
     parts: list[Part]
 
-    @property
-    def size(self) -> int:
-        return sum(map(len, self.parts))
-
 
 _BY_MEDIA_TYPE = {kind.value: kind for kind in Format}
 _UNTYPED = ("", "application/octet-stream", "application/x-www-form-urlencoded")

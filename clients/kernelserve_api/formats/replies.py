@@ -62,17 +62,23 @@ def _json(tensor: Array | Resident, encoding: Encoding) -> Iterator[bytes]:
     if isinstance(tensor, Resident) or tensor.size <= _SLICE:
         yield dumps(tensor_to_json(tensor, encoding))
         return
-    flat = tensor.reshape(-1)
-    slices = (flat[start : start + _SLICE] for start in range(0, flat.size, _SLICE))
     yield dumps({"dtype": DType.of(tensor.dtype), "shape": tensor.shape})[:-1]
     if encoding == "base64":
-        yield b',"base64":"'
-        yield from (tensor_to_json(part, encoding)["base64"].encode() for part in slices)
-        yield b'"}'
+        pieces = (tensor_to_json(part, encoding)["base64"].encode() for part in _slices(tensor))
+        yield from (b',"base64":"', *pieces, b'"}')
     else:
-        for position, part in enumerate(slices):
-            yield (b"," if position else b',"data":[') + dumps(elements_of(part))[1:-1]
-        yield b"]}"
+        yield from (b',"data":[', *json_numbers(tensor), b"]}")
+
+
+def json_numbers(array: Array) -> Iterator[bytes]:
+    """The inside of a flat JSON list of the array's values, in pieces."""
+    for position, part in enumerate(_slices(array)):
+        yield b"," * bool(position) + dumps(elements_of(part))[1:-1]
+
+
+def _slices(array: Array) -> Iterator[Array]:
+    flat = array.reshape(-1)
+    return (flat[start : start + _SLICE] for start in range(0, flat.size, _SLICE))
 
 
 def read_reply(body: Buffer) -> tuple[dict[str, Array | Resident], dict[str, str]]:

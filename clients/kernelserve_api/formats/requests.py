@@ -110,7 +110,7 @@ def _validate(
         _add_tensors(fields, tensors)
     request = model(**fields)
     if limits.chain_steps < MAX_CHAIN_LENGTH:
-        _check_chains(request, limits)
+        check_chains(request, limits)
     if model is not BatchRequest:
         _refuse_refs(request)
     return request
@@ -148,17 +148,17 @@ def _add_tensors(fields: dict[str, Any], tensors: dict[str, Array]) -> None:
             raise InvalidRequest(message, field=printable(name))
 
 
-def _check_chains(request: Request, limits: Limits) -> None:
+def check_chains(request: Request, limits: Limits) -> None:
     """Enforce a node's limit on chains, where it is lower than the models' own."""
     if isinstance(request, OperationRequest):
         for field in request.chain_fields:
             at_most(limits.chain_steps, getattr(request, field), "functions in one chain", field)
     elif isinstance(request, ProfileRequest):
-        _check_chains(request.request(), limits)
+        check_chains(request.request(), limits)
     elif isinstance(request, BatchRequest):
         for step in request.steps:
             try:
-                _check_chains(step.request, limits)
+                check_chains(step.request, limits)
             except KernelServeError as error:
                 raise error.in_step(step.name) from None
 

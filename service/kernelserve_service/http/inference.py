@@ -1,6 +1,6 @@
 """The bodies of the Open Inference Protocol, with its extension for binary tensors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from math import prod
 from typing import Annotated, Any, ClassVar, NamedTuple
 
@@ -8,12 +8,12 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator, Field, StrictStr, WithJsonSchema
 
 from kernelserve_api.dtypes import DType
-from kernelserve_api.elements import elements_of
 from kernelserve_api.errors import InvalidRequest, brief, unreadable
-from kernelserve_api.fields import Model, Shape, at_most, flag, integer, mapping, unknown_field
+from kernelserve_api.fields import Model, Shape, flag, integer, mapping, unknown_field
 from kernelserve_api.formats import json_text
 from kernelserve_api.formats.query import fields_from_text
-from kernelserve_api.formats.requests import Limits
+from kernelserve_api.formats.replies import json_numbers
+from kernelserve_api.formats.requests import Limits, check_chains
 from kernelserve_api.replies import AnyNumber, Run
 from kernelserve_api.requests import OperationRequest
 from kernelserve_api.requests.base import check_names
@@ -25,7 +25,6 @@ MODEL_VERSION = "1"
 DATATYPES = {dtype.replace("bfloat", "bf").replace("float", "fp").upper(): dtype for dtype in DType}
 _DATATYPE_OF = {dtype: name for name, dtype in DATATYPES.items()}
 _SCHEDULING_HINTS = ("priority", "timeout")  # Triton's clients send these; they change no result
-_SLICE = 1 << 15
 
 
 def _datatype(name: object) -> DType:
@@ -110,8 +109,7 @@ def read_inference(
     parameters = {k: v for k, v in infer.parameters.items() if k not in _SCHEDULING_HINTS}
     all_binary = parameters.pop("binary_data_output", None) is True
     request = model(**_fields(model, parameters), **_tensors(model, infer, body[header_bytes:]))
-    for field in model.chain_fields:
-        at_most(limits.chain_steps, getattr(request, field), "functions in one chain", field)
+    check_chains(request, limits)
 
     choices = {output.name: output.parameters.binary_data for output in infer.outputs or ()}
     check_names(choices, request.output_names, "outputs")
@@ -184,16 +182,9 @@ def write_inference(
                 json_text.dumps(output | {"parameters": {"binary_data_size": array.nbytes}})
             )
         else:
-            parts += [_open(output), b'"data":[', *_numbers(array), b"]}"]
+            parts += [_open(output), b'"data":[', *json_numbers(array), b"]}"]
     parts.append(b"]}")
     return parts, raw
-
-
-def _numbers(array: Array) -> Iterator[bytes]:
-    """In slices, between which other threads get their turns."""
-    flat = array.reshape(-1)
-    for start in range(0, flat.size, _SLICE):
-        yield b"," * bool(start) + json_text.dumps(elements_of(flat[start : start + _SLICE]))[1:-1]
 
 
 def _open(fields: Mapping[str, Any]) -> bytes:
