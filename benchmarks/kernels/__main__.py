@@ -19,7 +19,7 @@ from kernelserve_kernels.devices.machine import thread_count
 from kernelserve_kernels.engine import Engine
 from kernelserve_kernels.engine.builder import GraphCache
 from kernelserve_kernels.engine.tuning import Tuning
-from kernelserve_kernels.jit.cache import default_directory
+from kernelserve_service.settings import DEFAULT_CACHE_DIR
 
 _COPY_ELEMENTS = 1 << 27
 _STATISTICS: dict[str, Callable[[Iterable[float]], float]] = {"median": median, "minimum": min}
@@ -34,7 +34,7 @@ def parse_options() -> argparse.Namespace:
     add("--shrink", type=int, metavar="N", help="divide each longest axis (default: 8 on a CPU)")
     add("--statistic", choices=_STATISTICS, default="median", help="minimum suits a busy machine")
     add("--no-costs", action="store_true", help="leave out first requests and compile counts")
-    add("--cache-dir", type=Path, default=default_directory(), help="for compiled kernels")
+    add("--cache-dir", type=Path, default=DEFAULT_CACHE_DIR, help="for compiled kernels")
     add("--out", type=Path, default=Path("dist/benchmarks"), help="for table, JSON and chart")
     add("--redraw", type=Path, metavar="JSON", help="only write the table and chart, beside it")
     return parser.parse_args()

@@ -2,7 +2,7 @@
 
 import socket
 import statistics
-import time
+import timeit
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -37,10 +37,7 @@ def medians_ms(sides: Mapping[str, Side], rounds: int, calls: int) -> dict[str, 
     for _ in range(rounds):
         for name, side in sides.items():
             side()
-            for _ in range(calls):
-                start = time.perf_counter()
-                side()
-                times[name].append(time.perf_counter() - start)
+            times[name] += timeit.repeat(side, "gc.enable()", repeat=calls, number=1)
     return {name: 1e3 * statistics.median(values) for name, values in times.items()}
 
 

@@ -14,14 +14,10 @@ def format_array(name: str, array: Any, *, indexed: bool = False, limit: int | N
     Elements come in row-major order. Of more than `limit`, only the first and last are shown.
     """
     values = from_torch(array) if is_torch(array) else np.asarray(array)
-    size = values.size
+    size, label = values.size, "[{}] " if indexed else ""
 
     def show(positions: range) -> str:
-        labels = (f"[{at}] " if indexed else "" for at in positions)
-        return "".join(
-            f"{label}{format_number(values.flat[at])}, "
-            for label, at in zip(labels, positions, strict=True)
-        )
+        return "".join(f"{label.format(at)}{format_number(values.flat[at])}, " for at in positions)
 
     if limit is None or size <= limit:
         return f"{name} size {size}, {{{show(range(size))}}}"

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from math import prod
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -239,9 +239,9 @@ class Broadcast(Transform):
         return wanted
 
 
+_AnyTransform = Slice | Permute | Merge | Unmerge | Reshape | Pad | Broadcast
 _TRANSFORMS: dict[str, type[Transform]] = {
-    kind.__name__.lower(): kind
-    for kind in (Slice, Permute, Merge, Unmerge, Reshape, Pad, Broadcast)
+    kind.__name__.lower(): kind for kind in get_args(_AnyTransform)
 }
 
 
@@ -260,7 +260,6 @@ def _transforms(value: object) -> Collection[Any]:
     return at_most(MAX_VIEW_LENGTH, sequence(value), "transforms", "view")
 
 
-_AnyTransform = Slice | Permute | Merge | Unmerge | Reshape | Pad | Broadcast
 View = Annotated[
     tuple[
         Annotated[

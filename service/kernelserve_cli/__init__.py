@@ -18,8 +18,11 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     app.callback()(_common_options)
-    for commands in (serve, files, profile, check, cache):
-        commands.register(app)
+    serve.register(app)
+    files.register(app)
+    app.command()(profile.profile)
+    app.command()(check.check)
+    cache.register(app)
     return app
 
 

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest, KernelServeError
+from kernelserve_service.settings import Settings
 
 if TYPE_CHECKING:
     from kernelserve_kernels.ir.plan import Kernel
@@ -42,7 +44,6 @@ def build(
     cache_dir: CacheDir = None,
 ) -> None:
     """Compile the common kernels for an AMD GPU. This needs ROCm, but no GPU."""
-    from kernelserve_api.dtypes import DType
     from kernelserve_kernels.jit.compilers.hiprtc import bare_architecture
     from kernelserve_kernels.operations import OPERATIONS
     from kernelserve_kernels.profiler.ahead_of_time import DTYPES, common_kernels
@@ -140,8 +141,6 @@ def _readable_store(cache_dir: Path | None) -> "DiskCache":
 
 
 def _resolve(cache_dir: Path | None) -> Path:
-    from kernelserve_service.settings import Settings
-
     return cache_dir or Settings.load().cache_dir
 
 

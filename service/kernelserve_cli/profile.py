@@ -19,10 +19,6 @@ from kernelserve_cli.flags import chain_of
 _BAR_WIDTH = 12
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(profile)
-
-
 def _field(help: str, *names: str, metavar: str | None = None) -> Any:
     return typer.Option(
         *names, help=help, metavar=metavar, rich_help_panel="The operation's fields"

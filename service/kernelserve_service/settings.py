@@ -13,6 +13,7 @@ from kernelserve_api.formats.requests import Limits
 from kernelserve_api.functions import MAX_CHAIN_LENGTH
 
 ENV_PREFIX = "KERNELSERVE_"
+DEFAULT_CACHE_DIR = user_cache_path("kernelserve")
 
 Size = Annotated[ByteSize, Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
@@ -33,7 +34,7 @@ class Settings(BaseSettings):
     host: str = _setting("127.0.0.1", "The address to listen on.")
     port: int = _setting(8000, "The port to listen on; 0 picks a free one.", ge=0, le=65535)
     device: str = _setting("auto", "auto, hip[:N], cuda[:N], cpu, sim:64 or sim:32.")
-    cache_dir: Path = _setting(user_cache_path("kernelserve"), "Where compiled kernels are kept.")
+    cache_dir: Path = _setting(DEFAULT_CACHE_DIR, "Where compiled kernels are kept.")
     replica: str | None = _setting(
         None,
         "This replica's name behind a balancer; HOSTNAME-PORT if unset.",

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import deque
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,11 +51,9 @@ class ReplyMemory:
 
     def _keep(self, block: _Block) -> None:
         self._idle.append(block)
-        try:
+        with suppress(IndexError):
             while sum(idle.size for idle in self._idle.copy()) > MAX_IDLE_BYTES:
                 self._idle.popleft()
-        except IndexError:
-            pass
 
 
 def _allocate(size: int) -> _Block:

@@ -10,8 +10,6 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeAlias, get_args
 
-from platformdirs import user_cache_path
-
 from kernelserve_api.errors import DeviceError
 from kernelserve_kernels.ir.plan import Kernel
 from kernelserve_kernels.jit.compilers import Compiler
@@ -32,10 +30,6 @@ class Program(Protocol):
 
 def slowest(tiers: Iterable[Tier]) -> Tier:
     return max(tiers, key=_TIERS.index, default="memory")
-
-
-def default_directory() -> Path:
-    return user_cache_path("kernelserve")
 
 
 class KernelCache:

@@ -15,10 +15,6 @@ from kernelserve_cli.connection import CacheDir, Device, Token, Url, connect
 DEFAULT_JOBS = min(os.cpu_count() or 1, 16)
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(check)
-
-
 def check(
     patterns: Annotated[
         list[str] | None,

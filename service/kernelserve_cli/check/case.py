@@ -1,6 +1,6 @@
 """A case: a named function of a probe."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,15 +13,11 @@ class Case:
     body: Callable[[Probe], None]
 
 
-class Group:
+class Group(list[Case]):
     """Collects a module's cases, under names such as `reduce/empty`."""
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._cases: list[Case] = []
-
-    def __iter__(self) -> Iterator[Case]:
-        return iter(self._cases)
 
     def case(self, body: Callable[[Probe], None]) -> Callable[[Probe], None]:
         """A decorator for a case with no parameters, which takes its function's name."""
@@ -30,4 +26,4 @@ class Group:
 
     def add(self, name: str, body: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         """`body` takes a probe, and then these arguments."""
-        self._cases.append(Case(f"{self._name}/{name}", lambda probe: body(probe, *args, **kwargs)))
+        self.append(Case(f"{self._name}/{name}", lambda probe: body(probe, *args, **kwargs)))
