@@ -127,6 +127,29 @@ def test_jobs_that_fit_only_alone_take_turns(on_node):
     on_node(test, lanes=3, memory_bytes=5 * X.nbytes)
 
 
+@pytest.mark.parametrize("lanes", [1, 3])
+@pytest.mark.parametrize("tensors_that_fit", [3, 9])
+def test_jobs_between_slices_do_not_crowd_out_the_rest(
+    on_node, monkeypatch, lanes, tensors_that_fit
+):
+    monkeypatch.setattr(graph, "IDLE_BYTES", 0)
+    shorter = [{"slice": [{"start": 1}]}]  # so that no step can take over another's memory
+    steps = [
+        {"operation": "map", "steps": "neg", "x": {"ref": name, "view": shorter}}
+        for name in ("x", "0.y", "1.y", "2.y")
+    ]
+    steps.append({"operation": "reduce", "op": "add", "x": {"ref": "3.y"}})
+    request = BatchRequest(inputs={"x": X}, steps=steps)
+
+    async def test(node, device):
+        device.permits.release(100)
+        await Caller(node, request).reply
+        assert len(device.submissions) > 1
+        await asyncio.gather(*(Caller(node, request).reply for _ in range(12)))
+
+    on_node(test, lanes, memory_bytes=tensors_that_fit * X.nbytes)
+
+
 def test_memory_held_only_to_spare_a_wait_is_not_the_caller_s(on_node):
     async def test(node, device):
         device.permits.release()

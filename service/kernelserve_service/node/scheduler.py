@@ -176,8 +176,9 @@ class Scheduler:
             if run.is_cold:
                 await self._compile(job, run.compile)
             load, outcome = self._load_of(graph, fetched_bytes), None
+            work = run.finish if load.is_exclusive else run.advance
             while outcome is None:  # Each slice queues anew, and stops if the caller has left.
-                outcome = await self._turn(job, run.advance, load, "transfer")
+                outcome = await self._turn(job, work, load, "transfer")
             outputs: dict[str, Array | Resident] = {**outcome.fetched}
             for name, tensor in outcome.kept.items():
                 job.kept_ids.append(tensor_id := self._store.add(tensor))
@@ -231,7 +232,9 @@ class Scheduler:
         """Jobs that fit alone must not fail together, so only those within a share overlap."""
         device, moved_bytes = self._engine.device, max(graph.work_bytes, graph.peak_bytes)
         share = (device.facts.memory_bytes - self._store.nbytes) // (device.lanes + 1)
-        return Load(max(moved_bytes, fetched_bytes), len(graph.steps), graph.peak_bytes > share)
+        # Any number of jobs can wait between slices, with their memory. They have one share in all.
+        held_bytes = max(graph.peak_bytes, self.claimed_bytes if len(graph.slices) > 1 else 0)
+        return Load(max(moved_bytes, fetched_bytes), len(graph.steps), held_bytes > share)
 
     async def _compile(self, job: Job, work: Callable[[], object]) -> None:
         job.check_caller()
