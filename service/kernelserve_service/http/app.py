@@ -28,6 +28,8 @@ def create_app(node: Node, replica: str, token: bytes | None = None) -> FastAPI:
         redoc_url=None,
         swagger_ui_oauth2_redirect_url=None,
         redirect_slashes=False,
+        # A span would hold tensor ids, and even asking whether one is wanted slows a small call.
+        telemetry={"tracing": False, "metrics": False, "logs": False},
         generate_unique_id_function=openapi.operation_id,
         exception_handlers={404: _not_found, 405: _wrong_method},
     )
