@@ -91,6 +91,16 @@ def test_inputs_count_against_the_cache_even_if_no_step_reads_them(cache):
     assert 0 < len(cache.graphs) * 100 * 64 <= 16 * MAX_CACHED_PLANS
 
 
+def test_the_views_of_steps_count_against_the_cache_too(cache):
+    request = MapRequest(x={"id": "any", "view": [{"permute": [0]}] * 64}, steps="neg")
+    for steps in range(100, 110):
+        builder = GraphBuilder(lambda id: DeviceTensor(None, DType.FLOAT32, (8,)))
+        for name in range(steps):
+            builder.add_step(str(name), request, request.operands(), f"{name}.")
+        cache.graph(builder, ())
+    assert 0 < len(cache.graphs) * 100 * 64 <= 16 * MAX_CACHED_PLANS
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_no_step_reads_memory_that_another_has_taken_and_little_is_idle(cache, seed):
     rng = np.random.default_rng(seed)

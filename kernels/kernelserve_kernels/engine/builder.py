@@ -1,7 +1,7 @@
 """From a request to a graph and the tensors to bind to it. Only a new graph is planned."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
 from operator import attrgetter, itemgetter
 from typing import TypeAlias
@@ -63,7 +63,7 @@ class GraphBuilder:
         """A tensor that steps can refer to. If it has no view, it can also be an output."""
         slot, self.named[name] = self.slot_of(operand, field), operand
         view_shape(self.inputs[slot].shape, operand.view, field)
-        self.key += name, slot, len(operand.view), *_key_of(operand.view)
+        self.key += name, slot, *_key_of(operand.view)
 
     def add_step(
         self, name: str, work: Work, operands: Mapping[str, Operand], prefix: str = ""
@@ -75,7 +75,9 @@ class GraphBuilder:
             for field, operand in operands.items():
                 source, view = operand.source, operand.view
                 place = source.name if prefix and isinstance(source, Ref) else None
-                self.key += field, place or self.slot_of(operand, field), view and _key_of(view)
+                self.key += field, place or self.slot_of(operand, field)
+                if view:
+                    self.key += _key_of(view)
         except KernelServeError as error:
             raise error.in_step(name) if prefix else error from None
 
@@ -181,9 +183,9 @@ class GraphCache:
         return Routine(work(workspace), views)
 
 
-def _key_of(view: Iterable[Transform]) -> tuple[str, ...]:
+def _key_of(view: Sequence[Transform]) -> tuple[Hashable, ...]:
     # As text, a pad of -0 differs from one of 0, and one of NaN equals itself.
-    return tuple(transform.model_dump_json() for transform in view)
+    return len(view), *(transform.model_dump_json() for transform in view)
 
 
 def _options_of(work: Work) -> Hashable:
