@@ -28,6 +28,7 @@ from kernelserve_api.replies import (
     Summary,
 )
 from kernelserve_api.requests import BatchRequest
+from kernelserve_api.requests.distributions import HistogramRequest, QuantileRequest
 from kernelserve_api.requests.operations import (
     GroupnormRequest,
     LayernormRequest,
@@ -36,6 +37,9 @@ from kernelserve_api.requests.operations import (
     RmsnormRequest,
     SoftmaxRequest,
 )
+from kernelserve_api.requests.quantization import QuantizeRequest
+from kernelserve_api.requests.statistics import CompareRequest, DescribeRequest, LogsumexpRequest
+from kernelserve_api.results import Comparison, Description
 
 __all__ = [
     "AsyncBatch",
@@ -45,8 +49,13 @@ __all__ = [
     "BatchRequest",
     "BatchResult",
     "Client",
+    "CompareRequest",
+    "Comparison",
+    "DescribeRequest",
+    "Description",
     "DeviceError",
     "GroupnormRequest",
+    "HistogramRequest",
     "IndicesType",
     "Instance",
     "InvalidRequest",
@@ -54,6 +63,7 @@ __all__ = [
     "LayernormInstance",
     "LayernormRequest",
     "LimitExceeded",
+    "LogsumexpRequest",
     "MapRequest",
     "NanPropagation",
     "NotFound",
@@ -62,6 +72,8 @@ __all__ = [
     "Profile",
     "ProfileProgress",
     "ProfileResult",
+    "QuantileRequest",
+    "QuantizeRequest",
     "ReduceRequest",
     "ReduceTensorIndices",
     "ReduceTensorOp",

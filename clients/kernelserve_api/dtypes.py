@@ -18,9 +18,17 @@ class DType(StrEnum):
     FLOAT64 = "float64"
     INT8 = "int8"
     UINT8 = "uint8"
-    INT16 = "int16"  # only as an index type
+    INT16 = "int16"
     INT32 = "int32"
     INT64 = "int64"
+    UINT16 = "uint16"
+    UINT32 = "uint32"
+    UINT64 = "uint64"
+    BOOL = "bool"
+    FLOAT8_E4M3FN = "float8_e4m3fn"
+    FLOAT8_E4M3FNUZ = "float8_e4m3fnuz"
+    FLOAT8_E5M2 = "float8_e5m2"
+    FLOAT8_E5M2FNUZ = "float8_e5m2fnuz"
 
     @staticmethod
     def of(dtype: np.dtype[Any]) -> "DType":
@@ -41,7 +49,7 @@ class DType(StrEnum):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(ml_dtypes.bfloat16 if self is DType.BFLOAT16 else self.value)
+        return np.dtype(getattr(ml_dtypes, self.value, self.value))
 
     @cached_property
     def itemsize(self) -> int:
@@ -49,7 +57,18 @@ class DType(StrEnum):
 
     @cached_property
     def is_float(self) -> bool:
-        return self in (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64)
+        return not issubclass(self.numpy.type, np.integer | np.bool_)
+
+    @cached_property
+    def is_signed(self) -> bool:
+        return not issubclass(self.numpy.type, np.unsignedinteger | np.bool_)
+
+    @cached_property
+    def as_float(self) -> "DType":
+        """What an operation that needs a float makes of this type."""
+        if self.is_float:
+            return self if self.itemsize > 1 else DType.FLOAT32
+        return DType.FLOAT32 if self.itemsize <= 2 else DType.FLOAT64
 
 
 _BY_NAME = {dtype.value: dtype for dtype in DType}

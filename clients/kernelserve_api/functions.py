@@ -14,6 +14,8 @@ MAX_CHAIN_LENGTH = 64
 FunctionName = Literal[
     "abs", "neg", "square", "exp", "exp10", "log", "log2", "log10", "sin", "cos", "tan", "sincos",
     "sqrt", "rsqrt", "sqrt_rd", "sqrt_ru", "sqrt_rz", "sigmoid", "swish", "pow",
+    "tanh", "erf", "relu", "gelu", "gelu_tanh", "silu", "log1p", "expm1", "reciprocal", "sign",
+    "round", "floor", "ceil",
 ]  # fmt: skip
 FUNCTION_NAMES: tuple[FunctionName, ...] = get_args(FunctionName)
 

@@ -19,6 +19,7 @@ from kernelserve_api.dtypes import DType
 from kernelserve_api.elements import array_from_elements, elements_of
 from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.fields import MAX_RANK, NON_FINITE, DTypeField, Model, Shape, mapping
+from kernelserve_api.formulas import Formula
 from kernelserve_api.pytorch import from_torch, is_torch
 from kernelserve_api.views import Transform, View, view_to_json
 
@@ -48,13 +49,27 @@ class Ref:
     name: str
 
 
+@dataclass(frozen=True, slots=True)
+class Computed:
+    """An expression. Its tensors differ from each other, and none is an expression."""
+
+    formula: Formula
+    tensors: tuple["Operand", ...]
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Operand:
     """A tensor and a view of it. An array is row-major, aligned, and in native byte order."""
 
-    source: Array | Resident | Ref
+    source: Array | Resident | Ref | Computed
     view: tuple[Transform, ...] = ()
+    """Empty for an expression, whose tensors have their own."""
     from_torch: bool = False
+
+    @property
+    def tensors(self) -> tuple["Operand", ...]:
+        """An expression's tensors, or else this one."""
+        return self.source.tensors if isinstance(self.source, Computed) else (self,)
 
     def __eq__(self, other: object) -> bool:
         """By value, so that a request equals itself after a round trip through JSON."""

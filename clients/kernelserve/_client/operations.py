@@ -10,6 +10,7 @@ from kernelserve_api.enums import IndicesType, NanPropagation, ReduceTensorIndic
 from kernelserve_api.instances import LayernormInstance
 from kernelserve_api.replies import Instance
 from kernelserve_api.requests import OperationRequest
+from kernelserve_api.requests.distributions import HistogramRequest, QuantileRequest
 from kernelserve_api.requests.operations import (
     GroupnormRequest,
     LayernormRequest,
@@ -18,6 +19,8 @@ from kernelserve_api.requests.operations import (
     RmsnormRequest,
     SoftmaxRequest,
 )
+from kernelserve_api.requests.quantization import QuantizeRequest
+from kernelserve_api.requests.statistics import CompareRequest, DescribeRequest, LogsumexpRequest
 from kernelserve_api.tensors import Handle
 
 R = TypeVar("R")
@@ -27,12 +30,15 @@ AxesLike: TypeAlias = int | Sequence[int] | None
 Chain: TypeAlias = str | Sequence[str | Mapping[str, Any]]
 
 
-class Options(TypedDict, total=False):
-    out_dtype: DTypeLike | None
+class RunOptions(TypedDict, total=False):
     acc_dtype: DTypeLike | None
     fast: bool
     instance: str | Instance | LayernormInstance | None
     keep: bool | Sequence[str]
+
+
+class Options(RunOptions, total=False):
+    out_dtype: DTypeLike | None
 
 
 class FusedOptions(Options, total=False):
@@ -42,11 +48,18 @@ class FusedOptions(Options, total=False):
 class NormOptions(FusedOptions, total=False):
     stats: bool
     residual: TensorLike | None
+    quantize: DTypeLike | Mapping[str, Any] | None
 
 
-class ReduceOptions(FusedOptions, total=False):
+class SliceOptions(Options, total=False):
     keepdims: bool
+
+
+class NanOptions(SliceOptions, total=False):
     nan_propagation: NanPropagation | str | int
+
+
+class ReduceOptions(FusedOptions, NanOptions, total=False):
     indices: ReduceTensorIndices | str | int
     indices_type: IndicesType | str | int
     alpha: float
@@ -72,7 +85,7 @@ class Operations(ABC, Generic[R]):
     ) -> R:
         """Normalize over `axes` (the last), with `epsilon` (1e-5).
 
-        Gives y, then mean and inv_std with `stats`, then sum with `residual`.
+        Gives y, then scale with `quantize`, mean and inv_std with `stats`, and sum with `residual`.
         """
         return self._submit(
             LayernormRequest, x=x, gamma=gamma, beta=beta, axes=axes, epsilon=epsilon, **options
@@ -88,7 +101,7 @@ class Operations(ABC, Generic[R]):
     ) -> R:
         """Divide by the root mean square over `axes` (the last), with `epsilon` (1e-5).
 
-        Gives y, then inv_std with `stats`, then sum with `residual`.
+        Gives y, then scale with `quantize`, inv_std with `stats`, and sum with `residual`.
         """
         return self._submit(RmsnormRequest, x=x, gamma=gamma, axes=axes, epsilon=epsilon, **options)
 
@@ -126,9 +139,70 @@ class Operations(ABC, Generic[R]):
         """`alpha * post(op(pre(x))) + beta * prior` over `axes` (all). Gives y, and indices."""
         return self._submit(ReduceRequest, x=x, op=op, axes=axes, **options)
 
-    def map(self, x: TensorLike, steps: Chain, **options: Unpack[Options]) -> R:
-        """Run a chain of device functions as one kernel. Gives y, then sin after a `sincos`."""
+    def map(self, x: TensorLike, steps: Chain | None = None, **options: Unpack[Options]) -> R:
+        """Work out x and a chain of functions in one kernel. Gives y, then sin after `sincos`."""
         return self._submit(MapRequest, x=x, steps=steps, **options)
+
+    def describe(self, x: TensorLike, axes: AxesLike = None, **options: Unpack[SliceOptions]) -> R:
+        """A `Description` of the slices over `axes` (all), in one pass."""
+        return self._submit(DescribeRequest, x=x, axes=axes, **options)
+
+    def logsumexp(self, x: TensorLike, axes: AxesLike = None, **options: Unpack[SliceOptions]) -> R:
+        """`log(sum(exp(x)))` over `axes` (all), without overflow."""
+        return self._submit(LogsumexpRequest, x=x, axes=axes, **options)
+
+    def compare(
+        self,
+        x: TensorLike,
+        expected: TensorLike,
+        axes: AxesLike = None,
+        rtol: float | None = None,
+        atol: float | None = None,
+        **options: Unpack[SliceOptions],
+    ) -> R:
+        """A `Comparison` over `axes` (all). The tolerances default to PyTorch's for the type."""
+        fields = {"expected": expected, "axes": axes, "rtol": rtol, "atol": atol}
+        return self._submit(CompareRequest, x=x, **fields, **options)
+
+    def histogram(
+        self,
+        x: TensorLike,
+        bins: int,
+        range: Sequence[float] | None = None,
+        axes: AxesLike = None,
+        **options: Unpack[SliceOptions],
+    ) -> R:
+        """Count over `axes` (all), in `range` (the finite elements'). Gives counts and edges."""
+        return self._submit(HistogramRequest, x=x, bins=bins, range=range, axes=axes, **options)
+
+    def quantile(
+        self,
+        x: TensorLike,
+        q: float | Sequence[float],
+        axes: AxesLike = None,
+        method: str | None = None,
+        **options: Unpack[NanOptions],
+    ) -> R:
+        """Exact quantiles over `axes` (all). `method` is linear (the default), lower or higher."""
+        return self._submit(QuantileRequest, x=x, q=q, axes=axes, method=method, **options)
+
+    def quantize(
+        self,
+        x: TensorLike,
+        out_dtype: DTypeLike,
+        axes: AxesLike = None,
+        group_size: int | None = None,
+        scale: TensorLike | None = None,
+        smooth_scale: TensorLike | None = None,
+        qmax: float | None = None,
+        **options: Unpack[RunOptions],
+    ) -> R:
+        """Round to 8 bits, with a scale for each slice over `axes` (the last). Gives y, scale."""
+        slices = {"axes": axes, "group_size": group_size}
+        scales = {"scale": scale, "smooth_scale": smooth_scale, "qmax": qmax}
+        return self._submit(
+            QuantizeRequest, x=x, out_dtype=out_dtype, **slices, **scales, **options
+        )
 
 
 def one_or_all(outputs: Sequence[Any]) -> Any:

@@ -2,12 +2,9 @@
 
 from kernelserve_api.requests.base import PutRequest, Request
 from kernelserve_api.requests.batch import BatchRequest, BatchStep
-from kernelserve_api.requests.operations import (
-    OPERATIONS,
-    OperationRequest,
-    operation_named,
-)
+from kernelserve_api.requests.operations import OperationRequest
 from kernelserve_api.requests.profile import ProfileRequest
+from kernelserve_api.requests.table import OPERATIONS, operation_named
 
 __all__ = [
     "OPERATIONS",

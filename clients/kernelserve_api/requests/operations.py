@@ -1,5 +1,6 @@
 """One model for each operation. Rules that need a tensor's shape or type are the engine's."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, get_args
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
@@ -54,6 +55,8 @@ class OperationRequest(Request):
 
     operation: ClassVar[str]
     chain_fields: ClassVar[tuple[str, ...]]
+    result_type: ClassVar[Callable[..., tuple[Any, ...]] | None] = None
+    """The named tuple in which the SDK returns the outputs, if they have one."""
 
     x: Tensor
     out_dtype: DTypeField | None = None
@@ -94,6 +97,13 @@ class OperationRequest(Request):
 
     def output_shape(self, name: str, x_shape: Lengths) -> Lengths:
         return x_shape
+
+    def output_dtype(self, name: str, x: DType) -> DType:
+        return self.out_dtype or x.as_float
+
+    def accumulator(self, x: DType) -> DType:
+        """The float type to compute in."""
+        return self.acc_dtype or (DType.FLOAT64 if x.as_float is DType.FLOAT64 else DType.FLOAT32)
 
     def _check(self) -> None:
         if isinstance(self.keep, tuple):
@@ -146,6 +156,11 @@ class _WithStatistics(_AlongAxes):
     def output_shape(self, name: str, x_shape: Lengths) -> Lengths:
         return _without(x_shape, self.axes) if name in self.statistics else x_shape
 
+    def output_dtype(self, name: str, x: DType) -> DType:
+        if name in self.statistics:
+            return self.accumulator(x)
+        return x if name == "sum" else super().output_dtype(name, x)
+
 
 class LayernormRequest(_WithStatistics):
     """y = (x - mean) * inv_std * gamma + beta, where inv_std = 1 / sqrt(variance + epsilon)."""
@@ -193,7 +208,29 @@ class SoftmaxRequest(_AlongAxes):
     log: Flag = False
 
 
-class ReduceRequest(OperationRequest):
+class SlicesRequest(OperationRequest):
+    """An operation that sums up each slice of x."""
+
+    axes: Axes | None = None
+    """The axes to reduce. By default, all."""
+    keepdims: Flag = False
+
+    def output_shape(self, name: str, x_shape: Lengths) -> Lengths:
+        if not self.keepdims:
+            return _without(x_shape, self.axes)
+        reduced = resolve_axes(self.axes, len(x_shape))
+        return tuple(1 if axis in reduced else length for axis, length in enumerate(x_shape))
+
+
+_INDEX_TYPES = {
+    IndicesType.INDICES_8BIT: DType.INT8,
+    IndicesType.INDICES_16BIT: DType.INT16,
+    IndicesType.INDICES_32BIT: DType.INT32,
+    IndicesType.INDICES_64BIT: DType.INT64,
+}
+
+
+class ReduceRequest(SlicesRequest):
     """y = alpha * post(op(pre(x))) + beta * prior."""
 
     operation = "reduce"
@@ -205,9 +242,6 @@ class ReduceRequest(OperationRequest):
     }
 
     op: ReduceTensorOp
-    axes: Axes | None = None
-    """The axes to reduce. By default, all."""
-    keepdims: Flag = False
     nan_propagation: NanPropagation = NanPropagation.PROPAGATE_NAN
     indices: ReduceTensorIndices = ReduceTensorIndices.NO_INDICES
     indices_type: IndicesType = IndicesType.INDICES_32BIT
@@ -224,11 +258,15 @@ class ReduceRequest(OperationRequest):
     def output_names(self) -> tuple[str, ...]:
         return ("y", "indices") if self.indices else ("y",)
 
-    def output_shape(self, name: str, x_shape: Lengths) -> Lengths:
-        if not self.keepdims:
-            return _without(x_shape, self.axes)
-        reduced = resolve_axes(self.axes, len(x_shape))
-        return tuple(1 if axis in reduced else length for axis, length in enumerate(x_shape))
+    def output_dtype(self, name: str, x: DType) -> DType:
+        if name == "indices":
+            return _INDEX_TYPES[self.indices_type]
+        if x.is_float or self.pre:
+            return super().output_dtype(name, x)
+        if self.op in (ReduceTensorOp.AVG, ReduceTensorOp.NORM2):
+            return self.out_dtype or DType.FLOAT64
+        is_element = self.op in (ReduceTensorOp.MIN, ReduceTensorOp.MAX)
+        return x if is_element or x is DType.UINT64 else DType.INT64
 
     def _check(self) -> None:
         super()._check()
@@ -240,17 +278,20 @@ class ReduceRequest(OperationRequest):
 
 
 class MapRequest(OperationRequest):
-    """A chain of device functions, run as one kernel."""
+    """An expression, and a chain of device functions, run as one kernel."""
 
     operation = "map"
     example: ClassVar[dict[str, Any]] = {"x": [0, 1, 2], "steps": ["cos", {"fn": "pow", "base": 2}]}
 
-    steps: Functions
+    steps: Functions = ()
     """`sincos` passes the cosine on, and adds the sine as the output `sin`."""
 
     @property
     def output_names(self) -> tuple[str, ...]:
         return ("y", "sin") if any(step.fn == "sincos" for step in self.steps) else ("y",)
+
+    def output_dtype(self, name: str, x: DType) -> DType:
+        return self.out_dtype or (x.as_float if x.is_float or self.steps else x)
 
     def _check_chain(self, field: str, chain: tuple[Function, ...]) -> None:
         if (count := sum(function.fn == "sincos" for function in chain)) > 1:
@@ -260,21 +301,3 @@ class MapRequest(OperationRequest):
 def _without(shape: Lengths, axes: Lengths | None) -> Lengths:
     reduced = resolve_axes(axes, len(shape))
     return tuple(length for axis, length in enumerate(shape) if axis not in reduced)
-
-
-_MODELS: tuple[type[OperationRequest], ...] = (
-    LayernormRequest,
-    ReduceRequest,
-    RmsnormRequest,
-    GroupnormRequest,
-    SoftmaxRequest,
-    MapRequest,
-)
-OPERATIONS = {model.operation: model for model in _MODELS}
-
-
-def operation_named(name: object) -> type[OperationRequest]:
-    if isinstance(name, str) and name in OPERATIONS:
-        return OPERATIONS[name]
-    message = f"operation: expected one of {', '.join(OPERATIONS)}, got {brief(name)}"
-    raise InvalidRequest(message, field="operation")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from kernelserve_api.replies import Instance
+from kernelserve_api.requests import OPERATIONS as MODELS
 from kernelserve_api.requests import BatchRequest, OperationRequest, operation_named
 from kernelserve_api.tensors import Operand
 from kernelserve_kernels.devices import open_device
@@ -91,7 +92,7 @@ class Engine:
 
     def instances(self, operation: str | None = None) -> list[Instance]:
         """The listed instances of one operation, or of all."""
-        names = OPERATIONS if operation is None else [operation_named(operation).operation]
+        names = MODELS if operation is None else [operation_named(operation).operation]
         planners = {name: planner_for(OPERATIONS[name].kind, self.device.facts) for name in names}
         return [
             Instance(name=instance, operation=name, parameters=dict(parameters))

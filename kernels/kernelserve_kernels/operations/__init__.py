@@ -1,58 +1,34 @@
-"""The table of operations, and the way from a request to a plan. None of it needs a device.
-
-An operation is a function that checks a request against its inputs' types and shapes, declares the
-outputs, and returns the problem for the planner, or None if it has left nothing to do.
-"""
+"""The way from a request to a plan, with no device. Importing an operation registers it."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from dataclasses import replace
+from typing import TypeAlias
 
 from kernelserve_api.errors import InvalidRequest, LimitExceeded
 from kernelserve_api.requests import operations as requests
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.plan import Plan
-from kernelserve_kernels.ir.problems import Map, Normalization, Problem, Reduction
+from kernelserve_kernels.ir.problems import Problem
 from kernelserve_kernels.ir.transforms import compose
-from kernelserve_kernels.operations.groupnorm import groupnorm
-from kernelserve_kernels.operations.layernorm import layernorm, rmsnorm
-from kernelserve_kernels.operations.map import map_
-from kernelserve_kernels.operations.reduce import reduce
-from kernelserve_kernels.operations.softmax import softmax
+from kernelserve_kernels.operations import (  # noqa: F401
+    distributions,
+    groupnorm,
+    layernorm,
+    map,
+    quantize,
+    reduce,
+    softmax,
+    statistics,
+)
+from kernelserve_kernels.operations.registry import OPERATIONS
 from kernelserve_kernels.operations.workspace import Workspace
 from kernelserve_kernels.planners.registry import solve
 
+__all__ = ["OPERATIONS", "plan_request", "plan_views"]
+
 Tuned: TypeAlias = Callable[[Problem], str | None]
-
-
-@dataclass(frozen=True, slots=True)
-class Operation:
-    request: type[requests.OperationRequest]
-    describe: Callable[[Any, Workspace], Problem | None]
-    kind: type[Problem]
-    outputs: tuple[str, ...] = ("y",)
-    """Every output that it can have, in order."""
-
-    @property
-    def name(self) -> str:
-        return self.request.operation
-
-
-OPERATIONS = {
-    operation.name: operation
-    for operation in (
-        Operation(
-            requests.LayernormRequest, layernorm, Normalization, ("y", "mean", "inv_std", "sum")
-        ),
-        Operation(requests.ReduceRequest, reduce, Reduction, ("y", "indices")),
-        Operation(requests.RmsnormRequest, rmsnorm, Normalization, ("y", "inv_std", "sum")),
-        Operation(requests.GroupnormRequest, groupnorm, Normalization),
-        Operation(requests.SoftmaxRequest, softmax, Normalization),
-        Operation(requests.MapRequest, map_, Map, ("y", "sin")),
-    )
-}
 
 
 def plan_request(

@@ -8,9 +8,11 @@ from kernelserve_api.views import resolve_axis
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.problems import Norm, Normalization
 from kernelserve_kernels.operations.normalization import normalization
+from kernelserve_kernels.operations.registry import operation
 from kernelserve_kernels.operations.workspace import Workspace
 
 
+@operation(GroupnormRequest, Normalization)
 def groupnorm(request: GroupnormRequest, work: Workspace) -> Normalization:
     shape = work.inputs["x"].shape
     axis = resolve_axis(request.channel_axis, len(shape), "channel_axis")

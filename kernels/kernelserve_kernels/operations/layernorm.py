@@ -9,13 +9,16 @@ from kernelserve_api.views import resolve_axes
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.problems import Norm, Normalization
 from kernelserve_kernels.operations.normalization import normalization
+from kernelserve_kernels.operations.registry import operation
 from kernelserve_kernels.operations.workspace import Workspace
 
 
+@operation(LayernormRequest, Normalization, ("y", "mean", "inv_std", "sum"))
 def layernorm(request: LayernormRequest, work: Workspace) -> Normalization | None:
     return _normalize(Norm.LAYER, request, work)
 
 
+@operation(RmsnormRequest, Normalization, ("y", "inv_std", "sum"))
 def rmsnorm(request: RmsnormRequest, work: Workspace) -> Normalization | None:
     return _normalize(Norm.RMS, request, work)
 

@@ -4,10 +4,12 @@ from kernelserve_api.requests.operations import MapRequest
 from kernelserve_kernels.ir.problems import Map
 from kernelserve_kernels.operations.chains import chain
 from kernelserve_kernels.operations.precision import accumulator, float_result, require_float
+from kernelserve_kernels.operations.registry import operation
 from kernelserve_kernels.operations.workspace import Workspace
 from kernelserve_kernels.planners.gathers import within_reach
 
 
+@operation(MapRequest, Map, ("y", "sin"))
 def map_(request: MapRequest, work: Workspace) -> Map:
     x, steps = work.inputs["x"], request.steps
     require_float(request, "x", x.dtype)

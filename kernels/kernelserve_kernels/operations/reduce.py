@@ -12,6 +12,7 @@ from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.problems import Reduction
 from kernelserve_kernels.operations.chains import chain
 from kernelserve_kernels.operations.precision import accumulator, float_result
+from kernelserve_kernels.operations.registry import operation
 from kernelserve_kernels.operations.workspace import Workspace
 
 _INDEX_TYPES = {
@@ -22,6 +23,7 @@ _INDEX_TYPES = {
 }
 
 
+@operation(ReduceRequest, Reduction, ("y", "indices"))
 def reduce(request: ReduceRequest, work: Workspace) -> Reduction:
     x = work.inputs["x"]
     axes = tuple(sorted(resolve_axes(request.axes, len(x.shape))))

@@ -21,6 +21,10 @@ class Workspace:
         """By field. An optional tensor that was not given is absent."""
         self.plan = Plan(facts)
 
+    def view(self, field: str) -> View:
+        """An input's values. An expression is written out first, with its floats unrounded."""
+        return self.inputs[field]
+
     def strided(self, view: View) -> Descriptor:
         """The view as a kernel can read it. It is copied first only where that is needed."""
         return strided(self.plan, view)

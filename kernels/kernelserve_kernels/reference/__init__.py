@@ -4,25 +4,24 @@ This is NumPy in higher precision, written apart from the operations and kernels
 Only the test harness and the profiler use it; no reply is ever computed here.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from kernelserve_kernels.reference import functions, normalizations, reductions
+from kernelserve_kernels.reference import (  # noqa: F401
+    distributions,
+    functions,
+    normalizations,
+    quantize,
+    reductions,
+    statistics,
+)
 from kernelserve_kernels.reference.comparison import Comparison, compare
 from kernelserve_kernels.reference.estimates import Expected
+from kernelserve_kernels.reference.registry import REFERENCES
 
 __all__ = ["Comparison", "Expected", "compare", "expect"]
 
-_REFERENCES: dict[str, Callable[..., dict[str, Expected]]] = {
-    "layernorm": normalizations.layernorm,
-    "rmsnorm": normalizations.rmsnorm,
-    "groupnorm": normalizations.groupnorm,
-    "softmax": normalizations.softmax,
-    "reduce": reductions.reduce,
-    "map": functions.map_,
-}
 _WITHOUT_EFFECT_ON_VALUES = {"instance", "keep", "encoding"}
 
 
@@ -34,4 +33,4 @@ def expect(operation: str, /, **fields: Any) -> dict[str, Expected]:
         if value is not None and name not in _WITHOUT_EFFECT_ON_VALUES
     }
     with np.errstate(all="ignore"):
-        return _REFERENCES[operation](**given)
+        return REFERENCES[operation](**given)

@@ -15,6 +15,7 @@ from kernelserve_kernels.reference.estimates import (
     ulp,
     widen,
 )
+from kernelserve_kernels.reference.registry import reference
 
 Step: TypeAlias = str | Mapping[str, Any]
 
@@ -47,6 +48,7 @@ _EXACT = {"abs", "neg"}
 _ROUNDS_UP = {"sqrt_rd": False, "sqrt_rz": False, "sqrt_ru": True}
 
 
+@reference
 def map_(
     x: Array,
     steps: Sequence[Step],

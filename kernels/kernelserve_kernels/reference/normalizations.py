@@ -20,20 +20,24 @@ from kernelserve_kernels.reference.estimates import (
 )
 from kernelserve_kernels.reference.functions import Step, chain
 from kernelserve_kernels.reference.reductions import SUM_BOUND
+from kernelserve_kernels.reference.registry import reference
 
 NORM_BOUND = {DType.FLOAT32: 2e-5, DType.FLOAT64: 1e-11}
 """Times 1 + |result| for a normalized value or a log-softmax; relative for inv_std and softmax."""
 SOFTMAX_FLOOR = 1e-30
 
 
+@reference
 def layernorm(x: Array, **fields: Any) -> dict[str, Expected]:
     return _normalize(x, centered=True, **fields)
 
 
+@reference
 def rmsnorm(x: Array, **fields: Any) -> dict[str, Expected]:
     return _normalize(x, centered=False, **fields)
 
 
+@reference
 def groupnorm(x: Array, groups: int, channel_axis: int = 1, **fields: Any) -> dict[str, Expected]:
     """A layernorm of each sample's group, once the channel axis is split in two."""
     axis = channel_axis % x.ndim
@@ -52,6 +56,7 @@ def groupnorm(x: Array, groups: int, channel_axis: int = 1, **fields: Any) -> di
     return outputs
 
 
+@reference
 def softmax(
     x: Array,
     axes: Axes = -1,

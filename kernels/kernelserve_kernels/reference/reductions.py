@@ -22,6 +22,7 @@ from kernelserve_kernels.reference.estimates import (
     widen,
 )
 from kernelserve_kernels.reference.functions import Step, chain
+from kernelserve_kernels.reference.registry import reference
 
 SUM_BOUND = {DType.FLOAT32: 1e-5, DType.FLOAT64: 1e-12}
 """The error allowed in a sum, as a share of the same sum of the magnitudes."""
@@ -35,6 +36,7 @@ _INDEX_TYPES = {
 }
 
 
+@reference
 def reduce(
     x: Array,
     op: Any,

@@ -9,20 +9,25 @@ from fnmatch import fnmatchcase
 
 from kernelserve_cli.check.case import Case
 from kernelserve_cli.check.cases import (
+    distributions,
+    expressions,
     functions,
     instances,
     layernorm,
     norms,
     pitfalls,
+    quantize,
     reduce,
+    statistics,
+    types,
     views,
 )
 
-CASES = tuple(
-    case
-    for module in (instances, layernorm, reduce, pitfalls, norms, functions, views)
-    for case in module.cases
+_MODULES = (
+    *(instances, layernorm, reduce, pitfalls, norms, functions, views),
+    *(types, expressions, statistics, distributions, quantize),
 )
+CASES = tuple(case for module in _MODULES for case in module.cases)
 
 QUICK = (
     "instances/reference-8x511",

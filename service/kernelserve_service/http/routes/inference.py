@@ -9,7 +9,8 @@ from fastapi import APIRouter, Response
 from kernelserve_api.errors import NotFound, brief, unreadable
 from kernelserve_api.replies import Run
 from kernelserve_api.tensors import Array, bytes_of
-from kernelserve_kernels.operations import OPERATIONS, Operation
+from kernelserve_kernels.operations import OPERATIONS
+from kernelserve_kernels.operations.registry import Operation
 from kernelserve_service.http.body import check_json_size, read_body
 from kernelserve_service.http.exchange import Current, Exchange
 from kernelserve_service.http.inference import (

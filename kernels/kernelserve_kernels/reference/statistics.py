@@ -1,0 +1,1 @@
+"""Describe, logsumexp and compare."""

@@ -1,0 +1,5 @@
+"""Histograms and quantiles."""
+
+from kernelserve_cli.check.case import Case
+
+cases: list[Case] = []

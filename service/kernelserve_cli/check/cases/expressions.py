@@ -1,0 +1,5 @@
+"""Expressions."""
+
+from kernelserve_cli.check.case import Case
+
+cases: list[Case] = []

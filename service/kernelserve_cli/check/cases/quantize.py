@@ -1,0 +1,5 @@
+"""Quantization."""
+
+from kernelserve_cli.check.case import Case
+
+cases: list[Case] = []

@@ -1,0 +1,5 @@
+"""Describe, logsumexp and compare."""
+
+from kernelserve_cli.check.case import Case
+
+cases: list[Case] = []
