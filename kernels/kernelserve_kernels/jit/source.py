@@ -15,8 +15,8 @@ _PARAMETERS = '#include "parameters.h"\n'
 
 
 def cpp_type(dtype: DType) -> str:
-    """The name that `common/numbers.h` gives a type: f32, bf16, u8 and so on."""
-    return re.sub("loat|nt|(?<=u)int", "", dtype.value)
+    """The name that `common/numbers.h` gives a type: f32, bf16, u8, b8 for bool, and so on."""
+    return "b8" if dtype is DType.BOOL else re.sub("loat|nt|(?<=u)int", "", dtype.value)
 
 
 def render(kernel: Kernel) -> str:
