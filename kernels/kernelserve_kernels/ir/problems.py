@@ -4,7 +4,6 @@ Outputs are allocated already, contiguous and never empty.
 """
 
 from dataclasses import dataclass
-from enum import StrEnum
 from math import prod
 from typing import Any, NamedTuple
 
@@ -65,48 +64,6 @@ class Problem:
         return None
 
 
-class Norm(StrEnum):
-    """The values are the names of the norms in the kernel sources."""
-
-    LAYER = "LayerNorm"
-    RMS = "RmsNorm"
-    SOFTMAX = "Softmax"
-    LOG_SOFTMAX = "LogSoftmax"
-
-
-@dataclass(frozen=True, slots=True)
-class Normalization(Problem):
-    """`y = post(norm(x + residual) * gamma + beta)` over `axes`, which ascend.
-
-    `mean` and `inv_std` hold one `acc` for each slice, in row-major order. Every other tensor has
-    the shape of `x`: gamma and beta are broadcast to it. `residual` and `sum` have its type too.
-    """
-
-    norm: Norm
-    x: Descriptor
-    y: Descriptor
-    axes: tuple[int, ...]
-    acc: DType
-    epsilon: float = 0.0
-    gamma: Descriptor | None = None
-    beta: Descriptor | None = None
-    residual: Descriptor | None = None
-    sum: Descriptor | None = None
-    mean: Descriptor | None = None
-    inv_std: Descriptor | None = None
-    post: Chain = Chain()
-
-    @property
-    def length(self) -> int:
-        """The number of elements in a slice."""
-        return prod(self.x.shape[axis] for axis in self.axes)
-
-    @property
-    def tuning_key(self) -> str:
-        """The number of slices is left out, so a row's result never depends on the batch size."""
-        return f"{self.norm.name.lower()} {_describe_slices(self)}"
-
-
 @dataclass(frozen=True, slots=True)
 class Reduction(Problem):
     """`y = alpha * post(op(pre(x))) + beta * prior` over `axes`, which ascend and may be none.
@@ -138,16 +95,18 @@ class Reduction(Problem):
     def tuning_key(self) -> str:
         indexed = "+indices" if self.indices else ""
         slices = 1 << (self.y.size - 1).bit_length()
-        return f"{self.op.name.lower()}{indexed} {_describe_slices(self)} slices<={slices}"
+        described = describe_slices(self.x, self.axes, self.acc)
+        return f"{self.op.name.lower()}{indexed} {described} slices<={slices}"
 
 
-def _describe_slices(problem: Normalization | Reduction) -> str:
-    kept, reduced = split_axes([problem.x], problem.axes)
+def describe_slices(x: Descriptor, axes: tuple[int, ...], acc: DType) -> str:
+    """The part of a tuning key that says what is in a slice, and how it lies in memory."""
+    kept, reduced = split_axes([x], axes)
     if reduced[-1].strides == (1,):
         layout = "rows" if len(reduced) == 1 else "segments"
     else:
         layout = "columns" if kept[-1].strides == (1,) else "strided"
-    return f"{problem.x.dtype} acc={problem.acc} {layout} length={problem.length}"
+    return f"{x.dtype} acc={acc} {layout} length={prod(x.shape[axis] for axis in axes)}"
 
 
 class Noise(NamedTuple):

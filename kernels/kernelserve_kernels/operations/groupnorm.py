@@ -6,7 +6,7 @@ from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.requests.operations import GroupnormRequest
 from kernelserve_api.views import resolve_axis
 from kernelserve_kernels.ir.descriptor import Descriptor
-from kernelserve_kernels.ir.problems import Norm, Normalization
+from kernelserve_kernels.ir.normalizations import Norm, Normalization
 from kernelserve_kernels.operations.normalization import normalization
 from kernelserve_kernels.operations.registry import operation
 from kernelserve_kernels.operations.workspace import Workspace

@@ -7,7 +7,7 @@ from kernelserve_api.errors import InvalidRequest
 from kernelserve_api.requests.operations import LayernormRequest, RmsnormRequest
 from kernelserve_api.views import resolve_axes
 from kernelserve_kernels.ir.descriptor import Descriptor
-from kernelserve_kernels.ir.problems import Norm, Normalization
+from kernelserve_kernels.ir.normalizations import Norm, Normalization
 from kernelserve_kernels.operations.normalization import normalization
 from kernelserve_kernels.operations.registry import operation
 from kernelserve_kernels.operations.workspace import Workspace

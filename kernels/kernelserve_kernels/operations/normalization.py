@@ -1,7 +1,7 @@
 """The part that layernorm, rmsnorm, groupnorm and softmax have in common."""
 
 from kernelserve_api.requests.operations import NormRequest
-from kernelserve_kernels.ir.problems import Norm, Normalization
+from kernelserve_kernels.ir.normalizations import Norm, Normalization
 from kernelserve_kernels.operations.chains import chain
 from kernelserve_kernels.operations.precision import accumulator, float_result, require_float
 from kernelserve_kernels.operations.workspace import Workspace

@@ -6,8 +6,9 @@ import numpy as np
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.enums import ReduceTensorOp
+from kernelserve_kernels.ir.normalizations import Norm, Normalization
 from kernelserve_kernels.ir.plan import Plan
-from kernelserve_kernels.ir.problems import Chain, Map, Norm, Normalization, Reduction
+from kernelserve_kernels.ir.problems import Chain, Map, Reduction
 from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.operations.chains import step
 from kernelserve_kernels.planners.registry import solve

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from kernelserve_kernels.ir.problems import Norm, Normalization, Reduction
+from kernelserve_kernels.ir.normalizations import Norm, Normalization
+from kernelserve_kernels.ir.problems import Reduction
 from kernelserve_kernels.planners.registry import planner_for
 from tests.conformance.cpu.checks import normalize, random, reduce, swish
 from tests.conformance.cpu.machines import FACTS

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kernelserve_kernels.ir.problems import Norm
+from kernelserve_kernels.ir.normalizations import Norm
 from kernelserve_kernels.planners.cpu import tasks
 from tests.conformance.cpu.checks import normalize, random, reduce
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels.ir.problems import Norm
+from kernelserve_kernels.ir.normalizations import Norm
 from kernelserve_kernels.jit.compilers.host import HostCompiler, find_toolchain
 from tests.conformance.cpu.checks import normalize, random, reduce, swish
 from tests.conformance.cpu.machines import Emulated, Native

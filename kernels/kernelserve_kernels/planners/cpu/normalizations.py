@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from kernelserve_api.dtypes import DType
 from kernelserve_kernels.ir.descriptor import Axis, Descriptor, ceil_div, merge_axes, split_axes
 from kernelserve_kernels.ir.facts import Facts
+from kernelserve_kernels.ir.normalizations import Normalization
 from kernelserve_kernels.ir.plan import Fields, Kernel, Plan
-from kernelserve_kernels.ir.problems import Normalization
 from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.planners.cpu import tasks
 from kernelserve_kernels.planners.elementwise import repays_transposing

@@ -6,8 +6,8 @@ from math import gcd, inf, sqrt
 from kernelserve_api.dtypes import DType
 from kernelserve_kernels.ir.descriptor import Descriptor, ceil_div
 from kernelserve_kernels.ir.facts import Facts
+from kernelserve_kernels.ir.normalizations import Norm, Normalization
 from kernelserve_kernels.ir.plan import Argument, Fields, Kernel, Parameter, Plan
-from kernelserve_kernels.ir.problems import Norm, Normalization
 from kernelserve_kernels.jit.source import cpp_type
 from kernelserve_kernels.planners.gpu import tiles
 from kernelserve_kernels.planners.gpu.geometry import BLOCK, Layout, divisor

@@ -9,7 +9,7 @@ from typing import Self
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.instances import MAX_TILE, LayernormInstance
-from kernelserve_kernels.ir.problems import Normalization
+from kernelserve_kernels.ir.normalizations import Normalization
 from kernelserve_kernels.planners.gpu.geometry import (
     BLOCK,
     VECTOR_BYTES,
