@@ -21,13 +21,33 @@ using u64 = unsigned long long;
 using f32 = float;
 using f64 = double;
 
-// The 16-bit floats are for storage only: arithmetic happens after `convert`.
+// These are for storage only: arithmetic happens after `convert`.
+struct b8 { u8 bits; };  // true if it is not zero, and written as 0 or 1
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
+
+// Codes past LAST are not finite. A format that has none keeps its NaN where -0 would be.
+template <int MANTISSA, int BIAS, int LAST> struct Float8 {
+  u8 bits;
+
+  static constexpr int LAST_CODE = LAST;
+  static constexpr bool HAS_NEGATIVE_ZERO = LAST < 0x7f;
+  // In a float32's bits: how far up a code lies, and what its exponent lacks.
+  static constexpr int SHIFT = 23 - MANTISSA, REBIAS = (127 - BIAS) << 23;
+  static constexpr int LEAST_NORMAL_BITS = REBIAS + (1 << 23);
+  static constexpr int LARGEST_BITS = REBIAS + (LAST << SHIFT);
+};
+using f8_e4m3fn = Float8<3, 7, 0x7e>;
+using f8_e4m3fnuz = Float8<3, 8, 0x7f>;
+using f8_e5m2 = Float8<2, 15, 0x7b>;
+using f8_e5m2fnuz = Float8<2, 16, 0x7f>;
 
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 template <class T> constexpr bool is_half = is_same<T, f16> || is_same<T, bf16>;
+template <class T> constexpr bool is_float8 = false;
+template <int... FORMAT> constexpr bool is_float8<Float8<FORMAT...>> = true;
+template <class T> constexpr bool is_narrow_float = is_half<T> || is_float8<T>;
 template <class T> constexpr bool is_real = is_same<T, f32> || is_same<T, f64>;
 
 template <bool FIRST, class A, class B> struct Choice { using Type = A; };
@@ -115,20 +135,68 @@ KS_FN f16 round_to_f16(f32 x) {
 #endif
 }
 
+// The 8-bit floats' conversions take one value or a CPU's vector. Each code has 32 bits to itself.
+template <class T, class Floats, class Ints> KS_FN Floats decode_float8(Ints code) {
+  const Ints rest = code & 0x7f;
+  // A subnormal code, read as a normal one, is halfway from its value to the least normal value.
+  const Floats normal = bit_cast<Floats>((rest << T::SHIFT) + T::REBIAS);
+  const Floats subnormal = normal + normal - bit_cast<f32>(T::LEAST_NORMAL_BITS);
+  Ints bits = bit_cast<Ints>(subnormal < normal ? subnormal : normal);
+  if constexpr (!T::HAS_NEGATIVE_ZERO) bits = code == 0x80 ? 0x7fc00000 : bits;
+  else if constexpr (!is_same<T, f8_e5m2>) bits = rest > T::LAST_CODE ? 0x7fc00000 : bits;
+  else bits = rest > T::LAST_CODE ? bits | 0x7f800000 : bits;
+  return bit_cast<Floats>(bits | (code & 0x80) << 24);
+}
+
+template <class T, class Ints, class Floats> KS_FN Ints encode_float8(Floats x) {
+  const Ints bits = bit_cast<Ints>(x), rest = bits & 0x7fffffff, sign = bits >> 24 & 0x80;
+  const Ints clamped = rest < T::LARGEST_BITS ? rest : T::LARGEST_BITS;
+  const Ints power = (rest < T::LEAST_NORMAL_BITS ? T::LEAST_NORMAL_BITS : clamped) & 0x7f800000;
+  // The last bit of this power of two is worth one step of T, so adding it rounds and counts steps.
+  const Ints rounder = power + (T::SHIFT << 23);
+  const Floats sum = bit_cast<Floats>(clamped) + bit_cast<Floats>(rounder);
+  const Ints steps = bit_cast<Ints>(sum) - rounder;
+  const Ints code = steps + ((power - T::LEAST_NORMAL_BITS) >> T::SHIFT);
+  if constexpr (T::HAS_NEGATIVE_ZERO) return x != x ? 0x7f : code | sign;
+  else return x != x ? 0x80 : code == 0 ? code : code | sign;
+}
+
+template <int... FORMAT> KS_FN f32 widen(Float8<FORMAT...> x) {
+  return decode_float8<decltype(x), f32>(i32(x.bits));
+}
+
+template <class T> KS_FN T round_to_float8(f32 x) { return {u8(encode_float8<T, i32>(x))}; }
+
 // An inexact result gets an odd last bit, so that rounding it again is as good as rounding once.
 KS_FN f32 round_to_odd(f64 x) {
   const f32 nearest = f32(x);
-  if (f64(nearest) == x || x != x) return nearest;
   const u32 toward_zero = bit_cast<u32>(nearest) - (magnitude(f64(nearest)) > magnitude(x));
-  return bit_cast<f32>(toward_zero | 1);
+  return bit_cast<f32>(toward_zero | (f64(nearest) != x));
 }
 
-// Rounds to nearest even, once.
+// The same for 64-bit integers, one or a vector, to the bits that float64 holds.
+template <class Longs> KS_FN Longs round_to_53_bits(Longs x) {
+  const Longs high = x >> 53, odd = (x | ((x & 0x7ff) + 0x7ff)) & ~0x7ff;
+  return ((high + 1) & ~1) == 0 ? x : odd;
+}
+
+// Whether a narrow float may be reached through the nearest float32. An integer that this rounds
+// is too large for all of them but bfloat16.
+template <class To, class From> constexpr bool rounds_through_f32 =
+    !is_same<From, f64> && (sizeof(From) < 4 || !is_same<To, bf16>);
+
+// Rounds to nearest even, once. An 8-bit float saturates, and an integer is a C++ cast.
 template <class To, class From> KS_FN To convert(From x) {
-  if constexpr (is_same<To, From>) return x;
-  else if constexpr (is_half<From>) return convert<To>(widen(x));
-  else if constexpr (!is_half<To>) return To(x);
-  else if constexpr (!is_same<From, f32>) return convert<To>(round_to_odd(f64(x)));
-  else if constexpr (is_same<To, f16>) return round_to_f16(x);
-  else return round_to_bf16(x);
+  if constexpr (is_same<From, b8>) return convert<To>(u8(x.bits != 0));
+  else if constexpr (is_same<To, From>) return x;
+  else if constexpr (is_narrow_float<From>) return convert<To>(widen(x));
+  else if constexpr (is_same<To, b8>) return {x != 0};
+  else if constexpr (!is_narrow_float<To>) return To(x);
+  else if constexpr (is_same<From, f32>) {
+    if constexpr (is_same<To, f16>) return round_to_f16(x);
+    else if constexpr (is_same<To, bf16>) return round_to_bf16(x);
+    else return round_to_float8<To>(x);
+  } else if constexpr (rounds_through_f32<To, From>) return convert<To>(f32(x));
+  else if constexpr (is_real<From> || sizeof(From) < 8) return convert<To>(round_to_odd(f64(x)));
+  else return convert<To>(f64(round_to_53_bits(x)));
 }

@@ -2,8 +2,9 @@
 #pragma once
 #include "cpu/vectors.h"
 
-// A vector as it lies in memory, where the 16-bit floats are only bits.
-template <class T, int N> using Stored = Vec<Choose<is_half<T>, u16, T>, N>;
+// A vector as it lies in memory, where the types that are for storage only are just bits.
+template <class T, int N> using Stored =
+    Vec<Choose<is_half<T>, u16, Choose<is_float8<T> || is_same<T, b8>, u8, T>>, N>;
 
 // An instruction's operand is a whole register, even where only its first bytes are read.
 template <class V> KS_INLINE auto in_register(V x) {
@@ -14,29 +15,37 @@ template <class V> KS_INLINE auto in_register(V x) {
 
 // A C++ cast of each lane.
 template <class To, class V> KS_INLINE Vec<To, lanes<V>> cast(V x) {
+  using From = Element<V>;
   using Result = Vec<To, lanes<V>>;
+  // No instruction converts between floats and small integers, and g++ would go lane by lane.
+  if constexpr (is_real<To> != is_real<From> && smaller(sizeof(To), sizeof(From)) < 4) {
+    return cast<To>(cast<i32>(x));
+  }
 #if defined(__AVX2__) && !defined(__clang__)
   // g++ widens a vector half by half, or lane by lane, where one instruction would do.
-  using From = Element<V>;
-  constexpr bool IS_REGISTER = sizeof(Result) >= 16 && sizeof(Result) <= VECTOR_BYTES;
-  if constexpr (sizeof(To) > sizeof(From) && IS_REGISTER) {
+  else if constexpr (sizeof(To) > sizeof(From) && sizeof(Result) >= 16 &&
+                     sizeof(Result) <= VECTOR_BYTES && sizeof x >= 4) {
     Result wide;
 #define KS_WIDEN(instruction) asm(instruction " %1, %0" : "=v"(wide) : "v"(in_register(x)))
-    if constexpr (is_same<From, f32>) KS_WIDEN("vcvtps2pd");
-    else if constexpr (is_real<To> && sizeof(From) < 4) wide = cast<To>(cast<i32>(x));
-    else if constexpr (is_real<To>) KS_WIDEN("vcvtdq2pd");
-    else if constexpr (is_same<From, u16>) KS_WIDEN("vpmovzxwd");
-    else if constexpr (is_same<From, i32>) KS_WIDEN("vpmovsxdq");
-    else if constexpr (is_same<From, i8> && sizeof(To) == 4) KS_WIDEN("vpmovsxbd");
-    else if constexpr (is_same<From, u8> && sizeof(To) == 4) KS_WIDEN("vpmovzxbd");
-    else if constexpr (is_same<From, i8> && sizeof(To) == 8) KS_WIDEN("vpmovsxbq");
-    else if constexpr (is_same<From, u8> && sizeof(To) == 8) KS_WIDEN("vpmovzxbq");
-    else wide = __builtin_convertvector(x, Result);
+#define KS_EXTEND(sizes) \
+  { if constexpr (From(-1) < 0) KS_WIDEN("vpmovsx" sizes); else KS_WIDEN("vpmovzx" sizes); }
+    if constexpr (is_same<From, f32> && is_real<To>) KS_WIDEN("vcvtps2pd");
+    else if constexpr (is_same<From, i32> && is_real<To>) KS_WIDEN("vcvtdq2pd");
+    else if constexpr (is_same<From, u32> && is_real<To>)
+      wide = cast<To>(cast<i32>(x ^ 1u << 31)) + 0x1p31;
+    else if constexpr (is_real<From>) wide = __builtin_convertvector(x, Result);
+    else if constexpr (sizeof(From) == 4) KS_EXTEND("dq")
+    else if constexpr (sizeof(From) == 2 && sizeof(To) == 4) KS_EXTEND("wd")
+    else if constexpr (sizeof(From) == 2) KS_EXTEND("wq")
+    else if constexpr (sizeof(To) == 2) KS_EXTEND("bw")
+    else if constexpr (sizeof(To) == 4) KS_EXTEND("bd")
+    else KS_EXTEND("bq")
+#undef KS_EXTEND
 #undef KS_WIDEN
     return wide;
   }
 #endif
-  return __builtin_convertvector(x, Result);
+  else return __builtin_convertvector(x, Result);
 }
 
 template <int N> KS_INLINE Vec<f32, N> widen_f16(Vec<u16, N> x) {
@@ -135,14 +144,25 @@ template <int N> KS_INLINE Vec<f32, N> narrow_to_odd(Vec<f64, N> x) {
   return Vec<f32, N>(toward_zero | (cast<i32>(back != x) & 1));
 }
 
+template <class T, int N> KS_INLINE Vec<f32, N> widen_lanes(Stored<T, N> x) {
+  if constexpr (is_same<T, f16>) return widen_f16<N>(x);
+  else if constexpr (is_same<T, bf16>) return Vec<f32, N>(cast<u32>(x) << 16);
+  else return decode_float8<T, Vec<f32, N>>(cast<i32>(x));
+}
+
 template <class To, class From, int N> KS_INLINE Stored<To, N> convert_lanes(Stored<From, N> x) {
-  if constexpr (is_same<To, From>) return x;
-  else if constexpr (is_same<From, f16>) return convert_lanes<To, f32, N>(widen_f16<N>(x));
-  else if constexpr (is_same<From, bf16>)
-    return convert_lanes<To, f32, N>(Vec<f32, N>(cast<u32>(x) << 16));
-  else if constexpr (!is_half<To>) return cast<To>(x);
-  else if constexpr (!is_same<From, f32>)
+  if constexpr (is_same<From, b8>) return convert_lanes<To, u8, N>(Vec<u8, N>(x != 0) & 1);
+  else if constexpr (is_same<To, From>) return x;
+  else if constexpr (is_narrow_float<From>)
+    return convert_lanes<To, f32, N>(widen_lanes<From, N>(x));
+  else if constexpr (is_same<To, b8>) return cast<u8>((x != 0) & 1);
+  else if constexpr (!is_narrow_float<To>) return cast<To>(x);
+  else if constexpr (is_same<From, f32>) {
+    if constexpr (is_same<To, f16>) return narrow_to_f16<N>(x);
+    else if constexpr (is_same<To, bf16>) return narrow_to_bf16<N>(x);
+    else return cast<u8>(encode_float8<To, Vec<i32, N>>(x));
+  } else if constexpr (rounds_through_f32<To, From>) return convert_lanes<To, f32, N>(cast<f32>(x));
+  else if constexpr (is_real<From> || sizeof(From) < 8)
     return convert_lanes<To, f32, N>(narrow_to_odd<N>(cast<f64>(x)));
-  else if constexpr (is_same<To, f16>) return narrow_to_f16<N>(x);
-  else return narrow_to_bf16<N>(x);
+  else return convert_lanes<To, f64, N>(cast<f64>(round_to_53_bits(x)));
 }

@@ -90,7 +90,7 @@ template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16
   KS_FN T operator[](int i) const {
     if constexpr (PER_WORD == 1) return words[i];
     else if constexpr (PER_WORD == 2) return bit_cast<T>(u16(words[i / 2] >> i % 2 * 16));
-    else return T(words[i / 4] >> i % 4 * 8);
+    else return bit_cast<T>(u8(words[i / 4] >> i % 4 * 8));
   }
 
   // Each value is rounded to T.
@@ -112,10 +112,11 @@ template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16
 
   // Forces the pack into registers at this point, still packed: see `make_opaque`.
   KS_FN void materialize() {
-    if constexpr (sizeof(Pack) == 2) {
-      u32 word = bit_cast<u16>(*this);
+    if constexpr (sizeof(Pack) < 4) {
+      using Bits = Choose<sizeof(Pack) == 1, u8, u16>;
+      u32 word = bit_cast<Bits>(*this);
       make_opaque(word);
-      *this = bit_cast<Pack>(u16(word));
+      *this = bit_cast<Pack>(Bits(word));
     } else {
       auto bits = bit_cast<Array<u32, sizeof(Pack) / 4>>(*this);
       KS_UNROLL for (int i = 0; i < int(sizeof(Pack) / 4); ++i) make_opaque(bits[i]);
