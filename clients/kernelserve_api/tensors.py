@@ -1,9 +1,8 @@
-"""What a tensor field holds, and the forms in which it may be given."""
+"""The forms in which a tensor field may be given."""
 
 import array as stdlib_array
 import binascii
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import lru_cache
 from inspect import isawaitable
 from math import prod
@@ -12,96 +11,29 @@ from numbers import Real
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field, PlainSerializer, PlainValidator, StrictStr, WithJsonSchema
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.elements import array_from_elements, elements_of
 from kernelserve_api.errors import InvalidRequest, brief
-from kernelserve_api.fields import MAX_RANK, NON_FINITE, DTypeField, Model, Shape, mapping
-from kernelserve_api.formulas import Formula
+from kernelserve_api.expressions import expression_to_json, is_expression, read_expression
+from kernelserve_api.fields import MAX_RANK, NON_FINITE, DTypeField, Finite, Model, Shape, mapping
+from kernelserve_api.formulas import ARITY
+from kernelserve_api.operands import Array as Array
+from kernelserve_api.operands import Computed as Computed
+from kernelserve_api.operands import Handle as Handle
+from kernelserve_api.operands import Operand as Operand
+from kernelserve_api.operands import Ref as Ref
+from kernelserve_api.operands import Resident as Resident
 from kernelserve_api.pytorch import from_torch, is_torch
-from kernelserve_api.views import Transform, View, view_to_json
+from kernelserve_api.views import View, view_to_json
 
 MAX_NAME_LENGTH = 256
 
-Array = NDArray[Any]
 Buffer = bytes | bytearray | memoryview | mmap
 Part = bytes | memoryview
 Encoding = Literal["data", "base64"]
 Name = Annotated[StrictStr, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
-
-
-@dataclass(frozen=True, slots=True)
-class Resident:
-    """A tensor on the device. Only the SDK knows its replica, which travels in a header."""
-
-    id: str
-    dtype: DType | None = None
-    shape: tuple[int, ...] | None = None
-    replica: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Ref:
-    """In a batch, an input (`a`) or an earlier step's output (`n.y`)."""
-
-    name: str
-
-
-@dataclass(frozen=True, slots=True)
-class Computed:
-    """An expression. Its tensors differ from each other, and none is an expression."""
-
-    formula: Formula
-    tensors: tuple["Operand", ...]
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Operand:
-    """A tensor and a view of it. An array is row-major, aligned, and in native byte order."""
-
-    source: Array | Resident | Ref | Computed
-    view: tuple[Transform, ...] = ()
-    """Empty for an expression, whose tensors have their own."""
-    from_torch: bool = False
-
-    @property
-    def tensors(self) -> tuple["Operand", ...]:
-        """An expression's tensors, or else this one."""
-        return self.source.tensors if isinstance(self.source, Computed) else (self,)
-
-    def __eq__(self, other: object) -> bool:
-        """By value, so that a request equals itself after a round trip through JSON."""
-        if not isinstance(other, Operand):
-            return NotImplemented
-        mine, theirs = self.source, other.source
-        is_alike = self._outline() == other._outline()
-        if is_alike and isinstance(mine, np.ndarray) and isinstance(theirs, np.ndarray):
-            return np.array_equal(mine, theirs, equal_nan=True)
-        return is_alike
-
-    def __hash__(self) -> int:
-        return hash(self._outline())
-
-    def _outline(self) -> tuple[object, ...]:
-        source = self.source
-        if isinstance(source, np.ndarray):
-            return source.dtype.name, source.shape, self.view
-        return source.id if isinstance(source, Resident) else source, self.view
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if not isinstance(self.source, np.ndarray) or self.view:
-            raise InvalidRequest("this tensor is a view or is on the device: it has no values here")
-        return np.array(self.source, dtype) if copy else np.asarray(self.source, dtype)
-
-
-class Handle:
-    """An SDK object that stands for a tensor held elsewhere."""
-
-    def __operand__(self) -> Operand:
-        """What a request holds in this object's place."""
-        raise NotImplementedError
 
 
 _ELEMENT = [{"type": "number"}, {"type": "string", "enum": list(NON_FINITE)}]
@@ -166,7 +98,7 @@ class ResidentTensor(Model):
 
 
 class RefTensor(Model):
-    """In a batch: an input's name, or `step.output` of an earlier step."""
+    """A safetensors body's tensor. In a batch: an input, or `step.output` of an earlier step."""
 
     ref: Name
     view: View = ()
@@ -185,20 +117,38 @@ _FORMS: dict[str, type[_Form]] = {
 _FORM_FIELDS = frozenset().union(*(form.field_names for form in _FORMS.values()))
 
 
+class ExpressionTensor(Model):
+    """A function of tensors, numbers and other expressions."""
+
+    # This is only the schema: validating it would recurse.
+    fn: Annotated[str, WithJsonSchema({"type": "string", "enum": list(ARITY)})]
+    args: Annotated[
+        list["_Elements | bool | _Form | ExpressionTensor"], Field(min_length=1, max_length=3)
+    ]
+    dtype: DTypeField | None = None
+    """The type that `cast` gives."""
+    base: Finite | None = None
+    """For a `pow` of one argument, as in a chain."""
+    exponent: Finite | None = None
+    """For a `pow` of one argument, as in a chain."""
+
+
 def to_operand(value: Any) -> Operand:
     """Read an array, a torch tensor, an SDK handle, or any JSON form of a tensor."""
     if isinstance(value, dict):
         return _from_object(value)
     if isinstance(value, Handle):
         return value.__operand__()
-    if isinstance(value, (np.ndarray, np.generic)):
+    if isinstance(value, np.ndarray):
+        return Operand(dense(value), origin=value)
+    if isinstance(value, np.generic):
         return Operand(dense(value))
     if isinstance(value, Operand):
         return value
     if isinstance(value, Resident | Ref):
         return Operand(value)
     if is_torch(value):
-        return Operand(dense(from_torch(value)), from_torch=True)
+        return Operand(dense(array := from_torch(value)), from_torch=True, origin=array)
     if hasattr(value, "__array__") or isinstance(value, stdlib_array.array | memoryview):
         return _foreign(np.asarray, value)
     if hasattr(value, "__dlpack__"):  # second, since NumPy reads no bfloat16 from it
@@ -212,7 +162,7 @@ def to_operand(value: Any) -> Operand:
 
 def _foreign(read: Callable[[Any], Array], value: object) -> Operand:
     try:
-        return Operand(dense(read(value)))
+        return Operand(dense(array := read(value)), origin=array)
     except (TypeError, RuntimeError, BufferError) as error:
         raise InvalidRequest(f"NumPy cannot read a {type(value).__name__}: {error}") from None
 
@@ -230,11 +180,13 @@ def _from_object(value: dict[Any, Any]) -> Operand:
         is_plain = type(name) is str and name.isascii() and 0 < len(name) <= MAX_NAME_LENGTH
         if is_plain and key in ("ref", "id"):
             return _named(key, name)
+    if is_expression(value):
+        return read_expression(value, to_operand)
     fields = {k: v for k, v in mapping(value).items() if v is not None or k not in _FORM_FIELDS}
     forms = [form for key, form in _FORMS.items() if key in fields]
     if len(forms) != 1:
         raise InvalidRequest(
-            f"a tensor object has exactly one of {', '.join(_FORMS)}, got {brief(list(fields))}"
+            f"a tensor object has exactly one of {', '.join(_FORMS)}, fn, got {brief(list(fields))}"
         )
     tensor = forms[0](**fields)
     return Operand(tensor.source(), tensor.view)
@@ -289,6 +241,8 @@ def operand_to_json(operand: Operand) -> dict[str, Any]:
         # The service checks a dtype or shape that the caller stated. Its own need no check.
         if source.replica is None and (source.dtype or source.shape is not None):
             form = tensor_to_json(source)
+    elif isinstance(source, Computed):
+        form = expression_to_json(source, list(map(operand_to_json, source.tensors)))
     else:
         form = tensor_to_json(source)
     if operand.view:
@@ -298,6 +252,6 @@ def operand_to_json(operand: Operand) -> dict[str, Any]:
 
 Tensor = Annotated[
     Operand,
-    PlainValidator(to_operand, json_schema_input_type=_Elements | _Form),
+    PlainValidator(to_operand, json_schema_input_type=_Elements | _Form | ExpressionTensor),
     PlainSerializer(operand_to_json),
 ]

@@ -3,13 +3,15 @@
 import json
 import math
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pydantic_core
 
 from kernelserve_api.errors import InvalidRequest, LimitExceeded, brief, unreadable
-from kernelserve_api.tensors import Buffer
+from kernelserve_api.formulas import MAX_FUNCTIONS
+from kernelserve_api.tensors import Array, Buffer
 
 DEFAULT_DEPTH = 64
 MAX_CONTAINERS = 1 << 22
@@ -24,7 +26,10 @@ _SLICE = 1 << 20
 
 
 def dumps(value: Any) -> bytes:
-    return pydantic_core.to_json(value, inf_nan_mode="strings")
+    try:
+        return pydantic_core.to_json(value, inf_nan_mode="strings")
+    except pydantic_core.PydanticSerializationError:  # an expression, deeper than pydantic goes
+        return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
 
 
 def loads(
@@ -33,12 +38,12 @@ def loads(
     """Accepts NaN and Infinity, and refuses what would be misread: repeated keys, and 1e999.
 
     The slow checks, of the nesting and of each number, are skipped in short text with no data.
-    `flag` is the setting that `max_depth` comes from.
+    `flag` is the setting that `max_depth` comes from. Expressions may nest beyond it.
     """
     text = source if isinstance(source, str) else decode(source)
     is_checked = holds_data or len(text) > _SLICE
     if is_checked and text.count("[") + text.count("{") > max_depth:
-        _check_structure(text, max_depth, flag)
+        text = _within_limits(text, max_depth, flag)
     try:
         return (_DECODER if is_checked else _QUICK_DECODER).decode(text)
     except json.JSONDecodeError as error:
@@ -66,18 +71,14 @@ def decode(buffer: Buffer, errors: str = "strict") -> str:
         ) from None
 
 
-def _check_structure(text: str, max_depth: int, flag: str) -> None:
+def _within_limits(text: str, max_depth: int, flag: str) -> str:
     """Measure the nesting from the brackets outside strings, before anything is built."""
-    unescaped = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    depth = containers = 0
-    in_string = False
-    for start in range(0, len(marks), _SLICE):
-        part = marks[start : start + _SLICE]
-        quoted = np.logical_xor.accumulate(part == ord('"')) ^ in_string
-        changes = _DEPTH_CHANGE[part] * ~quoted
-        depths = depth + changes.cumsum(dtype=np.int64)
-        if depths.max() > max_depth:
+    # Each function takes two levels. One more than the limit shows where an expression passes it.
+    functions = min(text.count('"args"'), MAX_FUNCTIONS + 1)
+    allowed, deepest, containers = max_depth + 2 * functions, 0, 0
+    for changes, depths in _nesting(_unescaped(text).translate(None, _NOT_STRUCTURE)):
+        deepest = max(deepest, depths.max())
+        if deepest > allowed and functions <= MAX_FUNCTIONS:
             message = f"the JSON's nesting is over the limit of {max_depth} levels"
             raise LimitExceeded(f"{message} ({flag})" if flag else message)
         containers += int(np.count_nonzero(changes > 0))
@@ -86,6 +87,30 @@ def _check_structure(text: str, max_depth: int, flag: str) -> None:
                 f"the JSON is over the limit of {MAX_CONTAINERS} lists and objects: "
                 "send flat data with a shape, or a binary format"
             )
+    return text if deepest <= allowed else _emptied_below(allowed, text)
+
+
+def _emptied_below(depth: int, text: str) -> str:
+    """Blank what the parser could not reach. The rest is too deep for any field, which says why."""
+    result = np.frombuffer(bytearray(text, "utf-8", "surrogatepass"), np.uint8)
+    for at, (changes, depths) in enumerate(_nesting(_unescaped(text))):
+        result[at * _SLICE :][: len(depths)][depths - (changes > 0) > depth] = ord(" ")
+    return str(result.data, "utf-8", "surrogatepass")
+
+
+def _unescaped(text: str) -> bytes:
+    return text.encode(errors="surrogatepass").replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
+
+
+def _nesting(text: bytes) -> Iterator[tuple[Array, Array]]:
+    """For each byte, a slice at a time: the change that it makes to the depth, and the result."""
+    depth, in_string = 0, False
+    for start in range(0, len(text), _SLICE):
+        part = np.frombuffer(text, np.uint8)[start : start + _SLICE]
+        quoted = np.logical_xor.accumulate(part == ord('"')) ^ in_string
+        changes = _DEPTH_CHANGE[part] * ~quoted
+        depths = depth + changes.cumsum(dtype=np.int64)
+        yield changes, depths
         depth, in_string = depths[-1], quoted[-1]
 
 

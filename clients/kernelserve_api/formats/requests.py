@@ -1,6 +1,6 @@
 """Whole request bodies: read in any format, and written as the SDK sends them."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeVar, cast
@@ -14,13 +14,22 @@ from kernelserve_api.errors import (
     brief,
     unreadable,
 )
+from kernelserve_api.expressions import in_field, is_expression
 from kernelserve_api.fields import at_most, printable, replaced
 from kernelserve_api.formats import json_text, npy, safetensors
 from kernelserve_api.formats.media import Body, Format, sniff
 from kernelserve_api.formats.query import fields_from_text
 from kernelserve_api.functions import MAX_CHAIN_LENGTH
 from kernelserve_api.requests import BatchRequest, OperationRequest, ProfileRequest, Request
-from kernelserve_api.tensors import Array, Buffer, Operand, Ref, operand_to_json
+from kernelserve_api.tensors import (
+    Array,
+    Buffer,
+    Computed,
+    Operand,
+    Ref,
+    operand_to_json,
+    to_operand,
+)
 from kernelserve_api.views import parse_view, view_to_json
 
 RequestT = TypeVar("RequestT", bound=Request)
@@ -81,9 +90,9 @@ def _read(
         return _validate(model, {"x": value} if is_x else _object(value), {}, query, limits)
     tensors, metadata = safetensors.read(body, limits.json_bytes, may_copy=may_copy)
     text = metadata.get("request", "{}")
-    if model is not BatchRequest or query or not _is_short(text, tensors):
+    is_remembered = model is BatchRequest and not query and _is_short(text, tensors)
+    if not (is_remembered and (batch := _batch_without_arrays(text, tuple(tensors), limits))):
         return _validate(model, _object(limits.loads(text)), tensors, query, limits)
-    batch = _batch_without_arrays(text, tuple(tensors), limits)
     inputs = {name: Operand(array, batch.inputs[name].view) for name, array in tensors.items()}
     return cast(RequestT, replaced(batch, {"inputs": batch.inputs | inputs}))
 
@@ -97,10 +106,15 @@ def _is_short(text: str, names: Collection[str]) -> bool:
 
 
 @lru_cache(maxsize=32)
-def _batch_without_arrays(text: str, names: tuple[str, ...], limits: Limits) -> BatchRequest:
-    """A caller in a loop sends the same steps each time, and a step is slow to check."""
-    stand_ins = dict.fromkeys(names, np.empty(0))
-    return _validate(BatchRequest, _object(limits.loads(text)), stand_ins, (), limits)
+def _batch_without_arrays(text: str, names: tuple[str, ...], limits: Limits) -> BatchRequest | None:
+    """A caller in a loop sends the same steps each time, and a step is slow to check.
+
+    None if an input refers to an array, since then more than the arrays' own inputs would change.
+    """
+    fields = _object(limits.loads(text))
+    if isinstance(inputs := fields.get("inputs"), dict) and any(map(_may_refer, inputs.values())):
+        return None
+    return _validate(BatchRequest, fields, dict.fromkeys(names, np.empty(0)), (), limits)
 
 
 def _validate(
@@ -117,8 +131,9 @@ def _validate(
         fields[name] = value
     if model is BatchRequest:
         _add_inputs(fields, tensors, limits)
-    else:
-        _add_tensors(fields, _by_field(model, tensors, has_x=fields.get("x") is not None))
+    elif tensors:
+        referred = _resolve_refs(fields, model.tensor_fields, tensors, "{}")
+        _add_tensors(fields, _by_field(model, fields, tensors, referred), referred)
     request = model(**fields)
     if limits.chain_steps < MAX_CHAIN_LENGTH:
         check_chains(request, limits)
@@ -133,20 +148,54 @@ def _object(fields: object) -> dict[str, Any]:
     return fields
 
 
-def _by_field(model: type[Request], tensors: dict[str, Array], *, has_x: bool) -> dict[str, Array]:
+def _may_refer(value: object) -> bool:
+    return isinstance(value, dict) and ("ref" in value or is_expression(value))
+
+
+def _resolve_refs(
+    fields: dict[str, Any], names: Iterable[str], tensors: dict[str, Array], label: str
+) -> set[str]:
+    """Put the body's tensors in place of the refs to them. Returns the names referred to."""
+    referred: set[str] = set()
+
+    def resolved(tensor: Operand) -> Operand:
+        if not isinstance(ref := tensor.source, Ref):
+            return tensor
+        if ref.name not in tensors:
+            place = operand.place_of(tensor)
+            problem = f"the ref {brief(ref.name)} is not one of the body's {brief(list(tensors))}"
+            raise InvalidRequest(f"{place}: {problem}" if place else problem)
+        referred.add(ref.name)
+        return Operand(tensors[ref.name], tensor.view)
+
+    for name in names:
+        if _may_refer(fields.get(name)):
+            try:
+                operand = to_operand(fields[name])
+                fields[name] = operand.with_tensors(resolved)
+            except InvalidRequest as error:
+                raise in_field(label.format(printable(name)), error) from None
+    return referred
+
+
+def _by_field(
+    model: type[Request], fields: dict[str, Any], tensors: dict[str, Array], referred: set[str]
+) -> dict[str, Array]:
     """A file of one tensor can be sent as it is, whatever it calls that tensor."""
+    by_field = {}
     for name, array in tensors.items():
         if name in model.tensor_fields:
-            continue
-        could_be_x = "x" in model.tensor_fields and name not in model.field_names
-        if could_be_x and len(tensors) == 1 and not has_x:
-            return {"x": array}
-        raise InvalidRequest(
-            f"the body holds a tensor named {brief(name)}, "
-            f"which is not one of {list(model.tensor_fields)}",
-            field=printable(name),
-        )
-    return tensors
+            by_field[name] = array
+        elif name not in referred:
+            could_be_x = "x" in model.tensor_fields and name not in model.field_names
+            if could_be_x and len(tensors) == 1 and fields.get("x") is None:
+                return {"x": array}
+            raise InvalidRequest(
+                f"the body holds a tensor named {brief(name)}, "
+                f"which is not one of {list(model.tensor_fields)}, and no ref names it",
+                field=printable(name),
+            )
+    return by_field
 
 
 def _add_inputs(fields: dict[str, Any], tensors: dict[str, Array], limits: Limits) -> None:
@@ -154,13 +203,14 @@ def _add_inputs(fields: dict[str, Any], tensors: dict[str, Array], limits: Limit
         at_most(limits.batch_steps, steps, "operations in one batch", "steps", "--max-batch-steps")
     if fields.get("inputs") is None:
         fields["inputs"] = {}
-    if isinstance(fields["inputs"], dict):
-        names = fields["inputs"].keys() | tensors.keys() if tensors else fields["inputs"]
+    if isinstance(inputs := fields["inputs"], dict):
+        names = inputs.keys() | tensors.keys() if tensors else inputs
         at_most(limits.batch_inputs, names, "tensors", "inputs", "--max-batch-inputs")
-        _add_tensors(fields["inputs"], tensors)
+        if tensors:
+            _add_tensors(inputs, tensors, _resolve_refs(inputs, inputs, tensors, "inputs[{!r}]"))
 
 
-def _add_tensors(fields: dict[str, Any], tensors: dict[str, Array]) -> None:
+def _add_tensors(fields: dict[str, Any], tensors: dict[str, Array], referred: set[str]) -> None:
     """Add the binary tensors to the fields. The JSON may give such a tensor a view, and no more."""
     for name, array in tensors.items():
         given = fields.get(name)
@@ -171,7 +221,7 @@ def _add_tensors(fields: dict[str, Any], tensors: dict[str, Array]) -> None:
                 fields[name] = Operand(array, parse_view(given["view"]))
             except InvalidRequest as error:
                 raise InvalidRequest(f"{printable(name)}: {error}", field=printable(name)) from None
-        else:
+        elif name not in referred:
             message = f"{brief(name)} is given both as a binary tensor and as a field"
             raise InvalidRequest(message, field=printable(name))
 
@@ -194,21 +244,26 @@ def check_chains(request: Request, limits: Limits) -> None:
 
 def _refuse_refs(request: Request) -> None:
     for field, operand in request.operands().items():
-        if isinstance(operand.source, Ref):
-            message = f"{field}: the ref {brief(operand.source.name)} means nothing outside a batch"
-            raise InvalidRequest(message, field=field)
+        for tensor in operand.tensors:
+            if isinstance(ref := tensor.source, Ref):
+                raise InvalidRequest(
+                    f"{field}{operand.place_of(tensor)}: the ref {brief(ref.name)} means nothing "
+                    "outside a batch, unless it names a safetensors body's tensor",
+                    field=field,
+                )
 
 
 def write_request(request: Request) -> Body:
     """A safetensors body that views the request's arrays."""
-    tensors: dict[str, Array] = {}
     if isinstance(request, BatchRequest):
-        fields = _batch_fields(request, tensors)
+        arrays = _Arrays(request.inputs)
+        fields = _batch_fields(request, arrays)
     else:
         _refuse_refs(request)
-        fields = _options(request, request.tensor_fields) | _split(request.operands(), tensors)
+        arrays = _Arrays(request.operands())
+        fields = _options(request, request.tensor_fields) | arrays.fields()
     metadata = {"request": json_text.dumps(fields).decode()}
-    return Body(Format.SAFETENSORS, safetensors.write(tensors, metadata))
+    return Body(Format.SAFETENSORS, safetensors.write(arrays.tensors, metadata))
 
 
 def _options(request: Request, excluded: Iterable[str]) -> dict[str, Any]:
@@ -217,32 +272,56 @@ def _options(request: Request, excluded: Iterable[str]) -> dict[str, Any]:
     return request.model_dump(mode="json", include=wanted, exclude_unset=True) if wanted else {}
 
 
-def _split(operands: dict[str, Operand], tensors: dict[str, Array]) -> dict[str, Any]:
-    """Move the arrays to `tensors`, and return what JSON must still say."""
-    fields: dict[str, Any] = {}
-    for name, operand in operands.items():
-        if not isinstance(operand.source, np.ndarray):
-            fields[name] = operand_to_json(operand)
-            continue
-        tensors[name] = operand.source
-        if operand.view:
-            fields[name] = {"view": view_to_json(operand.view)}
-    return fields
+class _Arrays:
+    """A body's tensors. One that refs name is sent once, however many they are."""
 
+    def __init__(self, named: dict[str, Operand]) -> None:
+        """`named` are a request's fields, or a batch's inputs."""
+        self._named = named
+        self.tensors: dict[str, Array] = {}
+        self._refs: dict[Hashable, Ref] = {}
 
-def _batch_fields(batch: BatchRequest, tensors: dict[str, Array]) -> dict[str, Any]:
-    """An array that steps hold directly becomes an input, sent once however many use it."""
-    inputs = _split(batch.inputs, tensors)
-    names: dict[int, str] = {}
+    def fields(self) -> dict[str, Any]:
+        """Take the named arrays, and return what JSON must still say."""
+        fields: dict[str, Any] = {}
+        for name, operand in self._named.items():
+            if isinstance(operand.source, np.ndarray):
+                self.tensors[name] = operand.source
+                if operand.view:
+                    fields[name] = {"view": view_to_json(operand.view)}
+            else:
+                fields[name] = self.to_json(operand)
+        return fields
 
-    def as_input(array: Array) -> Ref:
-        if (name := names.get(id(array))) is None:
-            name = f"#{len(tensors)}"
-            while name in tensors or name in inputs:
-                name += "#"
-            tensors[name], names[id(array)] = array, name
+    def to_json(self, operand: Operand) -> dict[str, Any]:
+        """Take an operand's arrays, and leave refs to them."""
+        if isinstance(operand.source, Computed | np.ndarray):
+            operand = operand.with_tensors(self._as_ref)
+        return operand_to_json(operand)
+
+    def _as_ref(self, tensor: Operand) -> Operand:
+        if not isinstance(tensor.source, np.ndarray):
+            return tensor
+        if not self._refs:
+            for name, each in self._named.items():
+                if isinstance(each.source, np.ndarray) and not each.view:
+                    self._refs[each.identity] = Ref(name)
+        if (ref := self._refs.get(id(tensor.source))) is None:  # far quicker than its identity
+            ref = self._refs.get(identity := tensor.identity) or self._add(tensor.source)
+            self._refs[identity] = self._refs[id(tensor.source)] = ref
+        return Operand(ref, tensor.view)
+
+    def _add(self, array: Array) -> Ref:
+        name = f"#{len(self.tensors)}"
+        while name in self.tensors or name in self._named:
+            name += "#"
+        self.tensors[name] = array
         return Ref(name)
 
+
+def _batch_fields(batch: BatchRequest, arrays: _Arrays) -> dict[str, Any]:
+    """An array that steps hold directly becomes an input."""
+    inputs = arrays.fields()
     steps = []
     for position, (name, request) in enumerate(batch.steps):
         step = _options(request, request.tensor_fields)
@@ -250,8 +329,6 @@ def _batch_fields(batch: BatchRequest, tensors: dict[str, Array]) -> dict[str, A
         if name != str(position):
             step["name"] = name
         for field, operand in request.operands().items():
-            if isinstance(operand.source, np.ndarray):
-                operand = Operand(as_input(operand.source), operand.view)
-            step[field] = operand_to_json(operand)
+            step[field] = arrays.to_json(operand)
         steps.append(step)
     return {"inputs": inputs, "steps": steps, **_options(batch, ("inputs", "steps"))}

@@ -152,8 +152,11 @@ class BatchRequest(Request):
 
     def _check(self) -> None:
         for name, operand in self.inputs.items():
-            if isinstance(operand.source, Ref):
-                raise InvalidRequest(f"inputs: {brief(name)} cannot be a ref", field="inputs")
+            for tensor in operand.tensors:
+                if isinstance(tensor.source, Ref):
+                    verb = "be" if tensor is operand else "hold"
+                    message = f"inputs: {brief(name)} cannot {verb} a ref"
+                    raise InvalidRequest(f"{message}, except to a binary tensor", field="inputs")
         known = dict.fromkeys(self.inputs)
         for step in self.steps:
             try:
@@ -172,12 +175,13 @@ def _check_step(step: BatchStep, known: dict[str, None]) -> None:
         field = "keep" if request.keep else "encoding"
         raise InvalidRequest(f"{field} is a field of the batch, not of a step", field=field)
     for field, operand in request.operands().items():
-        if isinstance(operand.source, Ref) and operand.source.name not in known:
-            raise InvalidRequest(
-                f"{field}: the ref {brief(operand.source.name)} is neither an input nor "
-                f"an earlier step's output; the latest are {brief(list(known)[-8:])}",
-                field=field,
-            )
+        for tensor in operand.tensors:
+            if isinstance(ref := tensor.source, Ref) and ref.name not in known:
+                raise InvalidRequest(
+                    f"{field}{operand.place_of(tensor)}: the ref {brief(ref.name)} is neither an "
+                    f"input nor an earlier step's output; the latest are {brief(list(known)[-8:])}",
+                    field=field,
+                )
     for output in request.output_names:
         if (name := f"{step.name}.{output}") in known:
             raise InvalidRequest(f"name: {name!r} is taken by a step or an input", field="name")
