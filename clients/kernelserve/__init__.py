@@ -2,6 +2,7 @@
 
 from kernelserve._client.batch import AsyncBatch, Batch, Placeholder
 from kernelserve._client.clients import AsyncClient, Client
+from kernelserve._client.expression import Expression, lazy
 from kernelserve._client.remote import AsyncRemoteTensor, RemoteTensor
 from kernelserve._client.transfers import Transfer
 from kernelserve_api.enums import IndicesType, NanPropagation, ReduceTensorIndices, ReduceTensorOp
@@ -54,6 +55,7 @@ __all__ = [
     "DescribeRequest",
     "Description",
     "DeviceError",
+    "Expression",
     "GroupnormRequest",
     "HistogramRequest",
     "IndicesType",
@@ -87,4 +89,5 @@ __all__ = [
     "Unauthorized",
     "Unavailable",
     "format_array",
+    "lazy",
 ]

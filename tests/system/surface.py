@@ -18,7 +18,12 @@ from kernelserve_service.__main__ import main
 from kernelserve_service.settings import Settings
 
 OPERATIONS = ("layernorm", "rmsnorm", "groupnorm", "softmax", "reduce", "map")
-MADE_BY_THE_SDK = ("Batch", "Placeholder", "RemoteTensor")  # so their constructors are private
+MADE_BY_THE_SDK = (
+    "Batch",
+    "Expression",
+    "Placeholder",
+    "RemoteTensor",
+)  # with private constructors
 
 
 def is_ours(kind):

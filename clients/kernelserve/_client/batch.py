@@ -7,49 +7,38 @@ from typing import Any, Generic, TypeAlias
 
 import numpy as np
 
-from kernelserve._client.operations import Operations, R, one_or_all
+from kernelserve._client.calls import returned
+from kernelserve._client.operations import Operations, R
+from kernelserve._client.outlines import Output, Step, known
 from kernelserve._client.viewable import Viewable
 from kernelserve_api.errors import InvalidRequest, KernelServeError, brief
 from kernelserve_api.fields import replaced
+from kernelserve_api.operands import memory_key
 from kernelserve_api.pytorch import from_torch, is_torch
 from kernelserve_api.replies import BatchResult, Run
 from kernelserve_api.requests import BatchRequest, BatchStep, OperationRequest
-from kernelserve_api.tensors import Array, Operand, Ref, to_operand
-from kernelserve_api.views import view_shape
+from kernelserve_api.tensors import Array, Handle, Operand, Ref, to_operand
 
 Wanted: TypeAlias = "Placeholder | Sequence[Placeholder]"
 KeepWanted: TypeAlias = "bool | Wanted | None"
 
 
 class Placeholder(Viewable):
-    """An output of a batch's step. Later steps accept it, and views of it."""
+    """An output of a batch's step. Later steps accept it, and views and expressions of it."""
 
-    def __init__(self, ref: Ref, request: OperationRequest, parent: "Placeholder | None") -> None:
-        """`parent` is the step's x, if that is a placeholder too."""
-        self._ref, self._request, self._parent = ref, request, parent
+    def __init__(self, ref: Output) -> None:
+        self._ref = ref
         self._operand = Operand(ref)
-        self._shape: tuple[int, ...] | None = None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return known(self._ref.outline().dtype, "dtype", self).numpy
 
     def _source_shape(self) -> tuple[int, ...]:
-        # Only views need shapes, so they are found late. A long chain would overflow a recursion.
-        unknown, known = [], self
-        while known._shape is None:
-            unknown.append(known)
-            if known._parent is None:
-                break
-            known = known._parent
-        shape = known._shape
-        if shape is None and (shape := getattr(known._request.x.source, "shape", None)) is None:
-            raise InvalidRequest(f"{self!r} comes from a tensor whose shape was not given")
-        for step in reversed(unknown):
-            request, output = step._request, step._ref.name.partition(".")[2]
-            shape = step._shape = request.output_shape(
-                output, view_shape(shape, request.x.view, "x")
-            )
-        return shape
+        return known(self._ref.outline().shape, "shape", self)
 
     def __repr__(self) -> str:
-        return f"Placeholder({self._ref.name!r}, from {self._request.operation})"
+        return f"Placeholder({self._ref.name!r}, from {self._ref.step.request.operation})"
 
 
 class _BaseBatch(Operations[Any], Generic[R]):
@@ -68,33 +57,33 @@ class _BaseBatch(Operations[Any], Generic[R]):
         name = str(len(self._steps))
         try:
             for field in model.tensor_fields:
-                if (value := fields.get(field)) is not None and not isinstance(value, Viewable):
+                if (value := fields.get(field)) is not None and not isinstance(value, Handle):
                     with suppress(ValueError):  # the model refuses it too, and names the field
                         fields[field] = self._shared(value)
             request = model(**fields)
             for field, operand in request.operands().items():
-                if isinstance(operand.source, Ref) and not self._owns(operand.source):
-                    raise InvalidRequest(f"{field} is not an output of this batch", field=field)
+                for tensor in operand.tensors:
+                    if isinstance(tensor.source, Ref) and not self._owns(tensor.source):
+                        place = field + operand.place_of(tensor)
+                        raise InvalidRequest(f"{place} is not an output of this batch", field=field)
         except KernelServeError as error:
             raise error.in_step(name) from None
         if request.keep:
             self._kept.update(f"{name}.{output}" for output in request.kept)
             request = replaced(request, {"keep": False})
         self._steps.append(BatchStep(name, request))
-        x = request.x.source
-        parent = self._placeholders[x.name] if isinstance(x, Ref) else None
-        outputs = []
+        step, outputs = Step(request), []
         for output in request.output_names:
-            ref = Ref(f"{name}.{output}")
-            self._placeholders[ref.name] = placeholder = Placeholder(ref, request, parent)
+            ref = Output(f"{name}.{output}", step)
+            self._placeholders[ref.name] = placeholder = Placeholder(ref)
             outputs.append(placeholder)
-        return one_or_all(outputs)
+        return returned(request, outputs)
 
     def _shared(self, value: object) -> object:
         """One operand for all that view the same memory alike, so it is copied and sent once."""
         if (array := _memory_of(value)) is None:
             return value
-        key = (array.ctypes.data, array.shape, array.strides, array.dtype, is_torch(value))
+        key = memory_key(array), is_torch(value)
         if key not in self._arrays:
             # While the array is held, nothing else can have its address.
             self._arrays[key] = array, to_operand(value)
@@ -137,11 +126,15 @@ class _BaseBatch(Operations[Any], Generic[R]):
     def _or_last(self, wanted: Sequence[Wanted]) -> Sequence[Wanted]:
         if wanted or not self._steps:
             return wanted
-        return [self._placeholders[name] for name in self._steps[-1].output_names]
+        last = self._steps[-1]
+        outputs = [self._placeholders[name] for name in last.output_names]
+        return last.request.result_type(*outputs) if last.request.result_type else outputs
 
     def _results(self, wanted: Sequence[Wanted], result: BatchResult) -> tuple[Any, ...]:
         self.runs = result.runs
-        return tuple(
+        # A named tuple of placeholders becomes the same one of their values.
+        make: Callable[[Iterable[Any]], tuple[Any, ...]] = getattr(wanted, "_make", tuple)
+        return make(
             result.outputs[item._ref.name]
             if isinstance(item, Placeholder)
             else self._results(item, result)

@@ -1,7 +1,7 @@
 """What each call sends, and how its answer is read. Both clients use these."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 from urllib.parse import quote, urlencode
@@ -107,21 +107,31 @@ def run(request: object, remote: Callable[[Resident], Any]) -> ApiCall[Any]:
     )
 
 
+def returned(request: OperationRequest, outputs: Collection[Any]) -> Any:
+    """What an operation's method returns: its one output, or a tuple, which may be a named one."""
+    if request.result_type is not None:
+        return request.result_type(*outputs)
+    return next(iter(outputs)) if len(outputs) == 1 else tuple(outputs)
+
+
 def _torch_outputs(request: OperationRequest | BatchRequest) -> Iterable[str]:
-    """An output is a torch tensor if its operation's x was."""
+    """An output is a torch tensor if its operation's x was, or any tensor in that expression."""
     if isinstance(request, OperationRequest):
         return request.output_names if request.x.from_torch else ()
     names = {name for name, operand in request.inputs.items() if operand.from_torch}
     for step in request.steps:
-        x = step.request.x
-        if x.from_torch or (isinstance(x.source, Ref) and x.source.name in names):
-            names.update(step.output_names)
+        for x in step.request.x.tensors:
+            if x.from_torch or (isinstance(x.source, Ref) and x.source.name in names):
+                names.update(step.output_names)
     return names
 
 
 def _replica(operands: Iterable[Operand]) -> str | None:
-    residents = [operand.source for operand in operands if isinstance(operand.source, Resident)]
-    replicas = {resident.replica for resident in residents if resident.replica is not None}
+    replicas = set()
+    for operand in operands:
+        for tensor in operand.tensors:
+            if isinstance(source := tensor.source, Resident) and source.replica is not None:
+                replicas.add(source.replica)
     if len(replicas) > 1:
         raise NotFound(
             f"the tensors live on different replicas, {sorted(replicas)}: "

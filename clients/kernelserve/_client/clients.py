@@ -11,7 +11,7 @@ from kernelserve._client import calls
 from kernelserve._client.batch import AsyncBatch, Batch
 from kernelserve._client.endpoint import DEFAULT_TIMEOUT_S, Endpoint
 from kernelserve._client.failures import DEFAULT_RETRIES
-from kernelserve._client.operations import Operations, TensorLike, one_or_all
+from kernelserve._client.operations import Operations, TensorLike
 from kernelserve._client.remote import AsyncRemoteTensor, RemoteTensor, SenderT
 from kernelserve._client.senders import AsyncSender, HttpT, Sender
 from kernelserve._client.transfers import Progress
@@ -66,7 +66,8 @@ class Client(_BaseClient[Sender, httpx.Client], Operations[Any]):
         return self._sender.send(calls.run(request, partial(RemoteTensor, self._sender)))
 
     def _submit(self, model: type[OperationRequest], /, **fields: Any) -> Any:
-        return one_or_all([*self.run(model(**fields)).outputs.values()])
+        request = model(**fields)
+        return calls.returned(request, self.run(request).outputs.values())
 
     def put(self, x: TensorLike, *, near: RemoteTensor | None = None) -> RemoteTensor:
         """Store a tensor on the device; with `near`, on the replica that holds that one."""
@@ -129,7 +130,8 @@ class AsyncClient(
         return await self._sender.send(calls.run(request, partial(AsyncRemoteTensor, self._sender)))
 
     async def _submit(self, model: type[OperationRequest], /, **fields: Any) -> Any:
-        return one_or_all([*(await self.run(model(**fields))).outputs.values()])
+        request = model(**fields)
+        return calls.returned(request, (await self.run(request)).outputs.values())
 
     async def put(
         self, x: TensorLike, *, near: AsyncRemoteTensor | None = None

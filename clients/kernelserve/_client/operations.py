@@ -203,7 +203,3 @@ class Operations(ABC, Generic[R]):
         return self._submit(
             QuantizeRequest, x=x, out_dtype=out_dtype, **slices, **scales, **options
         )
-
-
-def one_or_all(outputs: Sequence[Any]) -> Any:
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)

@@ -7,9 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from kernelserve._client.expression import Operators
 from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.fields import at_most
-from kernelserve_api.tensors import Handle, Operand
+from kernelserve_api.tensors import Operand
 from kernelserve_api.views import (
     MAX_VIEW_LENGTH,
     Broadcast,
@@ -23,7 +24,7 @@ from kernelserve_api.views import (
 )
 
 
-class Viewable(Handle):
+class Viewable(Operators):
     """Each method checks its arguments and returns a view at once, with no request."""
 
     _operand: Operand
@@ -92,7 +93,9 @@ class Viewable(Handle):
         return (self[position] for position in range(len(self)))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        raise InvalidRequest(f"{self!r} holds no values here: fetch them first")
+        raise InvalidRequest(
+            f"{self!r} holds no values here: fetch them first, or use lazy() for an expression"
+        )
 
     def _without_ellipsis(self, items: tuple[Any, ...]) -> tuple[Any, ...]:
         """The index, with a whole slice for each axis that it leaves out."""
