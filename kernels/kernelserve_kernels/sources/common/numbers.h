@@ -161,11 +161,72 @@ template <class T, class Ints, class Floats> KS_FN Ints encode_float8(Floats x) 
   else return x != x ? 0x80 : code == 0 ? code : code | sign;
 }
 
-template <int... FORMAT> KS_FN f32 widen(Float8<FORMAT...> x) {
-  return decode_float8<decltype(x), f32>(i32(x.bits));
+// A GPU converts at most one family of 8-bit floats, two at a time. `low` becomes the low byte.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+template <class T> constexpr bool has_instructions = is_same<T, f8_e4m3fn> || is_same<T, f8_e5m2>;
+
+template <class T> KS_FN u16 encode_by_instruction(f32 low, f32 high) {
+  u16 pair;
+  if constexpr (is_same<T, f8_e5m2>) {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
 }
 
-template <class T> KS_FN T round_to_float8(f32 x) { return {u8(encode_float8<T, i32>(x))}; }
+template <class T> KS_FN f32 decode_by_instruction(T x) {
+  u32 halves = x.bits << 8;  // e5m2 is the high byte of a float16
+  if (is_same<T, f8_e4m3fn>) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(x.bits)));
+  return widen(f16{u16(halves)});
+}
+#elif defined(__gfx942__) || defined(__gfx950__)
+#ifdef __gfx942__
+template <class T> constexpr bool has_instructions = !T::HAS_NEGATIVE_ZERO;
+#else
+template <class T> constexpr bool has_instructions = T::HAS_NEGATIVE_ZERO;
+#endif
+template <class T> constexpr bool is_e5m2 = is_same<T, f8_e5m2> || is_same<T, f8_e5m2fnuz>;
+
+template <class T> KS_FN u16 encode_by_instruction(f32 low, f32 high) {
+  // The instructions do not saturate, and the median would lose a NaN.
+  const f32 largest = bit_cast<f32>(T::LARGEST_BITS);
+  low = low != low ? low : __builtin_amdgcn_fmed3f(low, largest, -largest);
+  high = high != high ? high : __builtin_amdgcn_fmed3f(high, largest, -largest);
+  return is_e5m2<T> ? __builtin_amdgcn_cvt_pk_bf8_f32(low, high, 0, false)
+                    : __builtin_amdgcn_cvt_pk_fp8_f32(low, high, 0, false);
+}
+
+template <class T> KS_FN f32 decode_by_instruction(T x) {
+  return is_e5m2<T> ? __builtin_amdgcn_cvt_f32_bf8(x.bits, 0)
+                    : __builtin_amdgcn_cvt_f32_fp8(x.bits, 0);
+}
+#else
+template <class T> constexpr bool has_instructions = false;
+template <class T> KS_FN u16 encode_by_instruction(f32 low, f32 high);
+template <class T> KS_FN f32 decode_by_instruction(T x);
+#endif
+
+template <int... FORMAT> KS_FN f32 widen(Float8<FORMAT...> x) {
+  if constexpr (has_instructions<decltype(x)>) return decode_by_instruction(x);
+  else return decode_float8<decltype(x), f32>(i32(x.bits));
+}
+
+template <class T> KS_FN u32 round_pair_to_float8(f32 low, f32 high) {
+  if constexpr (has_instructions<T>) {
+    return encode_by_instruction<T>(low, high);
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+  } else if constexpr (is_same<T, f8_e4m3fnuz>) {
+    // Its codes are those of e4m3fn for twice the value, but for three. -0 loses its sign, and the
+    // largest value and NaN, which is always positive here, are each one code further on.
+    const u32 pair = encode_by_instruction<f8_e4m3fn>(2 * low, 2 * high);
+    const u32 without_negative_zero = pair & (((pair & 0x7f7f) + 0x7f7f) | 0x7f7f);
+    return without_negative_zero + !(magnitude(low) <= 232) + (magnitude(high) <= 232 ? 0 : 0x100);
+#endif
+  } else {
+    return encode_float8<T, i32>(low) | encode_float8<T, i32>(high) << 8;
+  }
+}
 
 // An inexact result gets an odd last bit, so that rounding it again is as good as rounding once.
 KS_FN f32 round_to_odd(f64 x) {
@@ -195,7 +256,7 @@ template <class To, class From> KS_FN To convert(From x) {
   else if constexpr (is_same<From, f32>) {
     if constexpr (is_same<To, f16>) return round_to_f16(x);
     else if constexpr (is_same<To, bf16>) return round_to_bf16(x);
-    else return round_to_float8<To>(x);
+    else return {u8(round_pair_to_float8<To>(x, 0))};
   } else if constexpr (rounds_through_f32<To, From>) return convert<To>(f32(x));
   else if constexpr (is_real<From> || sizeof(From) < 8) return convert<To>(round_to_odd(f64(x)));
   else return convert<To>(f64(round_to_53_bits(x)));

@@ -13,6 +13,11 @@ template <class V> KS_INLINE auto in_register(V x) {
   else return x;
 }
 
+// A `Pick` that brings the low KEPT bytes of each lane together. A lane has SIZE of the BYTES.
+template <int KEPT, int SIZE, int BYTES> struct LowBytes {
+  static constexpr int source(int byte) { return (byte / KEPT * SIZE + byte % KEPT) % BYTES; }
+};
+
 // A C++ cast of each lane.
 template <class To, class V> KS_INLINE Vec<To, lanes<V>> cast(V x) {
   using From = Element<V>;
@@ -21,6 +26,17 @@ template <class To, class V> KS_INLINE Vec<To, lanes<V>> cast(V x) {
   if constexpr (is_real<To> != is_real<From> && smaller(sizeof(To), sizeof(From)) < 4) {
     return cast<To>(cast<i32>(x));
   }
+#if (defined(__AVX2__) || defined(__aarch64__)) && !defined(__clang__)
+  // Before AVX-512, it also narrows lane by lane.
+  else if constexpr (sizeof(To) * 4 <= sizeof(From) && VECTOR_BYTES < 64 &&
+                     sizeof x == VECTOR_BYTES) {
+    const auto bytes = Vec<u8, sizeof x>(x);
+    const auto packed = shuffle<LowBytes<sizeof(To), sizeof(From), sizeof x>>(bytes, bytes);
+    Result narrow;
+    __builtin_memcpy(&narrow, &packed, sizeof narrow);
+    return narrow;
+  }
+#endif
 #if defined(__AVX2__) && !defined(__clang__)
   // g++ widens a vector half by half, or lane by lane, where one instruction would do.
   else if constexpr (sizeof(To) > sizeof(From) && sizeof(Result) >= 16 &&
@@ -151,7 +167,7 @@ template <class T, int N> KS_INLINE Vec<f32, N> widen_lanes(Stored<T, N> x) {
 }
 
 template <class To, class From, int N> KS_INLINE Stored<To, N> convert_lanes(Stored<From, N> x) {
-  if constexpr (is_same<From, b8>) return convert_lanes<To, u8, N>(Vec<u8, N>(x != 0) & 1);
+  if constexpr (is_same<From, b8>) return convert_lanes<To, i32, N>((cast<i32>(x) != 0) & 1);
   else if constexpr (is_same<To, From>) return x;
   else if constexpr (is_narrow_float<From>)
     return convert_lanes<To, f32, N>(widen_lanes<From, N>(x));

@@ -102,6 +102,12 @@ template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16
         if constexpr (is_same<From, f32>) pack.words[i] = narrow_pair<T>(low, high);
         else pack.words[i] = convert<T>(low).bits | u32(convert<T>(high).bits) << 16;
       }
+    } else if constexpr (N > 1 && is_float8<T> && is_same<From, f32>) {
+      Array<u16, N / 2> pairs;
+      KS_UNROLL for (int i = 0; i < N / 2; ++i) {
+        pairs[i] = round_pair_to_float8<T>(values[2 * i], values[2 * i + 1]);
+      }
+      pack = bit_cast<Pack>(pairs);
     } else {
       Array<T, N> narrowed;
       KS_UNROLL for (int i = 0; i < N; ++i) narrowed[i] = convert<T>(values[i]);

@@ -89,7 +89,7 @@ class Instruction:
         return 2 if "_co_" in self.name else 1
 
 
-def decode(text, first_accumulator=256):
+def decode(text, first_accumulator, architecture):
     """The registers a0, a1 and so on are the vector registers from `first_accumulator` up."""
     mnemonic, *words = text.replace(", ", " ").split()
     instruction = Instruction(re.sub("_(e32|e64|sdwa|dpp)$", "", mnemonic), [], {})
@@ -103,6 +103,8 @@ def decode(text, first_accumulator=256):
         rule(instruction)
     if instruction.modifiers:
         raise Unknown(f"unknown operand or modifier {', '.join(instruction.modifiers)}")
+    if re.search("_(fp|bf)8", mnemonic):  # each architecture has 8-bit floats of its own
+        instruction.name += f"_{architecture}"
     return instruction
 
 
@@ -239,6 +241,12 @@ def _mixed_precision(instruction):
 @rule(r"v_(fma_mix(lo|hi)|min3|max3|med3|bitop3)_\w16")
 def _half_of_the_result(instruction):
     instruction.change(0, shift=16 * ("mixhi" in instruction.name), width=16, keeps_rest=True)
+
+
+@rule("v_cvt_pk_(fp|bf)8_f32")
+def _chosen_half_of_the_result(instruction):
+    half = instruction.take("op_sel", 0, 0, 0)[2]
+    instruction.change(0, shift=16 * half, width=16, keeps_rest=True)
 
 
 @rule("v_bitop3_")

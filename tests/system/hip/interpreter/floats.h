@@ -59,6 +59,10 @@ template <class T> void arithmetic() {
   if constexpr (BITS<T> < 64) {
     vector("min3" + type, [](T a, T b, T c) { return smaller(smaller(a, b), c); });
     vector("max3" + type, [](T a, T b, T c) { return larger(larger(a, b), c); });
+    vector("med3" + type, [](T a, T b, T c) {
+      if (a != a || b != b || c != c) return smaller(smaller(a, b), c);
+      return larger(smaller(a, b), smaller(larger(a, b), c));
+    });
     packed("add" + type, [](T a, T b) -> T { return a + b; });
     packed("mul" + type, [](T a, T b) -> T { return a * b; });
   }
@@ -71,6 +75,7 @@ template <class T> void single_and_double() {
   }
   vector("trunc" + type, [](T x) { return std::trunc(x); });
   vector("floor" + type, [](T x) { return std::floor(x); });
+  vector("ceil" + type, [](T x) { return std::ceil(x); });
   vector("rndne" + type, [](T x) { return std::rint(x); });
   vector("fract" + type, [](T x) { return std::min(x - std::floor(x), BELOW_ONE<T>); });
   vector("ldexp" + type, [](T x, i32 power) { return std::ldexp(x, power); });
@@ -93,7 +98,46 @@ template <class Result> void mixed_fma(const string& name) {
   });
 }
 
+// gfx942 has the formats with no -0 ("fnuz"), and gfx950 the Open Compute Project's. A conversion
+// searches the values, so it shares no method with the kernels. What overflow gives depends on a
+// mode, so here it is NaN, which no kernel wants.
+template <int MANTISSA, bool IS_FNUZ> struct Float8 {
+  static constexpr u32 LAST = IS_FNUZ ? 0x7f : MANTISSA == 3 ? 0x7e : 0x7b;
+
+  static f32 size_of(u32 code) {
+    const int exponent = code >> MANTISSA, bias = (1 << (6 - MANTISSA)) - !IS_FNUZ;
+    const u32 digits = code % (1 << MANTISSA) + (exponent ? 1 << MANTISSA : 0);
+    return std::ldexp(f32(digits), std::max(exponent, 1) - bias - MANTISSA);
+  }
+
+  static f32 decode(u32 word) {
+    const u32 code = word & 0x7f, is_negative = word & 0x80;
+    if (IS_FNUZ && is_negative && !code) return NAN;
+    const f32 size = code <= LAST ? size_of(code) : code == 0x7c ? INFINITY : NAN;
+    return is_negative ? -size : size;
+  }
+
+  static u32 encode(f32 x) {
+    u32 code = 0;
+    for (u32 next = 0x80; next; next /= 2) {
+      const f32 tie = (size_of(code + next - 1) + size_of(code + next)) / 2;
+      if (std::abs(x) > tie || (std::abs(x) == tie && next > 1)) code += next;
+    }
+    if (x != x || code > LAST) return IS_FNUZ ? 0x80 : 0x7f;
+    return code | (std::signbit(x) && (code || !IS_FNUZ)) << 7;
+  }
+
+  static void define(string name) {
+    const string family = IS_FNUZ ? "_gfx942" : "_gfx950";
+    vector("cvt_f32_" + name + family, decode);
+    vector("cvt_pk_" + name + "_f32" + family,
+           [](f32 low, f32 high) { return encode(low) | encode(high) << 8; });
+  }
+};
+
 inline void define_floats() {
+  Float8<3, true>::define("fp8"), Float8<3, false>::define("fp8");
+  Float8<2, true>::define("bf8"), Float8<2, false>::define("bf8");
   arithmetic<f16>(), arithmetic<f32>(), arithmetic<f64>();
   single_and_double<f32>(), single_and_double<f64>();
   packed("fma_f32", [](f32 a, f32 b, f32 c) { return std::fma(a, b, c); });

@@ -39,7 +39,7 @@ class Module:
             base + text["sh_addr"] + offset: f"{mnemonic} {operands}".strip()
             for offset, mnemonic, operands in instructions(text.data(), architecture)
         }
-        self._program = Program(machine, name, listing, base + entry, resources)
+        self._program = Program(machine, name, listing, base + entry, resources, architecture)
 
     def run(self, blocks, threads, arguments, buffers):
         segment = self._argument_segment(blocks, threads, arguments)

@@ -60,9 +60,9 @@ class Machine:
         self.run = self._library.function("run", None, c_void_p)
         self.translate = lru_cache(1 << 16)(self._translate)
 
-    def _translate(self, text, first_accumulator):
+    def _translate(self, text, first_accumulator, architecture):
         """The instruction, and how many vector registers it needs."""
-        instruction = decode(text, first_accumulator)
+        instruction = decode(text, first_accumulator, architecture)
         if (opcode := self._opcode_number(instruction.name.encode())) < 0:
             raise Unknown("unknown instruction")
         ends = (each.number + each.words for each in instruction.operands if each.kind == VECTOR)
@@ -74,7 +74,8 @@ class Program:
 
     patience = 200_000_000
 
-    def __init__(self, machine, name, listing, entry, resources):
+    def __init__(self, machine, name, listing, entry, resources, architecture="gfx942"):
+        self._architecture = architecture
         self._machine, self._name, self._entry, self._resources = machine, name, entry, resources
         self._addresses = array("Q", listing)
         self._text = "\n".join(listing.values())
@@ -105,7 +106,7 @@ class Program:
     def _translate(self, index, text):
         try:
             instruction, registers = self._machine.translate(
-                text, self._resources.first_accumulator
+                text, self._resources.first_accumulator, self._architecture
             )
         except Unknown as why:
             raise self._fault(index, why) from None
