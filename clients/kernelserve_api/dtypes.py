@@ -64,6 +64,11 @@ class DType(StrEnum):
         return not issubclass(self.numpy.type, np.unsignedinteger | np.bool_)
 
     @cached_property
+    def is_in_numpy(self) -> bool:
+        """False for the types that `ml_dtypes` adds, which other libraries cannot exchange."""
+        return not hasattr(ml_dtypes, self.value)
+
+    @cached_property
     def as_float(self) -> "DType":
         """What an operation that needs a float makes of this type."""
         if self.is_float:
@@ -73,3 +78,6 @@ class DType(StrEnum):
 
 _BY_NAME = {dtype.value: dtype for dtype in DType}
 _BY_NUMPY = {dtype.numpy: dtype for dtype in DType}
+
+ADDED_FLOATS = tuple(dtype.numpy.type for dtype in DType if not dtype.is_in_numpy)
+"""The classes of the scalars that are floats, but not `np.floating`."""

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelserve_api.dtypes import DType
+from kernelserve_api.dtypes import ADDED_FLOATS, DType
 from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.fields import MAX_RANK, NON_FINITE
 
@@ -26,8 +26,14 @@ class _Refused(Exception):
 
 
 def array_from_elements(data: object, dtype: DType | None = None) -> NDArray[Any]:
-    """A number or nested lists as an array. By default float64, which must hold each integer."""
+    """A number or nested lists as an array.
+
+    By default, lists of only true and false are bool. The rest is float64, which must hold each
+    integer.
+    """
     shape, elements = _flatten(data)
+    if dtype is None and shape and elements and all(map(_is_flag, elements)):
+        dtype = DType.BOOL
     array = np.empty(len(elements), (dtype or DType.FLOAT64).numpy)
     for start in range(0, len(elements), _SLICE):
         try:
@@ -85,7 +91,13 @@ def _is_list(value: object) -> bool:
     return isinstance(value, list | tuple | range)
 
 
+def _is_flag(value: object) -> bool:
+    return isinstance(value, (bool, np.bool_))
+
+
 def _convert(elements: Sequence[Any], dtype: DType | None) -> NDArray[Any]:
+    if dtype is DType.BOOL:
+        elements = [int(value) if _is_flag(value) else value for value in elements]
     kinds = set(map(type, elements))
     if not kinds <= {int, float}:
         elements = [_number(position, value) for position, value in enumerate(elements)]
@@ -96,8 +108,9 @@ def _convert(elements: Sequence[Any], dtype: DType | None) -> NDArray[Any]:
     if dtype is None or dtype is DType.FLOAT64:
         return wide
     with np.errstate(all="ignore"):
-        narrow = (_float32_to_odd(wide) if dtype.itemsize == 2 else wide).astype(dtype.numpy)
-        overflowed = np.isfinite(wide) & ~np.isfinite(narrow)
+        narrow = (_float32_to_odd(wide) if dtype.itemsize < 4 else wide).astype(dtype.numpy)
+        # Most 8-bit floats have no infinity, and make NaN of it.
+        overflowed = ~np.isfinite(narrow) & ~np.isnan(wide) & (narrow.astype(np.float64) != wide)
     if overflowed.any():
         _out_of_range(int(overflowed.argmax()), dtype)
     return narrow
@@ -110,7 +123,7 @@ def _number(position: int, value: object) -> int | float:
         value = value[()]
     if isinstance(value, int | np.integer) and not isinstance(value, bool):
         return int(value)
-    if isinstance(value, float | np.floating) or type(value) is DType.BFLOAT16.numpy.type:
+    if isinstance(value, (float, np.floating, ADDED_FLOATS)):
         return float(value)  # type: ignore[arg-type]
     if _is_list(value):
         raise _Refused(position, "is a list where the first element is a number: ragged lists")
@@ -124,8 +137,10 @@ def _out_of_range(position: int, dtype: DType) -> NoReturn:
 
 
 def _integers(elements: Sequence[Any], dtype: DType, *, has_floats: bool) -> NDArray[Any]:
-    limits = np.iinfo(dtype.numpy)
-    low, high = limits.min, limits.max
+    if dtype is DType.BOOL:
+        low, high = 0, 1
+    else:
+        low, high = np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max
     if has_floats or min(elements) < low or max(elements) > high:
         for position, value in enumerate(elements):
             if isinstance(value, float) and not value.is_integer():
@@ -161,7 +176,7 @@ def _widen(position: int, value: int | float, dtype: DType | None) -> float:
 
 
 def _float32_to_odd(wide: NDArray[Any]) -> NDArray[Any]:
-    """Avoids double rounding on the way from float64 to a 16-bit float, through float32.
+    """Avoids double rounding on the way from float64 to a narrow float, through float32.
 
     It truncates, and sets the last bit if anything was lost. The next rounding is then correct.
     """

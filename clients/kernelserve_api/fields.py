@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, WithJsonSchema
 
-from kernelserve_api.dtypes import DType
+from kernelserve_api.dtypes import ADDED_FLOATS, DType
 from kernelserve_api.errors import InvalidRequest, LimitExceeded, brief
 
 ModelT = TypeVar("ModelT", bound="Model")
@@ -193,7 +193,7 @@ def integers(value: object) -> tuple[int, ...]:
 def number(value: Any) -> float:
     if isinstance(value, str) and value in NON_FINITE:
         return NON_FINITE[value]
-    if isinstance(value, float | Real | DType.BFLOAT16.numpy.type) and not isinstance(value, bool):
+    if isinstance(value, (float, Real, ADDED_FLOATS)) and not isinstance(value, bool):
         try:
             return float(value)
         except OverflowError:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelserve_api.dtypes import DType
+from kernelserve_api.dtypes import ADDED_FLOATS
 from kernelserve_api.pytorch import from_torch, is_torch
 
 
@@ -27,7 +27,7 @@ def format_array(name: str, array: Any, *, indexed: bool = False, limit: int | N
 
 def format_number(value: Any) -> str:
     """Digits that read back as the same value of its type, whatever NumPy's print options."""
-    if type(value) is DType.BFLOAT16.numpy.type:
+    if isinstance(value, ADDED_FLOATS):
         value = np.float32(value)
     if not isinstance(value, np.floating):
         return str(value)

@@ -3,7 +3,6 @@
 import sys
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from kernelserve_api.dtypes import DType
@@ -23,13 +22,14 @@ def from_torch(tensor: Any) -> NDArray[Any]:
         raise InvalidRequest("the torch tensor is sparse or nested: pass a dense one")
     dtype = DType.parse(tensor.dtype)
     tensor = tensor.detach().resolve_neg()
-    # torch will not hand NumPy a bfloat16, so its bits cross as integers.
-    array: NDArray[Any] = (tensor.view(torch.int16) if dtype is DType.BFLOAT16 else tensor).numpy()
+    if not dtype.is_in_numpy:  # torch will not hand it to NumPy, so its bits cross as integers
+        tensor = tensor.view(getattr(torch, f"int{8 * dtype.itemsize}"))
+    array: NDArray[Any] = tensor.numpy()
     return array.view(dtype.numpy)
 
 
 def to_torch(array: NDArray[Any]) -> Any:
-    torch = sys.modules["torch"]
-    if array.dtype == DType.BFLOAT16.numpy:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+    torch, dtype = sys.modules["torch"], DType.of(array.dtype)
+    if dtype.is_in_numpy:
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"i{dtype.itemsize}")).view(getattr(torch, dtype))

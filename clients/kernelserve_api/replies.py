@@ -143,7 +143,7 @@ class Error(Reply):
 class TensorData(Reply):
     dtype: DType
     shape: tuple[int, ...]
-    data: list[AnyNumber] = Field(description="Flat, in row-major order.")
+    data: list[AnyNumber | bool] = Field(description="Flat, in row-major order.")
 
 
 class TensorBase64(Reply):

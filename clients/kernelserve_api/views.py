@@ -184,7 +184,7 @@ def _widths(value: object) -> tuple[Lengths, ...]:
 
 def _pad_value(value: object) -> int | float:
     # An integer stays one, since float64 does not hold every int64.
-    return integer(value) if isinstance(value, int | np.integer) else number(value)
+    return int(value) if isinstance(value, int | np.integer | np.bool_) else number(value)
 
 
 _WIDTH_PAIR = {**list_schema({"type": "integer", "minimum": 0}, 2), "minItems": 2}
@@ -199,7 +199,7 @@ class Padding(Model):
     value: Annotated[
         int | float,
         BeforeValidator(_pad_value),
-        WithJsonSchema({"anyOf": [{"type": "number"}, {"enum": list(NON_FINITE)}]}),
+        WithJsonSchema({"anyOf": [{"type": "number"}, {"enum": [*NON_FINITE, True, False]}]}),
     ] = 0
 
 

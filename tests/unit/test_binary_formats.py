@@ -29,7 +29,7 @@ from kernelserve_api.formats.requests import read_request, write_request
 from kernelserve_api.tensors import Resident
 
 SHAPES = [(), (0,), (3,), (2, 0, 3), (3, 5), (2, 3, 4)]
-NPY_DTYPES = [dtype for dtype in DType if dtype is not DType.BFLOAT16]
+NPY_DTYPES = [dtype for dtype in DType if "float8" not in dtype and dtype != "bfloat16"]
 
 
 def sample(dtype, shape):
@@ -72,7 +72,9 @@ def test_they_read_our_safetensors(tmp_path):
     with theirs.safe_open(tmp_path / "file", "numpy") as file:
         assert file.metadata() == {"key": "välue"}
         for name, array in EVERY_KIND.items():
-            same(file.get_tensor(name), array)
+            if "float8" not in name:  # their NumPy reader has none
+                same(file.get_tensor(name), array)
+    assert dict(theirs.deserialize(body)) == dict(theirs.deserialize(theirs_numpy.save(EVERY_KIND)))
 
 
 def test_written_tensors_are_aligned_and_not_copied():
@@ -100,11 +102,11 @@ def test_a_misaligned_tensor_is_copied_and_an_aligned_one_is_not():
 
 
 def test_a_foreign_dtype_harms_only_its_own_tensor():
-    body = theirs_numpy.save({"mask": np.ones(3, bool), "weight": np.ones(2, "f4")})
+    body = theirs_numpy.save({"phase": np.ones(3, "c8"), "weight": np.ones(2, "f4")})
     entries, _ = safetensors.read_header(body)
     same(entries["weight"].array(body), np.ones(2, "f4"))
-    with pytest.raises(InvalidRequest, match=r"'mask'.*'BOOL'"):
-        entries["mask"].array(body)
+    with pytest.raises(InvalidRequest, match=r"'phase'.*'C64'"):
+        entries["phase"].array(body)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +169,9 @@ def test_npy_from_other_writers():
         (saved(np.zeros(2, "c8")), "complex64"),
         (saved(np.zeros(2, "U3")), "'<U3'"),
         (saved(np.zeros(2, ml_dtypes.bfloat16)), "safetensors for bfloat16"),
-        (npy_with("{'descr':'<f1','fortran_order':False,'shape':(0,)}"), "dtype '<f1' is not"),
+        (saved(np.zeros(2, ml_dtypes.float8_e4m3fn)), "safetensors for 8-bit floats"),
+        (saved(np.zeros(2, ml_dtypes.float8_e5m2)), "safetensors for 8-bit floats"),
+        (npy_with("{'descr':'<f3','fortran_order':False,'shape':(0,)}"), "dtype '<f3' is not"),
         (npy_with("{'descr':'<f4,'fortran_order':False,'shape':(0,)}"), "header needs"),
         (saved(np.zeros(2))[:-1], "16 bytes, but 15"),
         (saved(np.zeros(2)) + b"\0", "16 bytes, but 17"),
@@ -356,6 +360,7 @@ def test_what_npy_cannot_hold_comes_in_another_format():
     for outputs, expected in [
         ({"y": y}, Format.NPY),
         ({"y": y.astype(ml_dtypes.bfloat16)}, Format.SAFETENSORS),
+        ({"y": y.astype(ml_dtypes.float8_e5m2)}, Format.SAFETENSORS),
         ({"y": kept}, Format.JSON),
         ({"y": y, "indices": kept}, Format.SAFETENSORS),
     ]:

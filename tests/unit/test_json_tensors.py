@@ -39,6 +39,9 @@ def tensor(text):
         ('[NaN, "NaN", -Infinity, "Infinity"]', np.array([np.nan, np.nan, -np.inf, np.inf])),
         ('{"dtype": "int8", "data": [1, 2.0, -128]}', np.array([1, 2, -128], np.int8)),
         ('{"dtype": "int64", "data": [9223372036854775807, 1.0]}', np.array([2**63 - 1, 1])),
+        ('{"dtype": "uint64", "data": [18446744073709551615, 1.0]}', np.uint64([2**64 - 1, 1])),
+        ("[[true], [false]]", np.array([[True], [False]])),
+        ('{"dtype": "bool", "data": [true, 0, 1]}', np.array([True, False, True])),
         ('{"dtype": "float64", "data": [9007199254740993]}', np.array([2.0**53])),
         ('{"dtype": "float16", "data": [65519, 1e-30]}', np.array([65504, 0], np.float16)),
         ('{"dtype": "float32", "data": [1, 2], "shape": [2, 1]}', np.array([[1], [2]], "f4")),
@@ -80,7 +83,17 @@ def test_forms(text, expected):
         ('{"dtype": "float16", "data": [65520]}', "out of range for float16"),
         ('{"dtype": "bfloat16", "data": [1e39]}', "out of range for bfloat16"),
         ('{"dtype": "float32", "data": [1e39]}', "out of range for float32"),
-        ('{"dtype": "bool", "data": [1]}', "'bool' is not one of float16"),
+        ('{"dtype": "complex64", "data": [1]}', "'complex64' is not one of float16"),
+        ('{"dtype": "bool", "data": [true, 2]}', "2 .* out of range for bool"),
+        ('{"dtype": "bool", "data": [0.5]}', "not an integer"),
+        ('{"dtype": "uint8", "data": [true]}', "True .* not a number"),
+        ("[true, 1]", "True .* not a number"),
+        ("true", "not a number"),
+        ('{"dtype": "uint16", "data": [65536]}', "out of range for uint16"),
+        ('{"dtype": "uint64", "data": [18446744073709551616]}', "out of range for uint64"),
+        ('{"dtype": "float8_e4m3fn", "data": [465]}', "465 .* out of range for float8_e4m3fn"),
+        ('{"dtype": "float8_e5m2", "data": [61440]}', "out of range for float8_e5m2"),
+        ('{"dtype": "float8_e5m2fnuz", "data": ["-Infinity"]}', "out of range"),
         ('{"data": [1, 2, 3], "shape": [2, 2]}', r"\[3\].*\[2, 2\]"),
         ('{"data": [[1, 2, 3], [4, 5, 6]], "shape": [3, 2]}', r"\[2, 3\].*\[3, 2\]"),
         ('{"data": [], "shape": [0, -1]}', "negative"),
@@ -104,10 +117,10 @@ def test_a_number_beyond_float64_is_not_read_as_infinity(text):
         tensor(text)
 
 
-@pytest.mark.parametrize("dtype", [DType.FLOAT16, DType.BFLOAT16])
+@pytest.mark.parametrize("dtype", [each for each in DType if each.is_float and each.itemsize < 4])
 def test_every_halfway_point_rounds_once(dtype):
-    largest = np.array(ml_dtypes.finfo(dtype.numpy).max).view(np.uint16)
-    below = np.arange(largest, dtype=np.uint16)
+    largest = np.array(ml_dtypes.finfo(dtype.numpy).max).view(f"u{dtype.itemsize}")
+    below = np.arange(largest, dtype=largest.dtype)
     values = [bits.view(dtype.numpy).astype(np.float64) for bits in (below, below + 1)]
     halfway = (values[0] + values[1]) / 2
     for data, expected in [
@@ -115,9 +128,10 @@ def test_every_halfway_point_rounds_once(dtype):
         (halfway, below + below % 2),
         (np.nextafter(halfway, np.inf), below + 1),
     ]:
-        for sign, bit in ((1, 0), (-1, 0x8000)):
+        for sign in (1, -1):
             got = to_operand({"dtype": dtype, "data": (sign * data).tolist()}).source
-            np.testing.assert_array_equal(got.view(np.uint16), expected | bit)
+            wanted = (sign * expected.view(dtype.numpy).astype(np.float64)).astype(dtype.numpy)
+            np.testing.assert_array_equal(got.view(below.dtype), wanted.view(below.dtype))
 
 
 def test_a_hundredth_as_bfloat16():
@@ -172,15 +186,19 @@ def test_limits_are_named():
         json_text.loads("[" + "[]," * json_text.MAX_CONTAINERS + "[]]")
 
 
-@pytest.mark.parametrize("size", [0, 5, 100_003])
+@pytest.mark.parametrize("size", [0, 5, 10_003])
 @pytest.mark.parametrize("encoding", ["data", "base64"])
-@pytest.mark.parametrize("dtype", [DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64, DType.INT64])
+@pytest.mark.parametrize("dtype", DType)
 def test_a_reply_is_strict_json_that_can_be_sent_back(dtype, encoding, size):
+    size *= 20 if encoding == "base64" else 1  # so that it, too, is written in slices
     y = np.frombuffer(np.random.default_rng(0).bytes(size * dtype.itemsize), dtype.numpy).copy()
+    if dtype is DType.BOOL:
+        y = y.view(np.int8) < 0
     if dtype.is_float:
         with np.errstate(invalid="ignore"):
             y[np.isnan(y)] = 0
         y[:4] = [math.nan, math.inf, -math.inf, -0.0][:size]
+        y[np.isnan(y)] = math.nan  # most 8-bit floats make a NaN of each infinity
     run = Run(device="cpu", instance="i", cache="memory", kernel_ms=1)
     text = b"".join(write_reply({"y": y, "z": y[:1]}, run, Format.JSON, encoding).parts)
     reply = json.loads(text, parse_constant=pytest.fail)

@@ -73,11 +73,14 @@ def _dtype(descr: str | None) -> np.dtype[Any]:
         raise InvalidRequest("the .npy holds pickled Python objects, which are never loaded")
     if descr.endswith("V2"):
         raise InvalidRequest("the .npy holds untyped pairs of bytes: use safetensors for bfloat16")
+    if descr.endswith(("V1", "f1")):
+        raise InvalidRequest("the .npy holds untyped bytes: use safetensors for 8-bit floats")
     with suppress(TypeError):
         if re.fullmatch(r"[<>|=]?[biufc][0-9]{1,2}", descr):
             DType.of(dtype := np.dtype(descr))
             return dtype
-    raise InvalidRequest(f"the .npy's dtype {brief(descr)} is not one of {', '.join(DType)}")
+    held = ", ".join(dtype for dtype in DType if dtype.is_in_numpy)
+    raise InvalidRequest(f"the .npy's dtype {brief(descr)} is not one of {held}")
 
 
 def _damaged(problem: str) -> InvalidRequest:
@@ -85,12 +88,12 @@ def _damaged(problem: str) -> InvalidRequest:
 
 
 def can_hold(array: Array) -> bool:
-    return DType.of(array.dtype) is not DType.BFLOAT16
+    return DType.of(array.dtype).is_in_numpy
 
 
 def write(array: Array) -> list[Part]:
     if not can_hold(array):
-        raise InvalidRequest(".npy cannot hold bfloat16: use safetensors")
+        raise InvalidRequest(f".npy cannot hold {array.dtype.name}: use safetensors")
     array = dense(array)
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(array))

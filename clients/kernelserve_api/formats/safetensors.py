@@ -30,6 +30,14 @@ DTYPES = {
     "I16": DType.INT16,
     "I32": DType.INT32,
     "I64": DType.INT64,
+    "U16": DType.UINT16,
+    "U32": DType.UINT32,
+    "U64": DType.UINT64,
+    "BOOL": DType.BOOL,
+    "F8_E4M3": DType.FLOAT8_E4M3FN,
+    "F8_E4M3FNUZ": DType.FLOAT8_E4M3FNUZ,
+    "F8_E5M2": DType.FLOAT8_E5M2,
+    "F8_E5M2FNUZ": DType.FLOAT8_E5M2FNUZ,
 }
 _NAMES = {dtype.numpy: name for name, dtype in DTYPES.items()}
 

@@ -5,7 +5,6 @@ from typing import BinaryIO
 
 import numpy as np
 
-from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest
 from kernelserve_api.formats import npy
 from kernelserve_api.formats.media import Format
@@ -33,9 +32,9 @@ def write(file: BinaryIO, path: Path, result: Result) -> None:
     if extension in (".json", ".safetensors"):
         format = Format.JSON if extension == ".json" else Format.SAFETENSORS
         file.writelines(write_reply(outputs, result.run, format, "data").parts)
-    elif any(array.dtype == DType.BFLOAT16.numpy for array in outputs.values()):
+    elif lacking := [array.dtype.name for array in outputs.values() if not npy.can_hold(array)]:
         raise InvalidRequest(
-            f"cannot write {path}: {extension} has no bfloat16; "
+            f"cannot write {path}: {extension} has no {lacking[0]}; "
             "use .safetensors or .json, or --out-dtype float32"
         )
     elif extension == ".npy":

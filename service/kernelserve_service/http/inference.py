@@ -96,7 +96,7 @@ class InferOutput(BaseModel):
     name: str
     shape: list[int]
     datatype: _Datatype
-    data: list[AnyNumber] | None = None
+    data: list[AnyNumber | bool] | None = None
     parameters: InputParameters | None = None
 
 

@@ -37,11 +37,11 @@ def test_npz(cli, save):
 
 
 def test_a_tensor_is_picked_from_a_checkpoint(cli):
-    save_file({"h.0/ln:weight": X, "mask": np.ones(3, bool)}, "a:b.safetensors")
+    save_file({"h.0/ln:weight": X, "mask": np.ones(3, "c8")}, "a:b.safetensors")
     assert cli(f"reduce a:b.safetensors:h.0/ln:weight {MAX}") == RESULT
     assert "pick one" in cli.refusal(f"reduce a:b.safetensors {MAX}")
     assert "did you mean mask?" in cli.refusal(f"reduce a:b.safetensors:masks {MAX}")
-    assert "BOOL" in cli.refusal(f"reduce a:b.safetensors:mask {MAX}")
+    assert "C64" in cli.refusal(f"reduce a:b.safetensors:mask {MAX}")
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
