@@ -10,6 +10,7 @@ import pytest
 from kernelserve_api.dtypes import DType
 from kernelserve_cli.check import data
 from kernelserve_kernels.reference import Expected, compare, expect
+from kernelserve_kernels.reference.estimates import Estimate
 
 NAN, INF = np.nan, np.inf
 
@@ -105,6 +106,23 @@ def test_the_bounds_are_the_documented_ones(operation, fields, value, bound):
     assert accepts(y, value + 0.98 * bound)
     assert not accepts(y, value + 1.2 * bound)
     assert not accepts(y, value - 1.2 * bound)
+
+
+@pytest.mark.parametrize(
+    ("lead", "loss"), [(10, 4.539890e-5), (30, 9.357623e-14), (60, 8.756511e-27)]
+)
+def test_a_confident_class_is_held_to_the_relative_bound(lead, loss):
+    y = expect("softmax", x=f32(lead, 0), log=True)["y"]
+    assert accepts(y, -loss, -lead - loss)
+    assert not accepts(y, -loss * 1.001, -lead - loss)
+
+
+@pytest.mark.parametrize("tolerance", [0.0, 1e-3])
+def test_an_8_bit_float_must_saturate(tolerance):
+    y = Estimate(np.array([1e6, -INF]), tolerance).stored(DType.FLOAT8_E5M2, DType.FLOAT32)
+    assert accepts(y, 57344, -57344)
+    for wrong in [(INF, -57344), (57344, -INF), (49152, -57344), (NAN, -57344)]:
+        assert not accepts(y, *wrong)
 
 
 def test_a_narrow_type_gets_one_rounding_and_no_more():

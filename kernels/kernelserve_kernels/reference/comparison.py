@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernelserve_kernels.reference.estimates import Array, Expected, limits
+from kernelserve_kernels.reference.estimates import Array, Expected, limits, saturates
 
 SHOWN_ELEMENTS = 5
 
@@ -66,6 +66,7 @@ def _is_right(got: Array, value: Array, tolerance: Array, expected: Expected) ->
     """Judge the elements with no finite error ratio: exact results, NaN, infinity and overflow."""
     reach = np.abs(value) + np.where(np.isfinite(tolerance), tolerance, 0)
     overflowed = (reach > float(limits(expected.dtype).max)) & (got == value * np.inf)
+    overflowed &= not saturates(expected.dtype)
     return np.asarray((got == value) | (np.isnan(got) & np.isnan(value)) | overflowed)
 
 

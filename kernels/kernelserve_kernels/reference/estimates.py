@@ -43,13 +43,19 @@ class Estimate(NamedTuple):
         if self.is_exact:
             return Expected(dtype, round_to(self.value, dtype))
         tolerance = self.tolerance + limits(acc).smallest_subnormal.astype(self.value.dtype)
+        value = overflow(self.value, dtype) if saturates(dtype) else self.value
         if dtype.itemsize < acc.itemsize:
-            tolerance = tolerance + ulp(np.abs(self.value) + tolerance, dtype) / 2
-        return Expected(dtype, np.asarray(self.value), tolerance)
+            tolerance = tolerance + ulp(np.abs(value) + tolerance, dtype) / 2
+        return Expected(dtype, np.asarray(value), tolerance)
 
 
 def limits(dtype: DType) -> Any:
     return ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
+
+
+def saturates(dtype: DType) -> bool:
+    """Whether a float that is too large for the type, or infinite, becomes its largest."""
+    return dtype.is_float and dtype.itemsize == 1
 
 
 def accumulator(x: Array, acc_dtype: str | None) -> DType:
@@ -77,11 +83,14 @@ def ulp(value: Array, dtype: DType) -> Array:
 def round_to(value: Array, dtype: DType) -> Array:
     """Round wider values to nearest even, once. `astype` may go through float32 on its way."""
     step = ulp(value, dtype)
-    return overflow(np.rint(value / step) * step, dtype)
+    rounded = overflow(np.rint(value / step) * step, dtype)
+    return np.asarray(rounded + 0) if dtype.endswith("fnuz") else rounded  # which have no -0
 
 
 def overflow(value: Array, dtype: DType) -> Array:
-    return np.where(np.abs(value) > float(limits(dtype).max), value * np.inf, value)
+    largest = float(limits(dtype).max)
+    beyond = np.copysign(largest if saturates(dtype) else np.inf, value)
+    return np.where(np.abs(value) > largest, beyond, value)
 
 
 def affine(estimate: Estimate, scale: Array | float, shift: Array | float, acc: DType) -> Estimate:

@@ -14,6 +14,7 @@ Kinds: TypeAlias = Iterator[tuple[str, Array]]
 
 FLOATS = F32, F16, BF16, F64 = DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.FLOAT64
 INTEGERS = (DType.INT8, DType.UINT8, DType.INT32, DType.INT64)
+FLOAT8S = tuple(dtype for dtype in DType if dtype.is_float and dtype.itemsize == 1)
 
 
 class Slicing(NamedTuple):
@@ -109,6 +110,9 @@ def for_softmax(rng: Generator, shape: tuple[int, int], dtype: DType) -> Kinds:
     yield "very negative", noise - 1e4
     yield "huge", rng.uniform(-0.5, 0.5, shape) * float(limits(dtype).max)
     yield "rising", noise + np.linspace(-60, 60, shape[1])
+    confident = planted(rng, np.zeros(shape), 1) * rng.uniform(10, 70, (shape[0], 1))
+    yield "confident in some rows", noise + confident
+    yield "tied in some rows", planted(rng, noise, 30, 30)
     yield "half masked", _with_column(np.where(rng.random(shape) < 0.5, -np.inf, noise), 0, 1)
     yield "all but the last masked", _with_column(np.full(shape, -np.inf), -1, -3)
     yield "some rows all masked", np.where(np.arange(shape[0])[:, None] % 2, noise, -np.inf)
@@ -175,3 +179,17 @@ def of_integers(rng: Generator, shape: tuple[int, int], dtype: DType) -> Kinds:
     yield "all smallest", np.full(shape, info.min)
     yield "all largest", np.full(shape, info.max)
     yield "closer than floats can tell", info.max - rng.integers(3, size=shape)
+
+
+def of_type(rng: Generator, shape: tuple[int, int], dtype: DType) -> Kinds:
+    """Rows that span an integer type, bool or an 8-bit float."""
+    if dtype is DType.BOOL:
+        for share in (0, 0.01, 0.5, 1):
+            yield f"{share:.0%} true", rng.random(shape) < share
+    elif dtype.is_float:
+        anything = rng.integers(256, size=shape, dtype=np.uint8).view(dtype.numpy).astype(float)
+        yield "normal", rng.standard_normal(shape)
+        yield "any code", anything
+        yield "any finite code", np.where(np.isfinite(anything), anything, 0)
+    else:
+        yield from of_integers(rng, shape, dtype)

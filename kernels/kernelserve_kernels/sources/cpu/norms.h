@@ -8,7 +8,7 @@
 template <class T> struct Summary {
   T shift;   // near the mean, or the maximum
   T offset;  // from the shift to the mean
-  T spread;  // the variance, the mean square, or the sum of exponentials
+  T spread;  // the variance, the mean square, or a sum of exponentials
   T mean;    // only where it is an output
 };
 
@@ -60,12 +60,22 @@ struct RawSquares : Differences {
   }
 };
 
-// With KEEP, each exponential takes the place of its value, to be used again.
-template <bool KEEP> struct Exponentials : Differences {
-  static constexpr bool IS_MAIN = true, REPLACES = KEEP;
+// Each exponential takes the place of its value, to be used again.
+struct Exponentials : Differences {
+  static constexpr bool IS_MAIN = true, REPLACES = true;
   template <class P, class V> static KS_INLINE void add(P& sums, V& x, V shift) {
     x = exp_of_negative(x - shift);
     sums.first += x;
+  }
+};
+
+// Those of the values below the shift, and a count of the values that reach it.
+struct LesserExponentials : Differences {
+  static constexpr bool HAS_SECOND = true, IS_MAIN = true;
+  template <class P, class V> static KS_INLINE void add(P& sums, V x, V shift) {
+    const V distance = x - shift, power = exp_of_negative(distance);
+    sums.first = distance == 0 ? sums.first : sums.first + power;
+    sums.second = distance == 0 ? sums.second + 1 : sums.second;
   }
 };
 
@@ -146,35 +156,56 @@ struct RmsNorm : LayerNorm {
   template <class V> static KS_INLINE V apply(V x, V, V, V scale) { return x * scale; }
 };
 
-inline f64 logarithm(f64 x) { return __builtin_log(x); }
-
-template <bool LOG> struct Exponential {
-  static constexpr bool HAS_VARIANCE = false, IS_CENTRED = false, REPLACES = !LOG;
+struct Softmax {
+  static constexpr bool HAS_VARIANCE = false, IS_CENTRED = false, REPLACES = true;
 
   template <class V, class Block> static KS_INLINE Summary<V> measure(const Block& block) {
     const V top = block.template pass<Maximum>(V{}).first;
-    return {top, V{}, block.template pass<Exponentials<REPLACES>>(top).first, V{}};
+    return {top, V{}, block.template pass<Exponentials>(top).first, V{}};
   }
 
-  static KS_INLINE Summary<f64> merge(Summary<f64> a, Summary<f64> b, f64) {
+  // `omitted` is what each spread lacks of the whole sum.
+  static KS_INLINE Summary<f64> merge(Summary<f64> a, Summary<f64> b, f64, f64 omitted = -0.0) {
     const Summary<f64> high = a.shift < b.shift ? b : a, low = a.shift < b.shift ? a : b;
-    return {high.shift, 0, high.spread + low.spread * __builtin_exp(low.shift - high.shift), 0};
+    const f64 factor = __builtin_exp(low.shift - high.shift);
+    return {high.shift, 0, high.spread + (low.spread + omitted) * factor, 0};
   }
 
   template <class V> static KS_INLINE Transform<V> finish(Summary<V> summary, f64) {
-    const auto always = splat<Integers<V>>(-1);
-    if constexpr (!LOG) return {summary.shift, V{}, 1 / summary.spread, V{}, always};
-    else return {summary.shift, each_lane(summary.spread, logarithm), V{}, V{}, always};
+    return {summary.shift, V{}, 1 / summary.spread, V{}, splat<Integers<V>>(-1)};
   }
 
   template <class V> static KS_INLINE V as_measured(V x, V shift) {
-    return REPLACES ? exp_of_negative(x - shift) : x;
+    return exp_of_negative(x - shift);
   }
 
-  template <class V> static KS_INLINE V apply(V x, V shift, V offset, V scale) {
-    return LOG ? x - shift - offset : x * scale;
-  }
+  template <class V> static KS_INLINE V apply(V x, V, V, V scale) { return x * scale; }
 };
 
-using Softmax = Exponential<false>;
-using LogSoftmax = Exponential<true>;
+// A confident class's result is -log(1 + spread), with a spread that adding to 1 would round away.
+// So the sum of exponentials leaves out the maximum's own term.
+struct LogSoftmax {
+  static constexpr bool HAS_VARIANCE = false, IS_CENTRED = false, REPLACES = false;
+
+  template <class V, class Block> static KS_INLINE Summary<V> measure(const Block& block) {
+    const V top = block.template pass<Maximum>(V{}).first;
+    const auto sums = block.template pass<LesserExponentials>(top);
+    return {top, V{}, (sums.second - 1) + sums.first, V{}};
+  }
+
+  static KS_INLINE Summary<f64> merge(Summary<f64> a, Summary<f64> b, f64 weight) {
+    return Softmax::merge(a, b, weight, 1);
+  }
+
+  template <class V> static KS_INLINE Transform<V> finish(Summary<V> summary, f64) {
+    const V total = 1 + summary.spread, lost = summary.spread - (total - 1);
+    const V rounded = each_lane(total, [](f64 x) { return __builtin_log(x); });
+    return {summary.shift, total < 2 ? rounded + lost : rounded, V{}, V{}, splat<Integers<V>>(-1)};
+  }
+
+  template <class V> static KS_INLINE V as_measured(V x, V) { return x; }
+
+  template <class V> static KS_INLINE V apply(V x, V shift, V offset, V) {
+    return x - shift - offset;
+  }
+};

@@ -8,7 +8,7 @@ from kernelserve_api.dtypes import DType
 from kernelserve_cli.check.case import Group
 from kernelserve_cli.check.data import normal
 from kernelserve_cli.check.probe import Probe, Skip
-from kernelserve_kernels.reference import expect
+from kernelserve_kernels.reference import expect, softmax  # noqa: F401
 
 cases = Group("pitfalls")
 
@@ -25,6 +25,7 @@ cases.add("max-of-minus-infinity", as_given, "reduce", [-np.inf] * 2, "f4", op="
 cases.add("first-tie-wins", as_given, "reduce", [2, 3, 0, 3, 3], "f4", op="max", indices=1)
 cases.add("norm2-squares-overflow", as_given, "reduce", [1e20, 1, 1], "float32", op="norm2")
 cases.add("sum-of-nothing", as_given, "reduce", [], "float32", op="add")
+cases.add("confident-class", as_given, "softmax", [[10, 0], [0, 30]], "float32", log=True)
 cases.add("big-endian", as_given, "reduce", range(1000), ">f4", op="add")
 
 

@@ -135,12 +135,37 @@ template <class T> struct Softmax {
   }
 };
 
-template <class T> struct LogSoftmax : Softmax<T> {
+// A confident class's result is -log(1 + rest), with a `rest` that adding to 1 would round away.
+// So the sum of exponentials leaves out the peak's own term.
+template <class T> struct LogSoftmax {
+  static constexpr bool RESCALES = false;
+  struct Summary { T peak, rest; };
+
   struct Transform {
     T peak, log_total;
-    KS_FN Transform(typename Softmax<T>::Summary summary)
-        : peak(summary.peak), log_total(logarithm(summary.total)) {}
+    KS_FN Transform(Summary summary) : peak(summary.peak) {
+      const T total = 1 + summary.rest, lost = summary.rest - (total - 1);
+      log_total = logarithm(total) + (total < 2 ? lost : T(0));
+    }
     Transform() = default;
     KS_FN T operator()(T x) const { return (x - peak) - log_total; }
   };
+
+  static KS_FN Summary of(T x) { return {x, T(-0.0)}; }
+
+  template <class Source> static KS_FN Array<Summary, Source::ROWS> summarize(Source& source, T) {
+    const auto peaks = source.max([](Summary item) { return item.peak; });
+    using Sums = Pair<T>;  // how many items reach the peak, and all the other terms
+    const auto sums = source.template sum<Sums>([&](Sums total, int i, Summary item, T) {
+      const T distance = item.peak - Softmax<T>::shift_for(peaks[i]);
+      const T others = multiply_add(exponential(distance), 1 + item.rest, total.second);
+      const bool is_peak = distance == 0;
+      return Sums{total.first + T(is_peak), is_peak ? total.second + item.rest : others};
+    });
+    Array<Summary, Source::ROWS> rows;
+    KS_UNROLL for (int i = 0; i < Source::ROWS; ++i) {
+      rows[i] = {peaks[i], (sums[i].first - 1) + sums[i].second};
+    }
+    return rows;
+  }
 };
