@@ -12,6 +12,7 @@ import numpy as np
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.fields import checked_shape
+from kernelserve_api.views import Lengths
 
 T = TypeVar("T")
 
@@ -149,15 +150,16 @@ def dtype_of(formula: Formula, dtypes: Sequence[DType], field: str) -> DType:
     return evaluate(formula, dtypes, result_type, field)
 
 
-def shape_of(formula: Formula, shapes: Sequence[tuple[int, ...]], field: str) -> tuple[int, ...]:
-    def broadcast(term: Apply, arguments: list[tuple[int, ...] | Scalar]) -> tuple[int, ...]:
-        given = [shape for shape in arguments if isinstance(shape, tuple)]
-        rank = max(map(len, given), default=0)
-        padded = [(1,) * (rank - len(shape)) + shape for shape in given]
-        lengths = [set(axis) - {1} or {1} for axis in zip(*padded, strict=True)]
-        if any(len(choices) > 1 for choices in lengths):
-            listed = " and ".join(str(list(shape)) for shape in given)
-            raise InvalidRequest(f"{term.fn} has the shapes {listed}, which do not broadcast")
-        return checked_shape([choices.pop() for choices in lengths])
+def broadcast(term: Apply, arguments: Sequence[Lengths | Scalar]) -> Lengths:
+    given = [shape for shape in arguments if isinstance(shape, tuple)]
+    rank = max(map(len, given), default=0)
+    padded = [(1,) * (rank - len(shape)) + shape for shape in given]
+    lengths = [set(axis) - {1} or {1} for axis in zip(*padded, strict=True)]
+    if any(len(choices) > 1 for choices in lengths):
+        listed = " and ".join(str(list(shape)) for shape in given)
+        raise InvalidRequest(f"{term.fn} has the shapes {listed}, which do not broadcast")
+    return checked_shape([choices.pop() for choices in lengths])
 
+
+def shape_of(formula: Formula, shapes: Sequence[Lengths], field: str) -> Lengths:
     return evaluate(formula, shapes, broadcast, field)

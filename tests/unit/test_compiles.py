@@ -56,7 +56,7 @@ def test_compiles_end_with_their_callers_and_waiting_takes_no_thread(on_node):
         await leave(*callers)
         await until(lambda: compiler.abandoned == len(compiler.started))
         next_caller = Caller(node, NEGATE)
-        await until(lambda: "functions::Neg>" in compiler.started[-1])
+        await until(lambda: "arithmetic::neg(" in compiler.started[-1])
         compiler.permits.release()
         await next_caller.reply
         assert node.engine.cache.counts["compiled"] == 1
@@ -100,7 +100,7 @@ def test_one_new_kernel_does_not_wait_for_all_of_another_job_s(on_node):
         await until(node.engine.cache._compilers._work_queue.qsize)
         for _ in range(20):
             count = len(compiler.started)
-            if "functions::Neg>" in compiler.started[-1]:
+            if "arithmetic::neg(" in compiler.started[-1]:
                 break
             compiler.permits.release()
             await until(lambda count=count: len(compiler.started) > count)

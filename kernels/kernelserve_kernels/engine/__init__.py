@@ -7,7 +7,7 @@ from typing import Self
 from kernelserve_api.replies import Instance
 from kernelserve_api.requests import OPERATIONS as MODELS
 from kernelserve_api.requests import BatchRequest, OperationRequest, operation_named
-from kernelserve_api.tensors import Operand
+from kernelserve_api.tensors import Computed, Operand
 from kernelserve_kernels.devices import open_device
 from kernelserve_kernels.devices.base import Device
 from kernelserve_kernels.devices.machine import thread_count
@@ -17,14 +17,12 @@ from kernelserve_kernels.engine.builder import (
     GraphCache,
     Resolve,
     carry_on,
+    plan_copy,
 )
 from kernelserve_kernels.engine.run import GraphRun
 from kernelserve_kernels.engine.tuning import Tuning
-from kernelserve_kernels.ir.plan import Plan
 from kernelserve_kernels.jit.cache import KernelCache
 from kernelserve_kernels.operations import OPERATIONS, summary
-from kernelserve_kernels.operations.workspace import Workspace
-from kernelserve_kernels.planners.gathers import gather
 from kernelserve_kernels.planners.registry import planner_for
 
 
@@ -76,8 +74,8 @@ class Engine:
     ) -> GraphRun:
         """A run whose output, `x`, is the operand as a contiguous tensor."""
         builder = GraphBuilder(resolve, checkpoint)
-        if operand.view:
-            builder.add_step("copy", _plan_copy, {"x": operand})
+        if operand.view or isinstance(operand.source, Computed):
+            builder.add_step("copy", plan_copy, {"x": operand})
         else:
             builder.add_input("x", operand, "x")
         return self._bind(builder, ["x"], ["x"] if keep else [])
@@ -105,8 +103,3 @@ class Engine:
     ) -> GraphRun:
         graph = self.graph_cache.graph(builder, None if outputs is None else tuple(outputs))
         return GraphRun(self.device, self.cache, graph, builder.tensors, kept)
-
-
-def _plan_copy(work: Workspace) -> Plan:
-    work.plan.outputs["x"] = gather(work.plan, work.inputs["x"])
-    return work.plan

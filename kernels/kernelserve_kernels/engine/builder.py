@@ -13,19 +13,21 @@ from cachetools.keys import hashkey
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest, KernelServeError, brief
+from kernelserve_api.formulas import Apply, Formula
 from kernelserve_api.requests import OPERATIONS, OperationRequest
-from kernelserve_api.tensors import Array, Operand, Ref, Resident
+from kernelserve_api.tensors import Array, Computed, Operand, Ref, Resident
 from kernelserve_api.views import Transform, view_shape
 from kernelserve_kernels.engine.graph import Graph, GraphInput, Slot, Step, Value
 from kernelserve_kernels.engine.routines import Routine
 from kernelserve_kernels.engine.run import DeviceTensor
 from kernelserve_kernels.engine.tuning import Tuning
+from kernelserve_kernels.ir.arithmetic import Arithmetic
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.plan import Plan
 from kernelserve_kernels.ir.transforms import compose
 from kernelserve_kernels.operations import plan_views
-from kernelserve_kernels.operations.workspace import Workspace
+from kernelserve_kernels.operations.workspace import Workspace, tensor_names
 
 CACHE_BYTES = 32 << 20
 """The most memory that the cached graphs take, and also the cached routines."""
@@ -53,6 +55,12 @@ def count_functions(request: OperationRequest) -> int:
     return sum(len(getattr(request, field)) for field in request.chain_fields)
 
 
+def plan_copy(work: Workspace) -> Plan:
+    """Its input `x` as a contiguous tensor, which is its output `x`."""
+    work.plan.outputs["x"] = work.write(work.inputs["x"], work.inputs["x"].dtype)
+    return work.plan
+
+
 class GraphBuilder:
     """Gathers one request's tensors and steps, and the key under which their graph is cached."""
 
@@ -67,6 +75,11 @@ class GraphBuilder:
 
     def add_input(self, name: str, operand: Operand, field: str) -> None:
         """A tensor that steps can refer to. If it has no view, it can also be an output."""
+        if isinstance(operand.source, Computed):
+            # No step's name has a line feed.
+            self.add_step(field, plan_copy, {"x": operand}, prefix := f"{field}\n")
+            self.named[name] = Operand(Ref(f"{prefix}x"))
+            return
         slot, self.named[name] = self.slot_of(operand, field), operand
         self.key += name, slot, _key_of(operand.view)
         if operand.view:
@@ -81,12 +94,14 @@ class GraphBuilder:
         self.key += name, prefix, _options_of(work)
         try:
             for field, operand in operands.items():
-                source, view = operand.source, operand.view
-                place = source.name if prefix and isinstance(source, Ref) else None
-                self.key += field, place or self.slot_of(operand, field)
-                if view:
-                    self.key.append(_key_of(view))
-                    self.checkpoint(0)
+                self.key += field, _formula_of(operand)
+                for tensor in operand.tensors:
+                    source = tensor.source
+                    place = source.name if prefix and isinstance(source, Ref) else None
+                    self.key.append(place or self.slot_of(tensor, field))
+                    if tensor.view:
+                        self.key.append(_key_of(tensor.view))
+                        self.checkpoint(0)
         except KernelServeError as error:
             raise error.in_step(name) if prefix else error from None
 
@@ -96,6 +111,7 @@ class GraphBuilder:
         if isinstance(source, Ref):
             message = f"{field}: the ref {brief(source.name)} has a meaning only in a batch"
             raise InvalidRequest(message, field=field)
+        assert not isinstance(source, Computed)
         identity = source if isinstance(source, Resident) else id(source)
         if (slot := self._slots.get(identity)) is None:
             tensor = self._find(source, field) if isinstance(source, Resident) else source
@@ -154,14 +170,20 @@ class GraphCache:
                 return inputs[builder.slot_of(operand, "")], operand.view
             if source.name in written:
                 return written[source.name], operand.view
-            named = builder.named[source.name]
-            return inputs[builder.slot_of(named, "")], named.view + operand.view
+            value, view = read(builder.named[source.name])
+            return value, view + operand.view
 
         steps, sizes = [], [value.nbytes for value in inputs]
         for name, work, operands, prefix in builder.steps:
-            reads = {field: read(operand) for field, operand in operands.items()}
+            reads = {
+                buffer: read(tensor)
+                for field, operand in operands.items()
+                for buffer, tensor in zip(
+                    tensor_names(field, operand), operand.tensors, strict=True
+                )
+            }
             try:
-                routine = self._routine(work, reads, checkpoint)
+                routine = self._routine(work, operands, reads, checkpoint)
             except KernelServeError as error:
                 raise error.in_step(name) if prefix else error from None
             nbytes += routine.step_bytes if routine in routines else routine.nbytes
@@ -181,25 +203,39 @@ class GraphCache:
 
     @cachedmethod(
         attrgetter("routines"),
-        lambda self, work, reads, checkpoint: (
+        lambda self, work, operands, reads, checkpoint: (
             self._tuning.revision,
             _options_of(work),
+            *map(_formula_of, operands.values()),
             *[(field, x.dtype, x.shape, _key_of(view)) for field, (x, view) in reads.items()],
         ),
         attrgetter("_lock"),
     )
     def _routine(
-        self, work: Work, reads: Mapping[str, Read], checkpoint: Callable[[], None]
+        self,
+        work: Work,
+        operands: Mapping[str, Operand],
+        reads: Mapping[str, Read],
+        checkpoint: Callable[[], None],
     ) -> Routine:
         views = {
-            field: compose(Descriptor.contiguous(field, x.dtype, x.shape), view, field, checkpoint)
-            for field, (x, view) in reads.items()
+            name: compose(
+                Descriptor.contiguous(name, x.dtype, x.shape), view, name.split("[")[0], checkpoint
+            )
+            for name, (x, view) in reads.items()
         }
-        workspace = Workspace(self._facts, views)
-        if isinstance(work, OperationRequest):
-            plan = plan_views(work, workspace, self._tuning.find)
-            return Routine(plan, views, count_functions(work))
-        return Routine(work(workspace), views)
+        terms = (term for operand in operands.values() for term in _formula_of(operand))
+        functions = sum(isinstance(term, Apply) for term in terms)
+        if not isinstance(work, OperationRequest):
+            workspace = Workspace(self._facts, views, operands)
+            return Routine(work(workspace), workspace.views, functions)
+        workspace = Workspace(self._facts, views, operands, Arithmetic.of(work))
+        plan = plan_views(work, workspace, self._tuning.find)
+        return Routine(plan, workspace.views, functions + count_functions(work))
+
+
+def _formula_of(operand: Operand) -> Formula:
+    return operand.source.formula if isinstance(operand.source, Computed) else ()
 
 
 def _key_of(view: Sequence[Transform]) -> bytes:

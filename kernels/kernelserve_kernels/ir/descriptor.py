@@ -1,5 +1,6 @@
 """Where a tensor's elements lie in a buffer, and how its axes simplify."""
 
+import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -9,6 +10,11 @@ from kernelserve_api.dtypes import DType
 
 BUFFER_ALIGNMENT = 16
 """Every buffer starts at a multiple of this many bytes, so a plan can tell what is aligned."""
+
+
+def cpp_type(dtype: DType) -> str:
+    """The name that `common/numbers.h` gives a type: f32, bf16, u8, b8 for bool, and so on."""
+    return "b8" if dtype is DType.BOOL else re.sub("loat|nt|(?<=u)int", "", dtype.value)
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -1,6 +1,6 @@
 """Plans: the kernels to launch, their arguments, and the buffers that they need."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Self, TypeAlias
 
@@ -8,12 +8,13 @@ from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import LimitExceeded
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.facts import Facts
+from kernelserve_kernels.ir.formulas import Struct
 from kernelserve_kernels.ir.problems import Problem
 
 EMPTY = "empty"
 """The instance of a plan that has no problem to solve."""
 
-Parameter: TypeAlias = bool | int | DType | str
+Parameter: TypeAlias = bool | int | DType | str | Struct
 """A compile-time parameter. A string is a C++ type, and is never a caller's text."""
 
 Word: TypeAlias = int | float | Descriptor | None
@@ -25,6 +26,7 @@ Fields: TypeAlias = dict[str, Argument]
 
 _KINDS = {int: "integer", float: "f64", Descriptor: "pointer", type(None): "pointer"}
 MAX_GRID_THREADS = 2**32 - 1  # HIP's limit
+_MAX_GPU_WORDS = 512
 
 
 class Trailing(list[Argument]):
@@ -97,8 +99,23 @@ class Plan:
         signature: list[str] = []
         for name, value in fields.items():
             _flatten(name, value, words, signature)
+        if len(words) > _MAX_GPU_WORDS and self.facts.family == "gpu":
+            raise LimitExceeded(
+                f"the numbers and strides of this problem take {len(words)} kernel arguments, and "
+                f"a GPU has room for {_MAX_GPU_WORDS}: work out a part of the expression first"
+            )
         checked = Kernel(kernel.path, kernel.parameters, "\n".join(signature))
         self.launches.append(Launch(checked, blocks, threads, tuple(words)))
+
+
+def tuple_type(items: Iterable[str]) -> str:
+    return f"Tuple<{', '.join(items)}>"
+
+
+def tuple_fields(items: Sequence[Argument]) -> Fields:
+    """The fields of a `Tuple`, as in `common/tuple.h`."""
+    first, *rest = items
+    return {"first": first, "rest": tuple_fields(rest)} if rest else {"first": first}
 
 
 def _flatten(path: str, value: Argument, words: list[Word], signature: list[str]) -> None:

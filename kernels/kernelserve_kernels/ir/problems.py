@@ -5,43 +5,13 @@ Outputs are allocated already, contiguous and never empty.
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.enums import ReduceTensorOp
 from kernelserve_kernels.ir.descriptor import Descriptor, split_axes
-from kernelserve_kernels.ir.views import View
+from kernelserve_kernels.ir.formulas import Expression, Formula, Source
 
-# A device function's time, where reading an element counts 1. A CPU vectorizes only these.
-_EFFORTS = {
-    f"functions::{name}": effort
-    for effort, names in ((1, "Abs Neg Square"), (8, "Exp Exp10 Rsqrt Sigmoid Sqrt Swish"))
-    for name in names.split()
-}
-_SLOW_EFFORT = 32
-
-
-@dataclass(frozen=True, slots=True)
-class Chain:
-    """Device functions applied in order: their names in `common/functions.h`, with constants."""
-
-    steps: tuple[tuple[str, float], ...] = ()
-    fast: bool = False
-
-    @property
-    def effort(self) -> int:
-        """For each element, where reading or writing one counts 1."""
-        return 1 + sum(_EFFORTS.get(name, _SLOW_EFFORT) for name, _ in self.steps)
-
-    @property
-    def cpp_type(self) -> str:
-        fast = "true" if self.fast and self.steps else "false"
-        return f"Chain<{', '.join([fast, *(name for name, _ in self.steps)])}>"
-
-    @property
-    def fields(self) -> dict[str, Any]:
-        """The chain as a kernel argument. C++ has no empty arrays, so there is a spare constant."""
-        return {"constants": [*(float(constant) for _, constant in self.steps), 0.0]}
+Chain = Formula  # until the norms have moved on
 
 
 class Problem:
@@ -51,9 +21,9 @@ class Problem:
 
     @property
     def effort(self) -> int:
-        """For each element, as if every one went through every chain."""
+        """For each element, as if every one went through every formula."""
         fields = (getattr(self, name) for name in type(self).__annotations__)
-        return 1 + sum(field.effort - 1 for field in fields if isinstance(field, Chain))
+        return 1 + sum(field.effort - 1 for field in fields if isinstance(field, Formula))
 
     @property
     def tuning_key(self) -> str | None:
@@ -66,11 +36,11 @@ class Problem:
 
 @dataclass(frozen=True, slots=True)
 class Reduction(Problem):
-    """`y = alpha * post(op(pre(x))) + beta * prior` over `axes`, which ascend and may be none.
+    """`y = alpha * post(op(pre(x, *others))) + beta * prior` over `axes`, which ascend.
 
-    `y`, `indices` and `prior` are contiguous, with one element for each slice. Slices may be empty,
-    except under MIN, MAX and AMAX. `prior` is None when `beta` is 0. `acc` is a float type, which
-    integer input ignores.
+    `y`, `indices` and `prior` are contiguous, with one element for each slice. There may be no
+    axes. Slices may be empty, except under MIN, MAX and AMAX. `prior` is None when `beta` is 0.
+    `acc` is a float type, which integer values ignore.
     """
 
     op: ReduceTensorOp
@@ -83,8 +53,24 @@ class Reduction(Problem):
     alpha: float = 1.0
     beta: float = 0.0
     prior: Descriptor | None = None
-    pre: Chain = Chain()
-    post: Chain = Chain()
+    pre: Formula = Formula()
+    post: Formula = Formula()
+    others: tuple[Descriptor, ...] = ()
+    """The further arguments of `pre`, in the shape of `x`. Kernels follow the layout of `x`."""
+
+    @property
+    def operands(self) -> tuple[Descriptor, ...]:
+        return (self.x, *self.others)
+
+    @property
+    def dtype(self) -> DType:
+        """Of the values that are reduced."""
+        return self.pre.held or self.x.dtype
+
+    @property
+    def element_bytes(self) -> int:
+        """What is read for each value."""
+        return sum(operand.dtype.itemsize for operand in self.operands)
 
     @property
     def length(self) -> int:
@@ -92,7 +78,9 @@ class Reduction(Problem):
         return prod(self.x.shape[axis] for axis in self.axes)
 
     @property
-    def tuning_key(self) -> str:
+    def tuning_key(self) -> str | None:
+        if self.others:
+            return None
         indexed = "+indices" if self.indices else ""
         slices = 1 << (self.y.size - 1).bit_length()
         described = describe_slices(self.x, self.axes, self.acc)
@@ -109,27 +97,13 @@ def describe_slices(x: Descriptor, axes: tuple[int, ...], acc: DType) -> str:
     return f"{x.dtype} acc={acc} {layout} length={prod(x.shape[axis] for axis in axes)}"
 
 
-class Noise(NamedTuple):
-    """Repeatable values, spread evenly over `[low, high)`."""
-
-    seed: int
-    low: float
-    high: float
-    dtype: DType = DType.FLOAT32
-
-
 @dataclass(frozen=True, slots=True)
 class Map(Problem):
-    """`y = tail(head(x))` and `sine = sin(head(x))`. Outputs are contiguous and never empty."""
+    """`y = tail(x)` and `sine = sin(x)`. Outputs are contiguous and never empty."""
 
-    x: View | Noise
+    x: Source | Expression
     y: Descriptor
-    acc: DType = DType.FLOAT32
-    head: Chain = Chain()
-    tail: Chain = Chain()
+    tail: Formula = Formula()
     sine: Descriptor | None = None
-
-    @property
-    def only_moves(self) -> bool:
-        is_same_type = isinstance(self.x, View) and self.x.dtype is self.y.dtype
-        return is_same_type and not (self.head.steps or self.tail.steps)
+    fast: bool = False
+    """Of the sine."""

@@ -6,17 +6,14 @@ from itertools import pairwise
 from pathlib import Path
 
 from kernelserve_api.dtypes import DType
+from kernelserve_kernels.ir.descriptor import cpp_type
+from kernelserve_kernels.ir.formulas import Struct
 from kernelserve_kernels.ir.plan import Kernel, Parameter
 
 SOURCES = Path(__file__).parents[1] / "sources"
 
 _INCLUDE = re.compile(r'^#include "([^"]+)"\n', re.MULTILINE)
 _PARAMETERS = '#include "parameters.h"\n'
-
-
-def cpp_type(dtype: DType) -> str:
-    """The name that `common/numbers.h` gives a type: f32, bf16, u8, b8 for bool, and so on."""
-    return "b8" if dtype is DType.BOOL else re.sub("loat|nt|(?<=u)int", "", dtype.value)
 
 
 def render(kernel: Kernel) -> str:
@@ -50,6 +47,8 @@ def _declare(name: str, value: Parameter) -> str:
             return f"constexpr int {name} = {value};\n"
         case DType():
             return f"using {name} = {cpp_type(value)};\n"
+        case Struct():
+            return f"struct {name} {{\n{value.body}}};\n"
         case str():
             return f"using {name} = {value};\n"
 

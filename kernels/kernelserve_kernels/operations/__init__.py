@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from kernelserve_api.errors import InvalidRequest, LimitExceeded
 from kernelserve_api.requests import operations as requests
+from kernelserve_kernels.ir.arithmetic import Arithmetic
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.plan import Plan
@@ -23,7 +24,7 @@ from kernelserve_kernels.operations import (  # noqa: F401
     statistics,
 )
 from kernelserve_kernels.operations.registry import OPERATIONS
-from kernelserve_kernels.operations.workspace import Workspace
+from kernelserve_kernels.operations.workspace import Workspace, tensor_names
 from kernelserve_kernels.planners.registry import solve
 
 __all__ = ["OPERATIONS", "plan_request", "plan_views"]
@@ -34,12 +35,14 @@ Tuned: TypeAlias = Callable[[Problem], str | None]
 def plan_request(
     facts: Facts, request: requests.OperationRequest, tensors: Mapping[str, Descriptor]
 ) -> Plan:
-    """Validate and plan a request. `tensors` describes its operands, before their views."""
+    """Validate and plan a request. `tensors` are named by `tensor_names`, and have no views yet."""
     operands = request.operands()
-    inputs = {
-        field: compose(tensor, operands[field].view, field) for field, tensor in tensors.items()
+    views = {
+        name: compose(tensors[name], tensor.view, field)
+        for field, operand in operands.items()
+        for name, tensor in zip(tensor_names(field, operand), operand.tensors, strict=True)
     }
-    return plan_views(request, Workspace(facts, inputs))
+    return plan_views(request, Workspace(facts, views, operands, Arithmetic.of(request)))
 
 
 def plan_views(

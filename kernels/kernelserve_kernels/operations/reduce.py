@@ -3,24 +3,17 @@
 from math import prod
 
 from kernelserve_api.dtypes import DType
-from kernelserve_api.enums import IndicesType, NanPropagation
+from kernelserve_api.enums import NanPropagation
 from kernelserve_api.enums import ReduceTensorOp as Op
 from kernelserve_api.errors import InvalidRequest
 from kernelserve_api.requests.operations import ReduceRequest
 from kernelserve_api.views import resolve_axes
+from kernelserve_kernels.ir.arithmetic import chain
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.problems import Reduction
-from kernelserve_kernels.operations.chains import chain
 from kernelserve_kernels.operations.precision import accumulator, float_result
 from kernelserve_kernels.operations.registry import operation
 from kernelserve_kernels.operations.workspace import Workspace
-
-_INDEX_TYPES = {
-    IndicesType.INDICES_8BIT: DType.INT8,
-    IndicesType.INDICES_16BIT: DType.INT16,
-    IndicesType.INDICES_32BIT: DType.INT32,
-    IndicesType.INDICES_64BIT: DType.INT64,
-}
 
 
 @operation(ReduceRequest, Reduction, ("y", "indices"))
@@ -38,34 +31,29 @@ def reduce(request: ReduceRequest, work: Workspace) -> Reduction:
     indices = (
         work.output("indices", _index_type(request, length), shape) if request.indices else None
     )
+    is_float = x.dtype.is_float or bool(request.pre)
+    first, pre, others = work.operands(work.arithmetic.chain(x, request.pre) if request.pre else x)
     return Reduction(
         request.op,
-        work.strided(x),
+        first,
         y,
         axes,
-        accumulator(request, x.dtype),
+        accumulator(request, x.dtype) if is_float else DType.FLOAT64,
         propagate_nan=request.nan_propagation is NanPropagation.PROPAGATE_NAN,
         indices=indices,
         alpha=request.alpha + 0.0,
         beta=request.beta + 0.0,
         prior=_prior(work, shape) if request.beta else None,
-        pre=chain(request.pre, request.fast),
+        pre=pre,
         post=chain(request.post, request.fast),
+        others=others,
     )
 
 
 def _result_type(request: ReduceRequest, x: DType) -> DType:
-    if x.is_float:
-        return float_result(request, x)
-    if x is DType.INT16:
-        message = "x is int16, which is only a type for indices: send it as int32"
-        raise InvalidRequest(message, field="x")
-    if request.pre:
-        raise InvalidRequest(f"pre needs float values, but x is {x}", field="pre")
-    if request.op in (Op.AVG, Op.NORM2):
-        return float_result(request, DType.FLOAT64)
-
-    result = x if request.op in (Op.MIN, Op.MAX) else DType.INT64
+    result = request.output_dtype("y", x)
+    if x.is_float or request.pre or request.op in (Op.AVG, Op.NORM2):
+        return float_result(request, result)
     float_only = {
         "alpha": request.alpha != 1,
         "beta": request.beta != 0,
@@ -81,7 +69,7 @@ def _result_type(request: ReduceRequest, x: DType) -> DType:
 
 
 def _index_type(request: ReduceRequest, length: int) -> DType:
-    dtype = _INDEX_TYPES[request.indices_type]
+    dtype = request.output_dtype("indices", DType.INT64)
     largest = 2 ** (8 * dtype.itemsize - 1) - 1
     if length - 1 > largest:
         raise InvalidRequest(
@@ -97,4 +85,4 @@ def _prior(work: Workspace, shape: tuple[int, ...]) -> Descriptor:
     if prior.shape != shape:
         message = f"prior has shape {list(prior.shape)}, but the result has shape {list(shape)}"
         raise InvalidRequest(message, field="prior")
-    return work.contiguous(prior)
+    return work.contiguous(work.view("prior"))

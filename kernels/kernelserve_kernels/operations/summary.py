@@ -8,10 +8,11 @@ from kernelserve_api.enums import ReduceTensorOp as Op
 from kernelserve_api.printing import format_number
 from kernelserve_api.replies import Summary
 from kernelserve_api.tensors import Array
+from kernelserve_kernels.ir.arithmetic import Arithmetic
+from kernelserve_kernels.ir.formulas import Expression
 from kernelserve_kernels.ir.plan import Plan
-from kernelserve_kernels.ir.problems import Chain, Reduction
+from kernelserve_kernels.ir.problems import Reduction
 from kernelserve_kernels.ir.views import View
-from kernelserve_kernels.operations.chains import step
 from kernelserve_kernels.operations.workspace import Workspace
 from kernelserve_kernels.planners.gathers import gather
 from kernelserve_kernels.planners.registry import solve
@@ -25,29 +26,32 @@ _SHRINK = 2.0**-64
 
 
 def plan(work: Workspace) -> Plan:
-    view = work.inputs["x"]
+    view = work.view("x")
     size = view.top.size
     if size == 0:
         return work.plan
     x = work.strided(view)
-    axes = tuple(range(len(x.shape)))
+    whole, axes = View.of(x), tuple(range(len(x.shape)))
 
-    def reduce(name: str, op: Op, dtype: DType, *pre: tuple[str, float]) -> None:
-        y, chain = work.output(name, dtype, ()), Chain(pre)
-        problem = Reduction(op, x, y, axes, DType.FLOAT64, propagate_nan=False, pre=chain)
-        solve(work.plan, problem)
+    def reduce(name: str, op: Op, dtype: DType, values: View | Expression = whole) -> None:
+        y, (first, pre, _) = work.output(name, dtype, ()), work.operands(values)
+        solve(work.plan, Reduction(op, first, y, axes, DType.FLOAT64, propagate_nan=False, pre=pre))
 
-    reduce("min", Op.MIN, x.dtype)
-    reduce("max", Op.MAX, x.dtype)
+    # An 8-bit float would saturate an infinity.
+    extreme = x.dtype.as_float if x.dtype.is_float else x.dtype
+    reduce("min", Op.MIN, extreme)
+    reduce("max", Op.MAX, extreme)
     if x.dtype.is_float:
-        reduce("sum", Op.ADD, DType.FLOAT64, step("NanToZero"))
-        reduce("nan_count", Op.ADD, DType.FLOAT64, step("IsNan"))
+        apply = Arithmetic(DType.FLOAT64)
+        numbers = apply("where", is_nan := apply("isnan", x), 0, x)
+        reduce("sum", Op.ADD, DType.FLOAT64, numbers)
+        reduce("nan_count", Op.ADD, DType.INT64, is_nan)
+        if x.dtype is DType.FLOAT64:
+            reduce("shrunk_sum", Op.ADD, DType.FLOAT64, apply("mul", numbers, _SHRINK))
     else:
         reduce("average", Op.AVG, DType.FLOAT64)
-    if x.dtype is DType.FLOAT64:
-        reduce("shrunk_sum", Op.ADD, DType.FLOAT64, step("NanToZero"), step("Times", _SHRINK))
 
-    flat = View.of(x).reshape([size])
+    flat = whole.reshape([size])
     ends = [range(size)] if size <= 2 * EDGE else [range(EDGE), range(size - EDGE, size)]
     for name, positions in zip(_ENDS, ends, strict=False):
         work.plan.outputs[name] = gather(work.plan, flat.slice([positions]))

@@ -1,29 +1,21 @@
 """Views as tensors that kernels can read, copied where strides cannot describe them."""
 
-from dataclasses import replace
-
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.plan import Plan
 from kernelserve_kernels.ir.problems import Map
 from kernelserve_kernels.ir.views import Stage, View
-from kernelserve_kernels.planners.elementwise import GATHER_SIZE, MAX_DEPTH
+from kernelserve_kernels.planners.inputs import CPU_PATCH_SIDE, read_input
 from kernelserve_kernels.planners.registry import solve
 
-
-def within_reach(plan: Plan, view: View) -> View:
-    """The view with at most MAX_DEPTH stages. The lowest stages of a deeper one are gathered."""
-    while len(view.stages) > MAX_DEPTH:
-        top, *below = view.stages[-MAX_DEPTH:]
-        lowest = gather(plan, replace(view, top=top, below=tuple(below)))
-        view = replace(view, buffer=lowest.buffer, below=view.below[:-MAX_DEPTH])
-    return view
+GATHER_SIZE = 2**16
+"""From this many elements, a tensor with awkward strides is read faster through a dense copy."""
 
 
 def gather(plan: Plan, view: View) -> Descriptor:
     """A new, contiguous tensor with the view's elements."""
     tensor = plan.allocate("gathered", view.dtype, view.shape)
     if tensor.size:
-        solve(plan, Map(within_reach(plan, view), tensor))
+        solve(plan, Map(view, tensor))
     return tensor
 
 
@@ -36,6 +28,12 @@ def strided(plan: Plan, view: View) -> Descriptor:
     repeated = View.of(gather(plan, distinct)).broadcast(view.shape).descriptor()
     assert repeated is not None
     return repeated
+
+
+def repays_transposing(tensor: Descriptor) -> bool:
+    """Whether a CPU copies the tensor in patches faster than it fills vectors lane by lane."""
+    is_large = tensor.size >= GATHER_SIZE and all(tensor.strides)
+    return is_large and read_input(View.of(tensor), "", CPU_PATCH_SIDE).patches > 0
 
 
 def _is_slow(stage: Stage) -> bool:

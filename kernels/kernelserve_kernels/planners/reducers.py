@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.enums import ReduceTensorOp as Op
+from kernelserve_kernels.ir.descriptor import cpp_type
 from kernelserve_kernels.ir.plan import Fields, Parameter
 from kernelserve_kernels.ir.problems import Reduction
-from kernelserve_kernels.jit.source import cpp_type
 
 _ARITHMETIC = {
     Op.ADD: "Add",
@@ -33,13 +33,12 @@ class Reducer(NamedTuple):
 
 
 def reducer(problem: Reduction) -> Reducer:
-    op, dtype = problem.op, problem.x.dtype
-    acc = cpp_type(problem.acc)
+    op, dtype, acc = problem.op, problem.dtype, cpp_type(problem.acc)
+    if not dtype.is_signed:
+        op = {Op.AMAX: Op.MAX, Op.NORM1: Op.ADD}.get(op, op)
     if op in _EXTREMES:
-        if op is Op.AMAX and not dtype.is_float:
-            acc = "i32" if dtype.itemsize < 4 else "u64"
-        elif not dtype.is_float:
-            acc = "i32" if dtype.itemsize < 8 else "i64"
+        if not dtype.is_float:
+            acc = "i32" if dtype.itemsize < 4 else "u64" if op is Op.AMAX else cpp_type(dtype)
         return Reducer(f"{_EXTREMES[op]}<{str(problem.propagate_nan).lower()}>", acc, acc)
     name = _ARITHMETIC[op]
     if not dtype.is_float:
@@ -47,10 +46,9 @@ def reducer(problem: Reduction) -> Reducer:
             return Reducer(name, "f64", "f64")
         is_small_sum = op in (Op.ADD, Op.NORM1) and dtype.itemsize == 1
         return Reducer(name, "i32" if is_small_sum else "u64", "u64")
-    if op is Op.NORM2 and (dtype is not DType.FLOAT16 or problem.pre.steps):
+    if op is Op.NORM2 and dtype is not DType.FLOAT16 and dtype.itemsize > 1:
         # The squares need twice the exponent range of the values.
-        values = problem.acc if problem.pre.steps else dtype
-        return Reducer("RangedNorm2" if values is DType.FLOAT64 else name, "f64", "f64")
+        return Reducer("RangedNorm2" if dtype is DType.FLOAT64 else name, "f64", "f64")
     return Reducer(name, acc, acc if op in (Op.MUL, Op.MUL_NO_ZEROS) else "f64")
 
 

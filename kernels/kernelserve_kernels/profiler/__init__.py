@@ -13,6 +13,7 @@ from kernelserve_kernels.devices.base import Memory
 from kernelserve_kernels.engine import Engine
 from kernelserve_kernels.engine.builder import Checkpoint, carry_on, count_functions
 from kernelserve_kernels.engine.routines import Routine
+from kernelserve_kernels.ir.arithmetic import Arithmetic
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.plan import Plan
 from kernelserve_kernels.ir.problems import Map
@@ -47,7 +48,7 @@ class Profiler:
             *planner.candidates(default.problem, default.facts),
         ]
         functions = count_functions(workload.request)
-        views, plan_bytes = self._workspace(workload.tensors).inputs, 0
+        views, plan_bytes = self._workspace(workload.tensors).views, 0
         routines: dict[str, Routine] = {}
         for plan in map(self._plan, names):
             routines[plan.instance] = routine = Routine(plan, views, functions)
@@ -183,4 +184,5 @@ class Profiler:
 
     def _workspace(self, tensors: Mapping[str, Descriptor]) -> Workspace:
         views = {field: View.of(tensor) for field, tensor in tensors.items()}
-        return Workspace(self._engine.device.facts, views)
+        arithmetic = Arithmetic.of(self._workload.request)
+        return Workspace(self._engine.device.facts, views, arithmetic=arithmetic)

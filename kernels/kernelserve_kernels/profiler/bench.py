@@ -14,8 +14,9 @@ from kernelserve_kernels.engine import Engine
 from kernelserve_kernels.engine.programs import Programs
 from kernelserve_kernels.engine.routines import Routine
 from kernelserve_kernels.engine.slices import Slicer
+from kernelserve_kernels.ir.formulas import Noise
 from kernelserve_kernels.ir.plan import Kernel, Plan
-from kernelserve_kernels.ir.problems import Map, Noise, Reduction
+from kernelserve_kernels.ir.problems import Map, Reduction
 from kernelserve_kernels.planners.registry import solve
 
 MIN_REPEATS, MAX_REPEATS = 3, 25

@@ -11,7 +11,7 @@ from kernelserve_api.tensors import Array
 from kernelserve_api.views import resolve_axes, resolve_axis
 from kernelserve_kernels.engine.builder import count_functions
 from kernelserve_kernels.ir.descriptor import Descriptor
-from kernelserve_kernels.ir.problems import Noise
+from kernelserve_kernels.ir.formulas import Noise
 from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.reference import Expected, expect
 
@@ -41,7 +41,7 @@ class Workload:
         request, dtype = self.request, self.tensors[field].dtype
         seed = request.tensor_fields.index(field) << 48
         if not dtype.is_float:
-            return Noise(seed, 0 if dtype is DType.UINT8 else -120, 120)
+            return Noise(seed, -120 if dtype.is_signed else 0, 120)
         if isinstance(request, ReduceRequest) and request.op in (Op.MUL, Op.MUL_NO_ZEROS):
             spread = prod(self._shape[axis] for axis in self._spanned) ** -0.5 / 2
             return Noise(seed, 1 - spread, 1 + spread)

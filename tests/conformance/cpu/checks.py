@@ -6,11 +6,10 @@ import numpy as np
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.enums import ReduceTensorOp
+from kernelserve_kernels.ir.arithmetic import Arithmetic
 from kernelserve_kernels.ir.normalizations import Norm, Normalization
 from kernelserve_kernels.ir.plan import Plan
-from kernelserve_kernels.ir.problems import Chain, Map, Reduction
-from kernelserve_kernels.ir.views import View
-from kernelserve_kernels.operations.chains import step
+from kernelserve_kernels.ir.problems import Map, Reduction
 from kernelserve_kernels.planners.registry import solve
 from kernelserve_kernels.reference import compare, expect
 from tests.conformance.cpu.machines import FACTS, Inputs
@@ -81,8 +80,7 @@ def swish(machine, x):
     expected = expect("map", x=x, steps=["swish"])
     plan, inputs = Plan(FACTS), Inputs()
     y = plan.allocate("y", expected["y"].dtype, x.shape)
-    steps = Chain((step("Swish"),))
-    problem = Map(View.of(inputs.describe(x)), y, accumulator(x), steps)
+    problem = Map(Arithmetic()("swish", inputs.describe(x)), y)
     plan.facts = replace(FACTS, cache_bytes=0)  # so that the output bypasses the cache
     solve(plan, problem)
     fault = compare(machine.run(plan, inputs, {"y": y})["y"], expected["y"]).fault

@@ -17,13 +17,17 @@ from kernelserve_kernels.jit.compilers.process import CompilerCommand
 _NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
 _FLAGS = (
     *("-std=c++17", "-fPIC", "-shared", "-pipe", "-g0", "-fno-exceptions", "-fno-rtti"),
-    # Products may be fused, but nothing may reorder arithmetic or assume that it is finite.
-    *("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-ffp-contract=fast"),
+    # Nothing may reorder arithmetic or assume that it is finite.
+    *("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"),
     # Kernels have many names in common, and each must mean its own.
     *("-fno-semantic-interposition", "-Wl,-Bsymbolic"),
 )
+_CLANG_FLAGS = ("-ffp-contract=on",)  # with "fast", it would ignore a pragma that forbids fusing
 _GCC_FLAGS = (
     *("-fno-gnu-unique", "-nodefaultlibs", "-lc", "-lgcc"),
+    "-ffp-contract=fast",
+    # A test of a formula's constant must leave the loop over lanes, or that is not vectorised.
+    "-funswitch-loops",
     # Threading turns a function's few selects into many branches, which vectorise badly.
     "-fno-thread-jumps",
     # A short loop that straddles two cache lines can cost a kernel a fifth of its speed.
@@ -121,7 +125,12 @@ class HostCompiler:
         after: str = "",
     ) -> None:
         self._toolchain = toolchain
-        self._flags = (*flags, *_FLAGS, "-lm", *(() if toolchain.is_clang else _GCC_FLAGS))
+        self._flags = (
+            *flags,
+            *_FLAGS,
+            "-lm",
+            *(_CLANG_FLAGS if toolchain.is_clang else _GCC_FLAGS),
+        )
         self._before, self._after = before, after
         macros = sorted(toolchain.macros.items())
         details = (toolchain.command[1:], macros, self._flags, before, after)

@@ -2,18 +2,18 @@
 
 from dataclasses import replace
 from math import prod
+from operator import mul
 from typing import Any, NamedTuple
 
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels.ir.descriptor import Axis, ceil_div, merge_axes, split_axes
+from kernelserve_kernels.ir.descriptor import Axis, ceil_div, cpp_type, merge_axes, split_axes
 from kernelserve_kernels.ir.facts import Facts
-from kernelserve_kernels.ir.plan import Kernel, Plan
+from kernelserve_kernels.ir.plan import Kernel, Plan, tuple_fields, tuple_type
 from kernelserve_kernels.ir.problems import Reduction
 from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.planners import reducers
 from kernelserve_kernels.planners.cpu import tasks
-from kernelserve_kernels.planners.elementwise import repays_transposing
-from kernelserve_kernels.planners.gathers import gather
+from kernelserve_kernels.planners.gathers import gather, repays_transposing
 from kernelserve_kernels.planners.registry import Pinned, Planner, register
 
 # Each instance's method, and whether several tasks share a long slice. Every instance runs every
@@ -69,11 +69,10 @@ class _Traversal(NamedTuple):
         return tasks.lanes_per_element(along.length * self.fold * self.inner)
 
     @property
-    def stride(self) -> int:
-        """The distance in x between neighbouring lanes of a vector."""
-        if self.inner > 1:
-            return 1
-        return (self.kept if self.source == "columns" else self.reduced)[-1].strides[0]
+    def strides(self) -> tuple[int, ...]:
+        """The distance in each operand between neighbouring lanes of a vector."""
+        strides = (self.kept if self.source == "columns" else self.reduced)[-1].strides
+        return (1,) * len(strides) if self.inner > 1 else strides
 
 
 @register(Reduction, "cpu")
@@ -95,7 +94,7 @@ def _untransposed(plan: Plan, problem: Reduction) -> Reduction:
     """A transposed x is copied, unless the default instance can load whole vectors from it."""
     if repays_transposing(problem.x):
         method, _ = _INSTANCES[_candidates(problem)[0]]
-        if _traversal(problem, method).stride != 1:
+        if _traversal(problem, method).strides[0] != 1:
             return replace(problem, x=gather(plan, View.of(problem.x)))
     return problem
 
@@ -129,6 +128,11 @@ def _add_launches(plan: Plan, problem: Reduction, method: str, split: bool) -> N
     shape = (parts, slices, _PARTIAL_WORDS)
     partials = plan.allocate("partials", DType.INT64, shape) if parts > 1 else None
     kernel = _kernel(problem, traversal)
+    sizes = [operand.dtype.itemsize for operand in problem.operands]
+    kept, reduced = (
+        [Axis(length, tuple(map(mul, strides, sizes))) for length, strides in axes]
+        for axes in (traversal.kept, traversal.reduced)
+    )
 
     def launch(is_combining: bool, each: int) -> None:
         plan.launch(
@@ -136,7 +140,7 @@ def _add_launches(plan: Plan, problem: Reduction, method: str, split: bool) -> N
             ceil_div(slices, each) * (1 if is_combining else parts),
             first_block=0,
             is_combining=int(is_combining),
-            x=problem.x,
+            operands=tuple_fields([{"data": each} for each in problem.operands]),
             output=reducers.output_fields(problem),
             pre=problem.pre.fields,
             partials=partials,
@@ -146,10 +150,10 @@ def _add_launches(plan: Plan, problem: Reduction, method: str, split: bool) -> N
             part_length=part_length,
             fold=traversal.fold,
             inner=traversal.inner,
-            **tasks.axes_fields(traversal.kept, traversal.reduced, ["0"]),
+            **tasks.axes_fields(kept, reduced, list(map(str, range(len(sizes))))),
         )
 
-    part_bytes = problem.length * problem.x.dtype.itemsize // parts
+    part_bytes = problem.length * problem.element_bytes // parts
     plan.expect_slowness(traversal.lanes_per_element)
     effort = _slice_effort(problem, traversal) // parts + problem.post.effort
     fewest = traversal.fewest_slices
@@ -161,9 +165,9 @@ def _add_launches(plan: Plan, problem: Reduction, method: str, split: bool) -> N
 
 
 def _axes(problem: Reduction) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
-    kept, reduced = split_axes([problem.x], problem.axes)
+    kept, reduced = split_axes(problem.operands, problem.axes)
     if problem.length == 0:
-        return kept, (Axis(0, (1,)),)
+        return kept, (Axis(0, (1,) * len(problem.operands)),)
     if problem.indices is None:
         # No position is reported, so a slice may be read in the order in which it lies.
         by_stride = sorted(reduced, key=lambda axis: -abs(axis.strides[0]) or -problem.x.size)
@@ -178,7 +182,7 @@ def _can_pack(reduced: tuple[Axis, ...]) -> bool:
 def _inner(kept: tuple[Axis, ...], reduced: tuple[Axis, ...]) -> int:
     """The length of a short last axis that is worth merging into each line, or else 1."""
     *outer, last = reduced
-    is_dense = last.strides == (1,) and kept[-1].strides == (last.length,)
+    is_dense = set(last.strides) == {1} and set(kept[-1].strides) == {last.length}
     is_short = 0 < last.length <= tasks.LONGEST_PACKED
     lines = prod(axis.length for axis in outer)
     return last.length if is_dense and is_short and lines >= min(last.length, 32) else 1
@@ -194,23 +198,26 @@ def _traversal(problem: Reduction, method: str) -> _Traversal:
     if inner > 1:
         reduced = reduced[:-1]
     rows, width = reduced[-1], kept[-1].length * inner
-    is_dense = len(reduced) == 1 and rows.strides == (width,) and kept[-1].strides == (inner,)
+    is_dense = len(reduced) == 1 and (set(rows.strides), set(kept[-1].strides)) == (
+        {width},
+        {inner},
+    )
     # Merging a line's accumulators costs as much as adding many lines to them.
     fold = min(_FOLDED_WIDTH // width, rows.length // 128) if is_dense else 1
     if fold >= 16:
         fold -= fold % 16  # whole vectors
     if fold > 1:
-        reduced = (Axis(ceil_div(rows.length, fold), (width * fold,)),)
+        reduced = (Axis(ceil_div(rows.length, fold), (width * fold,) * len(rows.strides)),)
     return _Traversal("columns", kept, reduced, max(fold, 1), inner)
 
 
 def _parts(problem: Reduction, traversal: _Traversal, least: int) -> int:
     """How many parts to cut each slice into, so that every core has work."""
     tiles = ceil_div(problem.y.size, traversal.tile)
-    wanted = min(tasks.TASKS, problem.x.nbytes // tasks.TASK_BYTES) // tiles
+    wanted = min(tasks.TASKS, problem.x.size * problem.element_bytes // tasks.TASK_BYTES) // tiles
     if traversal.source == "columns":
         wanted = min(wanted, traversal.steps // 128)
-    affordable = problem.length * problem.x.dtype.itemsize // _BYTES_PER_PARTIAL
+    affordable = problem.length * problem.element_bytes // _BYTES_PER_PARTIAL
     return max(1, min(max(wanted, least), affordable, traversal.steps))
 
 
@@ -230,13 +237,15 @@ def _kernel(problem: Reduction, traversal: _Traversal) -> Kernel:
     reducer = reducers.reducer(problem)
     return Kernel.of(
         f"cpu/reduce_{traversal.source}.cpp",
-        X=problem.x.dtype,
+        Operands=tuple_type(
+            f"Operand<{cpp_type(operand.dtype)}, {at}, {tasks.step(traversal.strides[at])}>"
+            for at, operand in enumerate(problem.operands)
+        ),
         Op=reducer.op,
         Acc=reducer.acc,
         Total=reducer.total,
         Pre=problem.pre.cpp_type,
-        PreValue=problem.acc,
+        Value=problem.dtype if problem.dtype.itemsize >= 4 else DType.INT32,
         INDEXED=problem.indices is not None,
-        STEP=tasks.step(traversal.stride),
         **reducers.output_parameters(problem),
     )

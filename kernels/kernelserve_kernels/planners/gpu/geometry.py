@@ -41,6 +41,10 @@ class Layout:
         return cls(tuple((length, stride) for length, (stride,) in merged) or ((1, 0),))
 
     @classmethod
+    def along(cls, axes: Iterable[Axis], operand: int) -> Self:
+        return cls.of((length, strides[operand]) for length, strides in axes)
+
+    @classmethod
     def split(cls, tensor: Descriptor, reduced: Collection[int]) -> tuple[Self, Self]:
         """The layouts of the kept and of the reduced axes."""
         axes = list(enumerate(zip(tensor.shape, tensor.strides, strict=True)))

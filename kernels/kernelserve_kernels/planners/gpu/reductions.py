@@ -1,17 +1,24 @@
 """Launches for a reduction: one pass along rows or down columns, and one over partials if split."""
 
 from dataclasses import asdict
+from math import gcd
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest
-from kernelserve_kernels.ir.descriptor import Descriptor, ceil_div
+from kernelserve_kernels.ir.descriptor import Descriptor, ceil_div, cpp_type
 from kernelserve_kernels.ir.facts import Facts
-from kernelserve_kernels.ir.plan import Fields, Kernel, Parameter, Plan
+from kernelserve_kernels.ir.plan import Fields, Kernel, Parameter, Plan, tuple_fields, tuple_type
 from kernelserve_kernels.ir.problems import Reduction
 from kernelserve_kernels.planners.gpu import schedules
 from kernelserve_kernels.planners.gpu.geometry import BLOCK, MAX_TERMS, Layout, divisor
 from kernelserve_kernels.planners.gpu.schedules import ColumnSchedule, RowSchedule, SlabSchedule
-from kernelserve_kernels.planners.gpu.traversals import ColumnTraversal, RowTraversal, SlabTraversal
+from kernelserve_kernels.planners.gpu.tiles import ALONG_K, ALONG_M
+from kernelserve_kernels.planners.gpu.traversals import (
+    ColumnTraversal,
+    RowTraversal,
+    SlabTraversal,
+    Traversal,
+)
 from kernelserve_kernels.planners.reducers import output_fields, output_parameters, reducer
 from kernelserve_kernels.planners.registry import Pinned, Planner, register
 
@@ -57,11 +64,11 @@ class _Launches:
         most_steps = min(_MAX_ROW_STEPS, _MAX_ROW_TERMS // (vector * schedule.unroll))
         parts, part_steps = _divide(schedule.steps(rows), schedule.parts, most_steps)
         partials = self._allocate_partials(parts)
+        operands, fields = self._operands(rows, ALONG_K, vector, is_peeled=vector > rows.vector)
         kernel = self._first_pass(
             "rows",
             schedule.block,
-            Kept=rows.kept.cpp_type(),
-            Reduced=rows.reduced.cpp_type(1),
+            Operands=operands,
             TEAM=schedule.team,
             ROWS=schedule.rows,
             UNROLL=schedule.unroll,
@@ -75,7 +82,7 @@ class _Launches:
             schedule.groups(rows) * parts,
             schedule.block,
             first_block=0,
-            **self._input_and_output(rows.kept, rows.reduced),
+            **fields,
             slices=rows.kept.size,
             parts=divisor(parts),
             part_vectors=part_steps * schedule.team * schedule.unroll,
@@ -88,11 +95,11 @@ class _Launches:
         parts, part_steps = _divide(schedule.steps(columns), schedule.parts, most_steps)
         partials = self._allocate_partials(parts * columns.interleave)
         kept, slices, members = columns.kept, columns.slices, columns.members
+        operands, fields = self._operands(columns, ALONG_M, columns.vector)
         kernel = self._first_pass(
             "columns",
             BLOCK,
-            Kept=kept.cpp_type(1),
-            Reduced=columns.reduced.cpp_type(),
+            Operands=operands,
             Slices=slices.cpp_type(1),
             Members=members.cpp_type(0),
             DEPTH=schedule.depth,
@@ -108,7 +115,7 @@ class _Launches:
             tiles * parts,
             BLOCK,
             first_block=0,
-            **self._input_and_output(kept, columns.reduced),
+            **fields,
             slices=slices.fields,
             members=members.fields,
             columns=kept.size,
@@ -131,20 +138,16 @@ class _Launches:
             )
         slab = slabs.rows * slabs.width
         block_slabs = BLOCK * schedule.unroll // slab * slabs.vector
+        operands, fields = self._operands(slabs, ALONG_K if slabs.width == 1 else ALONG_M, 1)
         kernel = self._first_pass(
-            "slabs",
-            BLOCK,
-            Kept=slabs.kept.cpp_type(1),
-            Reduced=slabs.reduced.cpp_type(1),
-            UNROLL=schedule.unroll,
-            VECTOR=slabs.vector,
+            "slabs", BLOCK, Operands=operands, UNROLL=schedule.unroll, VECTOR=slabs.vector
         )
         self._plan.launch(
             kernel,
             ceil_div(slabs.slabs, block_slabs),
             BLOCK,
             first_block=0,
-            **self._input_and_output(slabs.kept, slabs.reduced),
+            **fields,
             elements=problem.x.size,
             slices=problem.y.size,
             block_elements=block_slabs * slab,
@@ -173,11 +176,7 @@ class _Launches:
         return self._plan.allocate("partials", DType.UINT8, shape)
 
     def _first_pass(self, name: str, block: int, **parameters: Parameter) -> Kernel:
-        problem = self._problem
-        value = problem.acc if problem.pre.steps else self._reducer.acc
-        return self._kernel(
-            name, block, X=problem.x.dtype, Pre=problem.pre.cpp_type, Value=value, **parameters
-        )
+        return self._kernel(name, block, Pre=self._problem.pre.cpp_type, **parameters)
 
     def _kernel(self, name: str, block: int, **parameters: Parameter) -> Kernel:
         return Kernel.of(
@@ -192,12 +191,38 @@ class _Launches:
             **parameters,
         )
 
-    def _input_and_output(self, kept: Layout, reduced: Layout) -> Fields:
-        x, pre = self._problem.x, self._problem.pre
-        return {
-            "input": {"x": x, "kept": kept.fields, "reduced": reduced.fields, "pre": pre.fields},
-            "output": output_fields(self._problem),
-        }
+    def _operands(
+        self, axes: Traversal, dim: int, vector: int, *, is_peeled: bool = False
+    ) -> tuple[str, Fields]:
+        """The type of the operands, for vectors along `dim`, and the `input` and the `output`."""
+        problem, types, fields = self._problem, [], []
+        for at, tensor in enumerate(problem.operands):
+            kept, reduced = Layout.along(axes.kept_axes, at), Layout.along(axes.reduced_axes, at)
+            along, across = (reduced, kept) if dim == ALONG_K else (kept, reduced)
+            if at == 0:
+                size = vector
+            elif is_peeled:
+                size = vector if _follows_peeled(axes, at, problem.x, tensor, vector) else 1
+            elif along.step == 0:
+                size = gcd(vector, along.run)
+            else:
+                size = along.vector_size(vector, across, tensor.offset)
+            # Only the later operands are likely to be broadcast, and gain from knowing it.
+            zero = (0,) if at else ()
+            steps = (zero, (1, *zero)) if dim == ALONG_K else ((1, *zero), zero)
+            layouts = f"{kept.cpp_type(*steps[0])}, {reduced.cpp_type(*steps[1])}"
+            types.append(f"Operand<{cpp_type(tensor.dtype)}, {layouts}, {dim}, {size}>")
+            fields.append({"data": tensor, "rows": kept.fields, "columns": reduced.fields})
+        inputs: Fields = {"operands": tuple_fields(fields), "pre": problem.pre.fields}
+        return tuple_type(types), {"input": inputs, "output": output_fields(problem)}
+
+
+def _follows_peeled(axes: Traversal, at: int, x: Descriptor, other: Descriptor, size: int) -> bool:
+    """Whether the operand `at` has whole, aligned vectors of `size` wherever x has."""
+    reduced = Layout.along(axes.reduced_axes, at)
+    gaps = (strides[at] - strides[0] for _, strides in axes.kept_axes)
+    is_aligned = reduced.step == 1 and gcd(size, other.offset - x.offset, *gaps) == size
+    return len(reduced.axes) == 1 and (reduced.step == 0 or is_aligned)
 
 
 def _divide(steps: int, wanted_parts: int, most_steps: int) -> tuple[int, int]:

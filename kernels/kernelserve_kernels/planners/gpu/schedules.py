@@ -8,6 +8,7 @@ from typing import TypeAlias, TypeVar
 from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_kernels.ir.descriptor import ceil_div
 from kernelserve_kernels.ir.facts import Facts
+from kernelserve_kernels.ir.formulas import LONG_FORMULA
 from kernelserve_kernels.ir.problems import Reduction
 from kernelserve_kernels.planners.gpu.geometry import BLOCK, VECTOR_BYTES, ceil_power_of_two, clamp
 from kernelserve_kernels.planners.gpu.traversals import ColumnTraversal, RowTraversal, SlabTraversal
@@ -165,7 +166,7 @@ def _row_schedules(problem: Reduction, rows: RowTraversal, facts: Facts) -> Iter
 
     yield schedule(team, loads, _ROW_BLOCKS_PER_UNIT)
     for other_team in (team // 4, team // 2, team, team * 2, team * 4):
-        for other_loads in (loads // 2, loads, min(loads * 2, _MAX_LOADS)):
+        for other_loads in (max(loads // 2, 1), loads, min(loads * 2, _MAX_LOADS)):
             if other_team >= smallest_team:
                 yield schedule(other_team, other_loads, _ROW_BLOCKS_PER_UNIT)
     yield from (schedule(team, loads, blocks) for blocks in (4, 8, 16, 64))
@@ -192,7 +193,9 @@ def _column_schedules(
 
 def _loads_in_flight(problem: Reduction, vector: int) -> int:
     """About 64 bytes a thread cover the latency of memory."""
-    return min(4 * VECTOR_BYTES // (vector * problem.x.dtype.itemsize), _MAX_LOADS)
+    if problem.pre.length > LONG_FORMULA:
+        return 1
+    return min(ceil_power_of_two(4 * VECTOR_BYTES // (vector * problem.element_bytes)), _MAX_LOADS)
 
 
 def _split(schedule: _S, groups: int, steps: int, blocks_per_unit: int, facts: Facts) -> _S:

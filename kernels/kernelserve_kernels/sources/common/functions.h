@@ -1,7 +1,8 @@
-// Device functions, and chains of them. Each is within 4 ulp, or with FAST is the GPU's intrinsic.
-// There are intrinsics for f32 on a GPU only: elsewhere FAST changes nothing.
+// The inexact functions of an expression. Each is within 4 ulp (the gelus 32), or with FAST may be
+// the GPU's intrinsic. There are intrinsics for f32 on a GPU only: elsewhere FAST changes nothing.
 #pragma once
-#include "common/numbers.h"
+#include "common/arithmetic.h"
+#include "common/tuple.h"
 
 // A GPU's `__builtin_sinf` and its kin are approximations; the plain names are the precise ones.
 #if defined(__HIP_DEVICE_COMPILE__) || defined(__CUDA_ARCH__)
@@ -43,17 +44,23 @@ template <int TERM, class T> KS_FN T exp_series(T r) {
   else return multiply_add(exp_series<TERM + 1>(r), r, coefficient);
 }
 
-// exp(x) * scale, where `scale` is a power of two that puts the result in the normal range.
-// It has no branches or calls, so a CPU's compiler can vectorise it.
-template <class T> KS_FN T scaled_exponential(T x, T scale) {
+template <class T> struct Split { T power, rest; };
+
+// exp(x) * scale = power * exp(rest), where `scale` is a power of two that puts it in the normal
+// range. There are no branches or calls, so a CPU's compiler can vectorise it.
+template <class T> KS_FN Split<T> split_exponent(T x, T scale) {
   using F = Format<T>;
   using Bits = typename F::Bits;
   // Adding this rounds to an integer, and leaves that integer in the low bits.
   constexpr T ROUNDER = T(Bits(3) << (F::MANTISSA - 1));
   const T shifted = multiply_add(x, T(1.4426950408889634), ROUNDER), k = shifted - ROUNDER;
   const T r = multiply_add(k, -F::LN2_LOW, multiply_add(k, -F::LN2_HIGH, x));
-  const Bits power = (bit_cast<Bits>(shifted) << F::MANTISSA) + bit_cast<Bits>(scale);
-  return exp_series<0>(r) * bit_cast<T>(power);
+  return {bit_cast<T>((bit_cast<Bits>(shifted) << F::MANTISSA) + bit_cast<Bits>(scale)), r};
+}
+
+template <class T> KS_FN T scaled_exponential(T x, T scale) {
+  const auto [power, rest] = split_exponent(x, scale);
+  return exp_series<0>(rest) * power;
 }
 
 template <class T> KS_FN T exponential(T x) {
@@ -89,75 +96,125 @@ template <class T> KS_FN T power_of_ten(T x) {
 #endif
 }
 
-#define KS_STEP(Name, body) \
-  struct Name { \
-    template <bool FAST, class T> static KS_FN T apply(T x, [[maybe_unused]] f64 constant) { \
-      body; \
-    } \
+// exp(x) - 1, for x up to EXP_SAFE.
+template <class T> KS_FN T exponential_less_one(T x) {
+  const auto [power, rest] = split_exponent(larger(x, -Format<T>::EXP_SAFE), T(1));
+  return x == 0 ? x : multiply_add(exp_series<1>(rest) * rest, power, power - 1);
+}
+
+template <class T> KS_FN T hyperbolic_tangent(T x) {
+  const T excess = exponential_less_one(-2 * magnitude(x)), size = -excess / (excess + 2);
+  return x == 0 ? x : x < 0 ? -size : size;
+}
+
+// A value with twice T's digits. An exponential would magnify the rounding of its argument.
+template <class T> struct Twofold {
+  T high, low;
+
+  static KS_FN Twofold of(f64 high, f64 low) { return {T(high), T(high - T(high) + low)}; }
+
+  KS_FN Twofold operator*(Twofold other) const {
+    const T product = arithmetic::mul(high, other.high);
+    return {product, multiply_add(high, other.high, -product) + high * other.low + low * other.high};
   }
 
-#define KS_LIBRARY_STEP(Name, name) \
-  KS_STEP(Name, KS_IF_FAST(__##name##f(x)); \
-          if constexpr (is_same<T, f32>) return KS_MATH(name##f)(x); else return KS_MATH(name)(x))
+  KS_FN Twofold operator+(Twofold other) const {
+    const T sum = high + other.high, taken = sum - high;
+    return {sum, (high - (sum - taken)) + (other.high - taken) + low + other.low};
+  }
+};
 
-KS_STEP(Abs, return magnitude(x));
-KS_STEP(Neg, return -x);
-KS_STEP(Square, return x * x);
-KS_STEP(Exp, KS_IF_FAST(__expf(x)); return exponential(x));
-KS_STEP(Exp10, KS_IF_FAST(__exp10f(x)); return power_of_ten(x));
-KS_LIBRARY_STEP(Log, log);
-KS_LIBRARY_STEP(Log2, log2);
-KS_LIBRARY_STEP(Log10, log10);
-KS_LIBRARY_STEP(Sin, sin);
-KS_LIBRARY_STEP(Cos, cos);
-KS_LIBRARY_STEP(Tan, tan);
-KS_STEP(Sqrt, KS_IF_FAST(__fsqrt_rn(x)); return square_root(x));
-KS_STEP(Rsqrt, KS_IF_FAST(rsqrtf(x)); return 1 / square_root(x));
-KS_STEP(SqrtDown, return directed_root<false>(x));
-KS_STEP(SqrtUp, return directed_root<true>(x));
-KS_STEP(Sigmoid, KS_IF_FAST(__fdividef(1, 1 + __expf(-x))); return logistic<false>(x));
-KS_STEP(Swish, KS_IF_FAST(__fdividef(x, 1 + __expf(-x))); return logistic<true>(x));
+// These give gelu(-a) for a >= 0, with no cancellation. gelu(a) is that plus a.
+KS_FN f64 gelu_tail(f64 a) {
+  const auto z = Twofold<f64>{a, 0} * Twofold<f64>{0x1.6a09e667f3bcdp-1, -0x1.bdd3413b26456p-55};
+  return a * (z.high * z.low - 0.5) * KS_MATH(erfc)(z.high);
+}
 
-// Powers are taken in f64, because they magnify the rounding of their constant to f32.
-KS_STEP(WithExponent, KS_IF_FAST(__powf(x, f32(constant)));
-        return T(KS_MATH(pow)(f64(x), constant)));
-KS_STEP(WithBase, return T(KS_MATH(pow)(constant, f64(x))));
-// The base is positive and not 1, so its logarithm serves for every x, and is taken once.
-KS_STEP(WithPositiveBase, KS_IF_FAST(__powf(f32(constant), x));
-        if constexpr (is_same<T, f32>) return T(exponential(x * KS_MATH(log)(constant)));
-        else return KS_MATH(pow)(constant, x));
+KS_FN f32 gelu_tail(f32 a) {
+  // A polynomial in t, fitted to erfc(a / sqrt(2)) * exp(a * a / 2) / (2 * t) for a up to 15.
+  const f32 t = 1 / multiply_add(a, 0.3f, 1);
+  const f32 high = 0.155134201f + t * (-0.109176531f + t * (0.010870399f + t * 0.00541779352f));
+  const f32 middle = 0.102944501f + t * (0.115662724f + t * (-0.0208684448f + t * high));
+  const f32 ratio = t * (0.119650103f + t * (0.120365299f + t * middle));
+  const auto square = Twofold<f32>{a, 0} * Twofold<f32>{a, 0};
+  return a * (square.low / 2 - 1) * ratio * exponential(square.high / -2);
+}
 
-// For summaries, which count NaN, leave it out of the mean, and scale a sum that would overflow.
-KS_STEP(IsNan, return T(x != x));
-KS_STEP(NanToZero, return x != x ? 0 : x);
-KS_STEP(Times, return x * T(constant));
+template <class T> KS_FN T gelu_tanh_tail(T a) {
+  // z = sqrt(8 / pi) * (a + 0.044715 * a^3)
+  const auto linear = Twofold<T>::of(0x1.9884533d43651p+0, -0x1.cbc0d30ebfd15p-54);
+  const auto cubic = Twofold<T>::of(0x1.2444f2a4d8b4bp-4, -0x1.6c843a29d1c70p-61);
+  const Twofold<T> x{a, 0}, z = x * (linear + cubic * x * x);
+  const T power = exponential(-z.high);
+  return a * (z.low - 1) / (1 + power) * power;
+}
 
-template <class Step, class T> static KS_CALLED T call_precise(T x, f64 constant) {
-  return Step::template apply<false>(x, constant);
+template <class T> KS_FN T tail_of(T x) { return smaller(magnitude(x), T(40)); }
+
+// Powers are taken in f64, because they magnify the rounding of a constant to f32. This takes
+// hundreds of instructions, so a GPU kernel has one copy of it.
+static KS_CALLED f64 power(f64 base, f64 exponent) { return KS_MATH(pow)(base, exponent); }
+
+#define KS_FUNCTION(Name, parameters, ...) \
+  struct Name { \
+    template <bool FAST, class T> static KS_FN T apply parameters { __VA_ARGS__; } \
+  }
+
+#define KS_UNARY(Name, ...) KS_FUNCTION(Name, (T x), __VA_ARGS__)
+#define KS_LIBRARY(name) \
+  if constexpr (is_same<T, f32>) return KS_MATH(name##f)(x); else return KS_MATH(name)(x)
+
+KS_UNARY(Exp, KS_IF_FAST(__expf(x)); return exponential(x));
+KS_UNARY(Exp10, KS_IF_FAST(__exp10f(x)); return power_of_ten(x));
+KS_UNARY(Expm1, return x > Format<T>::EXP_SAFE ? exponential(x) : exponential_less_one(x));
+KS_UNARY(Log, KS_IF_FAST(__logf(x)); KS_LIBRARY(log));
+KS_UNARY(Log2, KS_IF_FAST(__log2f(x)); KS_LIBRARY(log2));
+KS_UNARY(Log10, KS_IF_FAST(__log10f(x)); KS_LIBRARY(log10));
+KS_UNARY(Log1p, KS_LIBRARY(log1p));
+KS_UNARY(Sin, KS_IF_FAST(__sinf(x)); KS_LIBRARY(sin));
+KS_UNARY(Cos, KS_IF_FAST(__cosf(x)); KS_LIBRARY(cos));
+KS_UNARY(Tan, KS_IF_FAST(__tanf(x)); KS_LIBRARY(tan));
+KS_UNARY(Tanh, return hyperbolic_tangent(x));
+KS_UNARY(Erf, KS_LIBRARY(erf));
+KS_UNARY(Sqrt, KS_IF_FAST(__fsqrt_rn(x)); return square_root(x));
+KS_UNARY(Rsqrt, KS_IF_FAST(rsqrtf(x)); return 1 / square_root(x));
+KS_UNARY(SqrtDown, return directed_root<false>(x));
+KS_UNARY(SqrtUp, return directed_root<true>(x));
+KS_UNARY(Sigmoid, KS_IF_FAST(__fdividef(1, 1 + __expf(-x))); return logistic<false>(x));
+KS_UNARY(Swish, KS_IF_FAST(__fdividef(x, 1 + __expf(-x))); return logistic<true>(x));
+KS_UNARY(Gelu, return arithmetic::relu(x) + gelu_tail(tail_of(x)));
+KS_UNARY(GeluTanh, return arithmetic::relu(x) + gelu_tanh_tail(tail_of(x)));
+
+KS_FUNCTION(Pow, (T x, T exponent), KS_IF_FAST(__powf(x, exponent)); return T(power(x, exponent)));
+
+// A constant is the same in every lane, so these tests cost little, and spare a compile.
+KS_FUNCTION(WithExponent, (T x, f64 exponent),
+            if (exponent == 2) return arithmetic::square(x);
+            KS_IF_FAST(__powf(x, f32(exponent)));
+            return T(power(x, exponent)));
+KS_FUNCTION(WithBase, (f64 base, T x),
+            if (!is_same<T, f32> || !(base > 0 && base != 1 && base < infinity<f64>())) {
+              return T(power(base, x));
+            }
+            KS_IF_FAST(__powf(f32(base), x));
+            return T(exponential(x * KS_MATH(log)(base))));
+
+template <class Function, class... T> static KS_CALLED auto call_precise(T... x) {
+  return Function::template apply<false>(x...);
+}
+
+// A GPU kernel holds a copy of its formula for each element of a thread. With many precise
+// functions that would take minutes to compile, so such a formula is OUTLINED, and calls them.
+template <class Function, bool FAST, bool OUTLINED, class... T> KS_FN auto call(T... x) {
+  if constexpr (OUTLINED && !(FAST && (is_same<T, f32> || ...))) return call_precise<Function>(x...);
+  else return Function::template apply<FAST>(x...);
 }
 
 #undef KS_CALLED
-#undef KS_LIBRARY_STEP
-#undef KS_STEP
+#undef KS_FUNCTION
+#undef KS_UNARY
+#undef KS_LIBRARY
 #undef KS_IF_FAST
 #undef KS_MATH
 
 }  // namespace functions
-
-// A field of a kernel's `Args`. Each step has one constant, which most ignore.
-template <bool FAST, class... Steps> struct Chain {
-  static constexpr int length = sizeof...(Steps);
-  f64 constants[length + 1];
-
-  template <class T> KS_FN T operator()(T x) const {
-    [[maybe_unused]] int step = 0;
-    // A GPU kernel holds a copy of the chain for each element of a thread. Long chains of precise
-    // functions would take minutes to compile that way, so they call each function instead.
-    if constexpr (length > 4 && !(FAST && is_same<T, f32>)) {
-      ((x = functions::call_precise<Steps>(x, constants[step++])), ...);
-    } else {
-      ((x = Steps::template apply<FAST>(x, constants[step++])), ...);
-    }
-    return x;
-  }
-};

@@ -2,7 +2,7 @@
 #pragma once
 #include "cpu/vectors.h"
 
-// One number of elements for each operand.
+// An offset, or a stride, for each operand.
 template <int OPERANDS> struct Offsets {
   i64 of[OPERANDS];
 
@@ -13,6 +13,10 @@ template <int OPERANDS> struct Offsets {
       result.of[operand] = of[operand] + strides.of[operand] * steps;
     return result;
   }
+
+  KS_INLINE Offsets operator+(const Offsets& other) const { return moved(other, 1); }
+  KS_INLINE void operator+=(const Offsets& other) { *this = moved(other, 1); }
+  friend KS_INLINE Offsets operator*(i64 steps, Offsets each) { return Offsets{}.moved(each, steps); }
 };
 
 template <int OPERANDS> struct Axis {

@@ -1,16 +1,29 @@
 // What the reduction kernels share: their arguments, their states, and how results leave them.
-// Parameters: X, Acc, Total, Pre, PreValue, STEP, and those of common/reduce_output.h.
+// Parameters: Operands (a tuple of them), Pre and its result Value, Acc, Total, and those of
+// common/reduce_output.h.
 #pragma once
 #include "cpu/axes.h"
+#include "cpu/formulas.h"
 #include "cpu/lanes.h"
-#include "cpu/memory.h"
+
+// An argument of `Pre`: its place among them, and its STEP along the vectors.
+template <class T, int POSITION, int STEP> struct Operand {
+  using Element = T;
+  static constexpr int AT = POSITION, step = STEP, SIZE = sizeof(T);
+  const T* data;
+};
+
 // After the vectors' `magnitude`, which the reducers use.
 #include "common/reduce_output.h"
+
+// An address in each operand, or a distance in each. Both count bytes, as the axes' strides do.
+using Place = Offsets<Operands::size>;
+constexpr i64 X_BYTES = decltype(Operands::first)::SIZE;
 
 struct Args {
   i64 first_block;
   i64 is_combining;  // the second launch of a split plan
-  const X* x;
+  Operands operands;
   Output output;
   Pre pre;
   void* partials;      // [parts][slices], where parts > 1
@@ -18,10 +31,25 @@ struct Args {
   i64 parts, part_length;
   i64 fold, inner;     // see reduce_columns.cpp
   i64 kept_rank, reduced_rank;
-  Axis<1> axes[24];    // the kept axes and then the reduced; the unused ones are not passed
+  Axis<Operands::size> axes[24];  // the kept and then the reduced; the unused ones are not passed
 
-  KS_INLINE Axes<1> kept() const { return {axes, kept_rank}; }
-  KS_INLINE Axes<1> reduced() const { return {axes + kept_rank, reduced_rank}; }
+  KS_INLINE Axes<Operands::size> kept() const { return {axes, kept_rank}; }
+  KS_INLINE Axes<Operands::size> reduced() const { return {axes + kept_rank, reduced_rank}; }
+
+  KS_INLINE Place origin() const {
+    Place place;
+    for_each([&](auto x) KS_LAMBDA { place.of[x.AT] = i64(x.data); }, operands);
+    return place;
+  }
+
+  // The strides of the axis that the vectors run along, with those that the compiler can know.
+  KS_INLINE Place steps(Place strides) const {
+    const auto settle = [&](auto x) KS_LAMBDA {
+      if (x.step != ANY_STEP) strides.of[x.AT] = x.step * x.SIZE;
+    };
+    for_each(settle, operands);
+    return strides;
+  }
 };
 
 using V = Vec<Acc>;
@@ -74,10 +102,27 @@ template <class State> KS_INLINE State placed(State state, i64 start, i64 spacin
   return state;
 }
 
+KS_INLINE void prefetch(const Args& args, const Place& place, i64 bytes_ahead) {
+  const auto fetch = [&](auto x) KS_LAMBDA {
+    if (x.AT == 0 || x.step != 0) prefetch((const char*)place.of[x.AT], bytes_ahead);
+  };
+  for_each(fetch, args.operands);
+}
+
+// With no functions, the one operand is loaded straight into accumulators.
+template <class Of> using Loaded =
+    Choose<Pre::length == 0, V, Vec<Wide<typename Of::Element>, LANES>>;
+
 template <class Count = Whole>
-KS_INLINE V read(const Args& args, const X* from, i64 stride, Count count = {}) {
-  if constexpr (Pre::length == 0) return load<V, STEP>(from, count, stride);
-  else return cast<Acc>(each_lane(load<Vec<PreValue, LANES>, STEP>(from, count, stride), args.pre));
+KS_INLINE V read(const Args& args, const Place& from, const Place& steps, Count count = {}) {
+  Operands::Each<Loaded> loaded;
+  const auto load_vector = [&](auto& vector, auto x) KS_LAMBDA {
+    const auto* first = decltype(x.data)(from.of[x.AT]);
+    vector = load<decltype(+vector), x.step>(first, count, steps.of[x.AT] / x.SIZE);
+  };
+  for_each(load_vector, loaded, args.operands);
+  if constexpr (Pre::length == 0) return V(loaded.first);
+  else return cast<Acc>(apply<Vec<Value, LANES>>(args.pre, loaded));
 }
 
 KS_INLINE void add_first(Running& state, V x, Positions positions, int count) {

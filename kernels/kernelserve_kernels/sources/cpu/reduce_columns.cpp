@@ -11,13 +11,13 @@ constexpr int LINES = 4;    // added in registers, between a load and a store of
 
 struct Tile {
   const Args& args;
-  i64 width, stride;
+  i64 width;
   Running running[TILE / LANES];
   Summed totals[TILE];
   i64 start;  // the line from which `running` counts
   bool has_totals;
 
-  explicit Tile(const Args& args) : args(args), stride(args.kept().last().strides.of[0]) {}
+  explicit Tile(const Args& args) : args(args) {}
 
   KS_INLINE void restart(i64 line) {
     for (i64 at = 0; at * LANES < width; ++at) running[at] = no_terms();
@@ -26,18 +26,18 @@ struct Tile {
 
   // Adds COUNT lines that lie `gap` apart. Each prefetches `ahead` bytes past what it reads,
   // except that short lines that adjoin are fetched as the one stream that they are.
-  template <int COUNT> KS_INLINE void add(const X* from, i64 gap, i64 ahead, i64 line, i64 used) {
+  template <int COUNT> KS_INLINE void add(Place from, Place gap, i64 ahead, i64 line, i64 used) {
     const Positions position = splat<Positions>(line - start);
-    const i64 step = step_of<STEP>(stride);
-    const bool adjoin = INDEXED && gap == width && width * sizeof(X) < PAGE_BYTES;
-    const i64 down = adjoin ? LANES : gap, along = adjoin ? COUNT * LANES : LANES * step;
-    const X* fetching = from;
+    const Place step = args.steps(args.kept().last().strides);
+    const bool adjoin = INDEXED && gap.of[0] == width * X_BYTES && gap.of[0] < PAGE_BYTES;
+    const Place down = adjoin ? LANES * step : gap, along = (adjoin ? COUNT : 1) * LANES * step;
+    Place fetching = from;
     Running* state = running;
     for (; used >= LANES; used -= LANES, from += LANES * step, fetching += along, ++state) {
       Running sum = *state;
 #pragma GCC unroll 4
       for (int next = 0; next < COUNT; ++next) {
-        prefetch(fetching + next * down, ahead);
+        prefetch(args, fetching + next * down, ahead);
         sum.add(read(args, from + next * gap, step), position + next);
       }
       *state = sum;
@@ -59,20 +59,20 @@ struct Tile {
   }
 
   // Adds the lines [begin, end). Only the very last line of a folded slice can be short.
-  KS_INLINE void add_lines(Offsets<1> origin, i64 begin, i64 end, i64 last_line, i64 last_width) {
-    const i64 spacing = args.reduced().last().strides.of[0];
+  KS_INLINE void add_lines(Place origin, i64 begin, i64 end, i64 last_line, i64 last_width) {
+    const Place spacing = args.reduced().last().strides;
     const i64 whole_lines = last_line + (last_width == width);
     has_totals = false;
     restart(begin);
-    args.reduced().each_run(origin, begin, end, [&](auto run, i64 line, i64 count) KS_LAMBDA {
+    args.reduced().each_run(origin, begin, end, [&](Place first, i64 line, i64 count) KS_LAMBDA {
       // Memory serves four streams faster than one, so each line of a group comes from its own
       // quarter of the run. But ties between indices need the lines in order.
       const i64 groups = u64(smaller(count, whole_lines - line)) / LINES;
-      const i64 gap = (INDEXED ? 1 : groups) * spacing, advance = (INDEXED ? LINES : 1) * spacing;
+      const Place gap = (INDEXED ? 1 : groups) * spacing, advance = (INDEXED ? LINES : 1) * spacing;
       // What is read next is the next group, unless the lines run on or there are few groups.
-      const bool runs_on = advance == width || (groups < 8 && width * sizeof(X) >= PAGE_BYTES);
-      const i64 ahead = runs_on ? PREFETCH_BYTES / LINES : advance * i64(sizeof(X));
-      const X* first = args.x + run.of[0];
+      const i64 line_bytes = width * X_BYTES;
+      const bool runs_on = advance.of[0] == line_bytes || (groups < 8 && line_bytes >= PAGE_BYTES);
+      const i64 ahead = runs_on ? PREFETCH_BYTES / LINES : advance.of[0];
       for (i64 done = 0; done < count;) {
         if (line + done - start + LINES > RUN) flush(), restart(line + done);
         if (done < groups * LINES) {
@@ -80,7 +80,7 @@ struct Tile {
           done += LINES;
         } else {
           const i64 used = line + done == last_line ? last_width : width;
-          add<1>(first + done * spacing, 0, ahead, line + done, used);
+          add<1>(first + done * spacing, {}, ahead, line + done, used);
           done += 1;
         }
       }
@@ -118,7 +118,7 @@ extern "C" void kernel(const Args* arguments, i64 task) {
   const i64 most = TILE / (args.fold * args.inner), last_rows = rows - (lines - 1) * args.fold;
 
   Tile tile(args);
-  args.kept().each_run({}, first, last, [&](auto run, i64 slice, i64 count) KS_LAMBDA {
+  args.kept().each_run(args.origin(), first, last, [&](auto run, i64 slice, i64 count) KS_LAMBDA {
     for (i64 done = 0; done < count; done += most) {
       const i64 slices = smaller(count - done, most), row_width = slices * args.inner;
       tile.width = args.fold * row_width;

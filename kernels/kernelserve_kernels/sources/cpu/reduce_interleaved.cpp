@@ -5,7 +5,7 @@
 constexpr int STREAMS = 4;
 
 struct Streams {
-  const X* origins[STREAMS];
+  Place origins[STREAMS];
   Summed totals[STREAMS];
   Running running[STREAMS];
   i64 start;  // the position from which the lanes count
@@ -24,7 +24,7 @@ struct Streams {
   }
 
   // Adds as many of the elements as there is room for, and returns their number.
-  KS_INLINE i64 add(const Args& args, i64 offset, i64 stride, i64 position, i64 count) {
+  KS_INLINE i64 add(const Args& args, Place offset, Place stride, i64 position, i64 count) {
     count = smaller<i64>(count, room * LANES);
     room -= divide_up(count, LANES);
     Positions positions = lane_numbers<V>() + Integer<V>(position - start);
@@ -32,7 +32,7 @@ struct Streams {
     for (; left >= LANES; left -= LANES, offset += LANES * stride, positions += LANES) {
 #pragma GCC unroll 4
       for (int stream = 0; stream < STREAMS; ++stream) {
-        prefetch(origins[stream] + offset, PREFETCH_BYTES / STREAMS);
+        prefetch(args, origins[stream] + offset, PREFETCH_BYTES / STREAMS);
         running[stream].add(read(args, origins[stream] + offset, stride), positions);
       }
     }
@@ -47,11 +47,12 @@ struct Streams {
   }
 
   KS_INLINE void reduce(const Args& args) {
-    const i64 stride = step_of<STEP>(args.reduced().last().strides.of[0]), end = args.output.count;
+    const Place stride = args.steps(args.reduced().last().strides);
+    const i64 end = args.output.count;
     restart(0);
     args.reduced().each_run({}, 0, end, [&](auto run, i64 position, i64 count) KS_LAMBDA {
       for (i64 done = 0; done < count;) {
-        done += add(args, run.of[0] + done * stride, stride, position + done, count - done);
+        done += add(args, run + done * stride, stride, position + done, count - done);
         if (room == 0 || position + done == end) flush(), restart(position + done);
       }
     });
@@ -71,7 +72,7 @@ extern "C" void kernel(const Args* arguments, i64 task) {
     };
     Streams streams;
     for (int stream = 0; stream < STREAMS; ++stream) {
-      streams.origins[stream] = args.x + args.kept().locate(slice_of(stream)).of[0];
+      streams.origins[stream] = args.kept().locate(slice_of(stream), args.origin());
       streams.totals[stream] = Summed::identity();
     }
     streams.reduce(args);

@@ -22,9 +22,9 @@ struct Accumulator {
     total.merge(placed(lane_of_state(merge_lanes<V>(chains[0]), 0), start));
   }
 
-  KS_INLINE void add(const Args& args, const X* first, i64 stride, i64 position, i64 count) {
+  KS_INLINE void add(const Args& args, Place first, Place stride, i64 position, i64 count) {
     // In a long run each chain takes its own quarter: memory serves four streams faster than one.
-    const bool is_long = count * sizeof(X) >= CHAINS * 4 * PAGE_BYTES;
+    const bool is_long = count * X_BYTES >= CHAINS * 4 * PAGE_BYTES;
     const i64 ahead = is_long ? PREFETCH_BYTES / CHAINS : PREFETCH_BYTES;
     const i64 steps = u64(count) / (CHAINS * LANES);
     const i64 gap = is_long ? steps * LANES : LANES, advance = is_long ? LANES : CHAINS * LANES;
@@ -35,8 +35,8 @@ struct Accumulator {
       for (const i64 stop = at + now * advance; at < stop; at += advance) {
 #pragma GCC unroll 4
         for (int chain = 0; chain < CHAINS; ++chain) {
-          const X* from = first + (at + chain * gap) * stride;
-          prefetch(from, ahead);
+          const Place from = first + (at + chain * gap) * stride;
+          prefetch(args, from, ahead);
           chains[chain].add(read(args, from, stride), positions + Integer<V>(chain * gap));
         }
         positions += Integer<V>(advance);
@@ -52,14 +52,13 @@ struct Accumulator {
   }
 };
 
-KS_INLINE Summed reduce_part(const Args& args, Offsets<1> origin, i64 begin, i64 end) {
-  const i64 stride = step_of<STEP>(args.reduced().last().strides.of[0]);
+KS_INLINE Summed reduce_part(const Args& args, Place origin, i64 begin, i64 end) {
+  const Place stride = args.steps(args.reduced().last().strides);
   Accumulator sum;
   sum.restart(begin);
   args.reduced().each_run(origin, begin, end, [&](auto run, i64 position, i64 count) KS_LAMBDA {
     for (i64 done = 0; done < count; done += STRETCH) {
-      const X* first = args.x + run.of[0] + done * stride;
-      sum.add(args, first, stride, position + done, smaller(count - done, STRETCH));
+      sum.add(args, run + done * stride, stride, position + done, smaller(count - done, STRETCH));
     }
   });
   sum.flush();
@@ -73,6 +72,8 @@ extern "C" void kernel(const Args* arguments, i64 task) {
   const i64 part = task % args.parts, first = task / args.parts * args.slices_per_task;
   const i64 begin = part * args.part_length;
   const i64 end = smaller(begin + args.part_length, args.output.count);
-  for (i64 slice = first; slice < smaller(first + args.slices_per_task, args.slices); ++slice)
-    write_part(args, slice, part, reduce_part(args, args.kept().locate(slice), begin, end));
+  for (i64 slice = first; slice < smaller(first + args.slices_per_task, args.slices); ++slice) {
+    const Place origin = args.kept().locate(slice, args.origin());
+    write_part(args, slice, part, reduce_part(args, origin, begin, end));
+  }
 }

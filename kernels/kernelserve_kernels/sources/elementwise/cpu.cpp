@@ -1,27 +1,47 @@
 // Map, gather and fill on the CPU. A task is TASK_SIZE consecutive elements of the output, or a
 // patch of a transposed view. With STREAMING, results bypass the caches.
-#include "cpu/memory.h"
+#include "cpu/formulas.h"
 #include "elementwise/mapping.h"
 
 using V = Vec<Value>;
 constexpr int LANES = lanes<V>, PREFETCH_BYTES = 2048;
+constexpr int CHUNK = 1024;  // elements, few enough that the staged inputs stay in the first cache
 constexpr bool ONLY_MOVES = is_same<X, Y> && Head::length + Tail::length == 0;
 
-inline void read(const Noise& input, i64 first, i64 count, f32* to) {
-  for (i64 at = 0; at < count; ++at) to[at] = input.at(first + at);
+template <class T> KS_INLINE void repeat(T value, i64 count, T* to) {
+  constexpr int N = VECTOR_BYTES / sizeof(T);
+  const auto copies = splat<Stored<T, N>>(bit_cast<Element<Stored<T, N>>>(value));
+  for (; count >= N; count -= N, to += N) __builtin_memcpy(to, &copies, sizeof copies);
+  while (count > 0) to[--count] = value;
 }
 
-template <class Index, int DEPTH, int RANK>
-void read(const Staged<X, Index, DEPTH, RANK>& input, i64 first, i64 count, X* to) {
+// Each gives `count` elements of an input. They are copied `to` a buffer unless they lie in a row.
+template <class T> const T* read(const Dense<T>& input, i64 first, i64, T*) {
+  return input.data + first;
+}
+
+inline const f32* read(const Noise& input, i64 first, i64 count, f32* to) {
+  for (i64 at = 0; at < count; ++at) to[at] = input[first + at];
+  return to;
+}
+
+template <class T, class Index, int DEPTH, int RANK>
+const T* read(const Staged<T, Index, DEPTH, RANK>& input, i64 first, i64 count, T* to) {
   for (i64 done = 0; done < count;) {
-    const Run<X> run = input.locate(first + done);
+    const Run<T> run = input.locate(first + done);
     const i64 length = smaller(run.length, count - done);
-    if (!run.next) for (i64 at = 0; at < length; ++at) to[done + at] = run.fill;
-    else if (run.step == 1) __builtin_memcpy(to + done, run.next, length * sizeof(X));
+    if (!run.next || run.step == 0) repeat(run.next ? *run.next : run.fill, length, to + done);
+    else if (run.step == 1 && length == count) return run.next;
+    else if (run.step == 1) __builtin_memcpy(to + done, run.next, length * sizeof(T));
     else for (i64 at = 0; at < length; ++at) to[done + at] = run.next[at * run.step];
     done += length;
   }
+  return to;
 }
+
+template <class Input> using Buffer = typename Input::Element[CHUNK];
+template <class Input> using Start = const typename Input::Element*;
+template <class Input> using Loaded = Vec<Wide<typename Input::Element>, LANES>;
 
 KS_INLINE void write(Y* to, V result, int used) {
   const bool is_aligned = u64(to) % (LANES * sizeof(Y)) == 0;
@@ -29,34 +49,41 @@ KS_INLINE void write(Y* to, V result, int used) {
   else store_first(to, result, used);
 }
 
-// Computes `count` outputs from `position` on. It has one loop, so each chain is inlined once.
-KS_INLINE void map_run(const Args& args, const X* from, i64 position, i64 count) {
+// Computes `count` outputs from `position` on. It has one loop, so each formula is inlined once.
+template <class Starts>
+KS_INLINE void map_run(const Args& args, Starts starts, i64 position, i64 count) {
+  Y *const y = args.y + position, *const sine = args.sine;
   if constexpr (ONLY_MOVES) {
-    __builtin_memcpy(args.y + position, from, count * sizeof(X));
+    if ((const void*)starts.first != y) __builtin_memcpy(y, starts.first, count * sizeof(Y));
   } else {
     const Head head = args.head;
     const Tail tail = args.tail;
-    Y *const y = args.y, *const sine = args.sine;
     for (i64 at = 0; at < count; at += LANES) {
       const int used = smaller<i64>(LANES, count - at);
-      prefetch(from + at, PREFETCH_BYTES);
-      const V value = each_lane(load<V>(from + at, used), head);
-      write(y + position + at, each_lane(value, tail), used);
+      Inputs::Each<Loaded> loaded;
+      const auto load_vector = [=](auto& vector, auto start) KS_LAMBDA {
+        prefetch(start + at, PREFETCH_BYTES);
+        vector = load<decltype(+vector)>(start + at, used);
+      };
+      for_each(load_vector, loaded, starts);
+      const V value = apply<V>(head, loaded);
+      write(y + at, apply<V>(tail, Tuple<V>{value}), used);
       if (HAS_SINE) write(sine + position + at, each_lane(value, sine_of<Value>), used);
     }
   }
 }
 
-template <class Source> void run_task(const Args& args, const Source& input, i64 task) {
-  const i64 first = task * TASK_SIZE, count = smaller<i64>(TASK_SIZE, args.size - first);
-  if constexpr (is_same<Source, Dense<X>>) {
-    map_run(args, input.data + first, first, count);
-  } else if constexpr (ONLY_MOVES) {
-    read(input, first, count, args.y + first);
-  } else {
-    alignas(LINE_BYTES) X staged[TASK_SIZE];
-    read(input, first, count, staged);
-    map_run(args, staged, first, count);
+template <class Sources> void run_task(const Args& args, const Sources& inputs, i64 task) {
+  alignas(LINE_BYTES) typename Sources::template Each<Buffer> buffers;
+  const i64 end = smaller((task + 1) * TASK_SIZE, args.size), chunk = ONLY_MOVES ? TASK_SIZE : CHUNK;
+  for (i64 first = task * TASK_SIZE; first < end; first += chunk) {
+    const i64 count = smaller(chunk, end - first);
+    Inputs::Each<Start> starts;
+    const auto read_chunk = [&](auto& start, const auto& input, auto* buffer) KS_LAMBDA {
+      start = read(input, first, count, ONLY_MOVES ? decltype(buffer)(args.y + first) : buffer);
+    };
+    for_each(read_chunk, starts, inputs, buffers);
+    map_run(args, starts, first, count);
   }
 }
 
@@ -86,10 +113,10 @@ template <int N> struct Square {
 };
 
 template <int SIDE, int RANK>
-void run_task(const Args& args, const Transposed<X, SIDE, RANK>& input, i64 task) {
+void run_task(const Args& args, const Tuple<Transposed<X, SIDE, RANK>>& inputs, i64 task) {
   constexpr int N = 16 / sizeof(X), PITCH = SIDE + LINE_BYTES / sizeof(X);
   alignas(LINE_BYTES) X staged[SIDE][PITCH];
-  const Patch<X> patch = input.patch(task);
+  const Patch<X> patch = inputs.first.patch(task);
   // A patch at an edge may be ragged.
   const int rows = patch.rows / N * N, columns = patch.columns / N * N;
   for (int column = 0; column < columns; column += N) {
@@ -102,11 +129,12 @@ void run_task(const Args& args, const Transposed<X, SIDE, RANK>& input, i64 task
     for (int column = row < rows ? columns : 0; column < patch.columns; ++column) {
       staged[row][column] = patch.at(row, column);
     }
-    map_run(args, staged[row], patch.position + row * patch.row_spacing, patch.columns);
+    const Tuple<const X*> start{staged[row]};
+    map_run(args, start, patch.position + row * patch.row_spacing, patch.columns);
   }
 }
 
 extern "C" void kernel(const Args* args, i64 task) {
-  run_task(*args, args->input, args->first_block + task);
+  run_task(*args, args->inputs, args->first_block + task);
   if constexpr (STREAMING) finish_streaming();
 }

@@ -4,17 +4,19 @@
 
 // Contiguous memory, aligned to 16 bytes.
 template <class X> struct Dense {
+  using Element = X;
   const X* data;
 
-  KS_FN X at(i64 position) const { return data[position]; }
+  KS_FN X operator[](i64 position) const { return data[position]; }
 };
 
 // Values spread evenly over [low, high), which depend on the seed and the position alone.
 struct Noise {
+  using Element = f32;
   u64 seed;
   f64 low, high;
 
-  KS_FN f32 at(i64 position) const {
+  KS_FN f32 operator[](i64 position) const {
     u64 bits = seed + u64(position + 1) * 0x9e3779b97f4a7c15;  // SplitMix64
     bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
     bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
@@ -40,6 +42,7 @@ template <class X> struct Run {
 // A view as a stack of stages. Each turns a row-major position in its own shape into a position in
 // the next stage, and the last into a position in memory. `Index` holds any stage's size.
 template <class X, class Index, int MAX_DEPTH, int MAX_RANK> struct Staged {
+  using Element = X;
   struct Axis { i64 length, stride, begin, end; };  // outside [begin, end) is padding
   struct Stage {
     i64 rank;
@@ -83,7 +86,7 @@ template <class X, class Index, int MAX_DEPTH, int MAX_RANK> struct Staged {
     return {data + position, step, length, X{}};
   }
 
-  KS_FN X at(i64 position) const { return locate(position).take(); }
+  KS_FN X operator[](i64 position) const { return locate(position).take(); }
 };
 
 // A rectangle of the output whose columns are runs of the input.
@@ -99,6 +102,7 @@ template <class X> struct Patch {
 // A strided view whose unit stride is not on its innermost axis. It is read in square patches, so
 // that both the reads and the writes cover whole cache lines.
 template <class X, int PATCH_SIDE, int RANK> struct Transposed {
+  using Element = X;
   static constexpr int SIDE = PATCH_SIDE;
   struct Axis { i64 length, stride, spacing, patches; };
 

@@ -4,13 +4,13 @@
 #include "gpu/prelude.h"
 #include "elementwise/mapping.h"
 
-constexpr int SIDE = Input::SIDE, LINES = THREADS / SIDE, ROUNDS = SIDE / LINES;
+constexpr int SIDE = decltype(Inputs::first)::SIDE, LINES = THREADS / SIDE, ROUNDS = SIDE / LINES;
 // One more word in each column puts a row's elements in different banks.
 constexpr int PITCH = SIDE + (sizeof(X) < 4 ? 4 / sizeof(X) : 1);
 
 extern "C" __global__ void __launch_bounds__(THREADS) kernel(Args args) {
   __shared__ X staged[SIDE][PITCH];
-  const Patch<X> patch = args.input.patch(u32(args.first_block) + blockIdx.x);
+  const Patch<X> patch = args.inputs.first.patch(u32(args.first_block) + blockIdx.x);
   const int lane = threadIdx.x % SIDE, line = threadIdx.x / SIDE;
 
   // Past the patch's edges a thread reads the last element again, which spares its loads a test.
@@ -26,6 +26,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(Args args) {
 
   if (lane >= patch.columns) return;
   KS_UNROLL_BY_4 for (int row = line; row < patch.rows; row += LINES) {
-    map_element(args, patch.position + row * patch.row_spacing + lane, staged[lane][row]);
+    const i64 position = patch.position + row * patch.row_spacing + lane;
+    map_element(args, position, args.head(staged[lane][row]));
   }
 }

@@ -24,43 +24,44 @@ struct Args {
 };
 
 using States = Array<State, VECTOR>;
-constexpr int COLUMN_REGISTERS = (sizeof(States) + UNROLL * sizeof(Pack<X, VECTOR>)) / 4 + 16;
+constexpr int COLUMN_REGISTERS = (sizeof(States) + UNROLL * sizeof(Vectors)) / 4 + 16;
 
 // Adds UNROLL rows. Those from `rows_left` on do not exist, and load the first row instead: the
 // compiler would delay a conditional load until its use, so it could not overlap the others.
-KS_FN void take_step(const Input& input, const X* top, i64 row, int rows_left, States& states) {
-  Array<Pack<X, VECTOR>, UNROLL> packs;
+KS_FN void take_step(const Input& input, i64 column, i64 row, int rows_left, States& states) {
+  Array<Vectors, UNROLL> packs;
   KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
     const int below = u * DEPTH < rows_left ? u * DEPTH : 0;
-    packs[u] = load<VECTOR, DEPTH != 1>(top + input.reduced.offset(row + below));
+    input.read<ALONG_M, DEPTH != 1>(packs[u], column, row + below);
   }
   KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
     KS_UNROLL for (int at = 0; at < VECTOR; ++at) {
       State further = states[at];
-      further.add(input.value(packs[u][at]), Position(row + u * DEPTH));
+      further.add(input.value(packs[u], at), Position(row + u * DEPTH));
       if (u * DEPTH < rows_left) states[at] = further;
     }
   }
 }
 
-KS_FN States reduce_rows(const Input& input, const X* top, i64 first_row, int rows) {
+KS_FN States reduce_rows(const Input& input, i64 column, i64 first_row, int rows) {
   States states;
   KS_UNROLL for (int at = 0; at < VECTOR; ++at) states[at] = State::identity();
   int row = Readers::rank();
   KS_ROLLED for (; row + STEP - DEPTH < rows; row += STEP) {
-    take_step(input, top, first_row + row, STEP, states);
+    take_step(input, column, first_row + row, STEP, states);
   }
-  if (UNROLL > 1 && row < rows) take_step(input, top, first_row + row, rows - row, states);
+  if (UNROLL > 1 && row < rows) take_step(input, column, first_row + row, rows - row, states);
   return states;
 }
 
 // Folding can leave a last row that only the first members have.
-KS_FN void add_ragged_row(const Args& args, const X* top, i64 column, States& states) {
-  const X* row = top + args.input.reduced.offset(args.rows);
+KS_FN void add_ragged_row(const Args& args, i64 column, States& states) {
   const i64 members = args.output.count - args.rows * args.interleave;
   KS_UNROLL for (int at = 0; at < VECTOR; ++at) {
     if (args.members.offset(column + at) < members) {
-      states[at].add(args.input.value(row[at]), Position(args.rows));
+      Elements elements;
+      args.input.read<ALONG_M>(elements, column + at, args.rows);
+      states[at].add(args.input.value(elements), Position(args.rows));
     }
   }
 }
@@ -99,13 +100,12 @@ extern "C" __global__ void KS_BOUNDS(BLOCK, COLUMN_REGISTERS) kernel(Args args) 
   const i64 tile = block - part * args.column_tiles.value;
   const i64 column = (tile * Readers::COUNT + Readers::index()) * VECTOR;
   const bool inside = column < args.columns;
-  const X* top = args.input.x + args.input.kept.offset(column);
 
   const i64 first_row = part * args.part_rows;
   const int rows = inside ? int(smaller(args.rows - first_row, args.part_rows)) : 0;
-  States states = reduce_rows(args.input, top, first_row, rows);
+  States states = reduce_rows(args.input, column, first_row, rows);
   const bool leads = inside && Readers::rank() == 0;
-  if (RAGGED && leads && part == 0) add_ragged_row(args, top, column, states);
+  if (RAGGED && leads && part == 0) add_ragged_row(args, column, states);
 
   Readers::reduce<false>(states, [](State a, State b) { return merged(a, b); });
   if (!leads) return;

@@ -21,11 +21,12 @@ struct Args {
 };
 
 struct Slice {
-  const X* start;
-  int head;       // elements before the first aligned vector
+  i64 index;
+  int head;  // elements before the first aligned vector
   i64 vectors;
 
-  KS_FN Slice(const Args& args, i64 slice) : start(args.input.x + args.input.kept.offset(slice)) {
+  KS_FN Slice(const Args& args, i64 index) : index(index) {
+    const X* start = args.input.operands.first.at(index, 0);
     head = PEEL ? int(0 - u64(start) / sizeof(X)) & (VECTOR - 1) : 0;
     vectors = u64(args.output.count - head) / VECTOR;
   }
@@ -34,16 +35,16 @@ struct Slice {
 
 // The elements at a slice's ends that no vector covers.
 struct Ends {
-  X head = unspecified<X>(), tail = unspecified<X>();
+  Elements head = unspecified<Elements>(), tail = unspecified<Elements>();
   i64 tail_position;
   bool has_head, has_tail;
 
-  KS_FN void read(const Slice& slice, i64 count, bool wanted) {
+  KS_FN void read(const Input& input, const Slice& slice, i64 count, bool wanted) {
     tail_position = slice.head + slice.vectors * VECTOR + Readers::rank();
     has_head = wanted && Readers::rank() < slice.head;
     has_tail = wanted && tail_position < count;
-    if (has_head) head = load<1>(slice.start + Readers::rank())[0];
-    if (has_tail) tail = load<1>(slice.start + tail_position)[0];
+    input.read<ALONG_K>(head, slice.index, Readers::rank(), has_head);
+    input.read<ALONG_K>(tail, slice.index, tail_position, has_tail);
   }
 
   KS_FN State reduce(const Input& input) const {
@@ -58,15 +59,15 @@ struct Ends {
 KS_FN void take_step(const Input& input, const Array<Slice, ROWS>& slices, i64 first_vector,
                      Array<State, ROWS>& totals) {
   const i64 own = first_vector + Readers::rank();
-  auto packs = unspecified<Array<Array<Pack<X, VECTOR>, UNROLL>, ROWS>>();
+  auto packs = unspecified<Array<Array<Vectors, UNROLL>, ROWS>>();
   Array<int, ROWS> left;
   KS_UNROLL for (int row = 0; row < ROWS; ++row) {
     left[row] = LOOP ? int(smaller<i64>(slices[row].vectors - own, STEP))
                      : int(slices[row].vectors) - int(own);
     KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
-      const X* from = slices[row].start + slices[row].head +
-                      input.reduced.offset((own + u * TEAM) * VECTOR);
-      if (u * TEAM < left[row]) packs[row][u] = load<VECTOR, COVERS_LINES>(from);
+      const i64 position = slices[row].head + (own + u * TEAM) * VECTOR;
+      const bool exists = u * TEAM < left[row];
+      input.read<ALONG_K, COVERS_LINES>(packs[row][u], slices[row].index, position, exists);
     }
   }
   KS_UNROLL for (int row = 0; row < ROWS; ++row) {
@@ -74,7 +75,7 @@ KS_FN void take_step(const Input& input, const Array<Slice, ROWS>& slices, i64 f
     KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
       State further = step;
       KS_UNROLL for (int at = 0; at < VECTOR; ++at) {
-        further.add(input.value(packs[row][u][at]), u * TEAM * VECTOR + at);
+        further.add(input.value(packs[row][u], at), u * TEAM * VECTOR + at);
       }
       if (u * TEAM < left[row]) step = further;
     }
@@ -95,7 +96,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK) kernel(Args args) {
   KS_UNROLL for (int row = 0; row < ROWS; ++row) {
     // Slices past the end read the last one again, which spares their loads a test.
     slices[row] = Slice(args, smaller(first_slice + row * Readers::COUNT, args.slices - 1));
-    if constexpr (PEEL) ends[row].read(slices[row], args.output.count, part == 0);
+    if constexpr (PEEL) ends[row].read(args.input, slices[row], args.output.count, part == 0);
     totals[row] = State::identity();
   }
 

@@ -8,7 +8,7 @@ using Vector = Pack<X, VECTOR>;
 
 struct Args {
   i64 first_block;
-  Input input;  // `kept` leads from a slice to its first element
+  Input input;  // of one operand
   Output output;
   i64 elements, slices;
   i64 block_elements, block_slices;  // block_elements is a multiple of VECTOR
@@ -32,19 +32,20 @@ KS_FN void stage(const X* from, int elements, Vector* staged) {
 extern "C" __global__ void __launch_bounds__(BLOCK) kernel(Args args) {
   __shared__ Vector staged[UNROLL * BLOCK];
   const Input& input = args.input;
+  const auto& x = input.operands.first;
   const u32 block = u32(args.first_block) + blockIdx.x;
   const i64 first_element = block * args.block_elements;
   const i64 first_slice = block * args.block_slices;
-  stage(input.x + first_element, int(smaller(args.elements - first_element, args.block_elements)),
+  stage(x.data + first_element, int(smaller(args.elements - first_element, args.block_elements)),
         staged);
 
   const int slices = int(smaller(args.slices - first_slice, args.block_slices));
-  const int count = int(args.output.count), width = int(input.reduced.offset(1));
+  const int count = int(args.output.count), width = int(x.columns.offset(1));
   KS_ROLLED for (int slice = threadIdx.x; slice < slices; slice += BLOCK) {
-    const X* top = reinterpret_cast<const X*>(staged) + int(input.kept.offset(slice));
+    const X* top = reinterpret_cast<const X*>(staged) + int(x.rows.offset(slice));
     State state = State::identity();
     KS_UNROLL_BY_4 for (int row = 0; row < count; ++row) {
-      state.add(input.value(top[row * width]), row);
+      state.add(input.value(Tuple<const X*>{top}, row * width), row);
     }
     args.output.write(first_slice + slice, state);
   }
