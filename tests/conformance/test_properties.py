@@ -4,14 +4,18 @@ KERNELSERVE_TEST_EXAMPLES=500 looks further. A test's name is its seed.
 """
 
 import os
+from contextlib import suppress
 from math import prod
 
 import numpy as np
 import pytest
 
-from kernelserve import IndicesType, NanPropagation, ReduceTensorOp
+from kernelserve import IndicesType, InvalidRequest, NanPropagation, ReduceTensorOp, lazy
+from kernelserve_api.dtypes import DType
+from kernelserve_api.formulas import ARITY, FLOAT_FUNCTIONS
 from kernelserve_cli.check import data
 from kernelserve_cli.check.case import Case
+from kernelserve_cli.check.cases.expressions import edges
 from kernelserve_cli.check.cases.reduce import EXTREMES, FLOAT_KINDS
 
 SEEDS = range(int(os.environ.get("KERNELSERVE_TEST_EXAMPLES", "10")))
@@ -97,7 +101,45 @@ def random_normalization(probe):
         probe.check(operation, kind, x=slicing.arrange(rows, dtype), **fields)
 
 
+def any_tensor(rng, shape):
+    """Of any type, with edge values, and often broadcast."""
+    dtype = pick(rng, [*DType, *data.FLOATS])
+    shape = [pick(rng, [length, length, length, 1]) for length in shape][pick(rng, [0, 0, 1]) :]
+    if dtype is DType.BOOL:
+        return np.asarray(rng.random(shape) < 0.5)
+    ordinary = rng.uniform(-9 * dtype.is_signed, 9, shape).astype(dtype.numpy)
+    return np.where(rng.random(shape) < 0.05, rng.choice(edges(dtype), shape), ordinary)
+
+
+def any_expression(rng, tensors, depth):
+    """Exact functions only, so that a comparison has one right answer. NumPy must accept it."""
+    while depth:
+        name = pick(rng, [fn for fn in ARITY if fn not in (*FLOAT_FUNCTIONS, "pow")])
+        args = [any_expression(rng, tensors, depth - 1)]
+        for _ in range(ARITY[name] - 1):
+            number = pick(rng, [0, 1, 3, -2, 0.5, -1.25, 0.1, True, np.inf])
+            args.append(pick(rng, [number, any_expression(rng, tensors, rng.integers(depth))]))
+        x = {"fn": name, "args": [args[at] for at in rng.permutation(len(args))]}
+        x |= {"dtype": pick(rng, DType)} if name == "cast" else {}
+        with suppress(InvalidRequest):
+            assert lazy(x).dtype is not None
+            return x
+    return pick(rng, tensors)
+
+
+def random_expression(probe):
+    rng = probe.rng
+    shape = any_slicing(rng, min_axes=0).shape
+    x = any_expression(rng, [any_tensor(rng, shape) for _ in range(rng.integers(1, 5))], depth=4)
+    if rng.random() < 0.3:
+        x = {"fn": pick(rng, FLOAT_FUNCTIONS), "args": [x]}
+    options = some(rng, acc_dtype="float64")
+    rank = probe.check("map", x=x, **options).outputs["y"].ndim
+    axes = rng.permutation(rank)[: rng.integers(rank + 1)].tolist()
+    probe.check("reduce", x=x, op=pick(rng, ["add", "min", "amax"]), axes=axes, **options)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("body", [random_reduction, random_normalization])
+@pytest.mark.parametrize("body", [random_reduction, random_normalization, random_expression])
 def test_any_request_is_within_its_bound(passes, body, seed):
     passes(Case(f"{body.__name__}/{seed}", body))

@@ -15,12 +15,12 @@ from kernelserve_kernels.reference.estimates import (
     Axes,
     Estimate,
     Expected,
-    accumulator,
     affine,
     ascending,
     limits,
     widen,
 )
+from kernelserve_kernels.reference.expressions import Tensor, Value, evaluate, held, with_steps
 from kernelserve_kernels.reference.functions import Step, chain
 from kernelserve_kernels.reference.registry import reference
 
@@ -38,7 +38,7 @@ _INDEX_TYPES = {
 
 @reference
 def reduce(
-    x: Array,
+    x: Tensor,
     op: Any,
     axes: Axes | None = None,
     keepdims: bool = False,
@@ -54,7 +54,10 @@ def reduce(
     out_dtype: str | None = None,
     acc_dtype: str | None = None,
 ) -> dict[str, Expected]:
-    op, dtype, acc = Op(op), DType.of(x.dtype), accumulator(x, acc_dtype)
+    op, given = Op(op), evaluate(x, DType(acc_dtype or DType.FLOAT32), fast)
+    x, is_float = given.array, given.dtype.is_float or bool(pre)
+    dtype = given.dtype.as_float if is_float else DType.FLOAT64
+    acc = held(dtype, DType(acc_dtype or DType.FLOAT32))
     reduced = ascending(range(x.ndim) if axes is None else axes, x.ndim)
     shape = [1 if axis in reduced else size for axis, size in enumerate(x.shape)]
     if not keepdims:
@@ -62,11 +65,13 @@ def reduce(
     indexed = ReduceTensorIndices(indices) is ReduceTensorIndices.FLATTENED_INDICES
     rows, rivals = _as_rows(x, reduced), None
 
-    if not dtype.is_float and op not in (Op.AVG, Op.NORM2):
+    if not is_float and op not in (Op.AVG, Op.NORM2):
         values, where = _of_integers(rows, op)
         y = Expected(DType.of(values.dtype), values.reshape(shape))
     else:
-        terms = chain(Estimate(widen(rows, acc)), pre, fast, acc)
+        errors = given.tolerance
+        errors = errors if isinstance(errors, float) else _as_rows(errors, reduced)
+        terms = with_steps(Value(given.dtype, rows, errors), pre, fast, acc)
         if op in _EXTREMES:
             propagate = NanPropagation(nan_propagation) is NanPropagation.PROPAGATE_NAN
             result, where, rivals = _extreme(terms, op, propagate)
@@ -78,7 +83,7 @@ def reduce(
             result = affine(result, alpha, beta * widen(prior, acc).reshape(shape), acc)
         elif alpha != 1:
             result = affine(result, alpha, 0.0, acc)
-        y = result.stored(DType(out_dtype or (dtype if dtype.is_float else acc)), acc)
+        y = result.stored(DType(out_dtype or dtype), acc)
         # -0 ties with +0, so a zero's sign is settled only for a magnitude or a named element.
         y = replace(y, signed_zeros=result.is_exact and (indexed or op is Op.AMAX))
 
@@ -110,7 +115,7 @@ def _of_integers(rows: Array, op: Op) -> tuple[Array, Array]:
     if op in (Op.MIN, Op.MAX):
         where = _first_best(rows, op)
         return _pick(rows, where), where
-    terms = rows.astype(np.int64)
+    terms = rows.astype(np.uint64 if rows.dtype == np.uint64 else np.int64)
     if op in (Op.AMAX, Op.NORM1):
         terms = np.abs(terms)
     if op is Op.AMAX:

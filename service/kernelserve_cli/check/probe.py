@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any, TypeVar
 
 import numpy as np
@@ -138,16 +139,23 @@ class Probe(ExitStack):
 
 
 def _side(fields: Mapping[str, Any], side: str) -> dict[str, Any]:
-    return {
-        name: getattr(value, side) if isinstance(value, Mirror) else value
-        for name, value in fields.items()
-    }
+    return {name: _one_side(value, side) for name, value in fields.items()}
+
+
+def _one_side(value: Any, side: str) -> Any:
+    if isinstance(value, dict):
+        return dict(zip(value, map(_one_side, value.values(), repeat(side)), strict=True))
+    if isinstance(value, list):
+        return list(map(_one_side, value, repeat(side)))
+    return getattr(value, side) if isinstance(value, Mirror) else value
 
 
 def _describe(operation: str, label: str, fields: Mapping[str, Any]) -> str:
     def spell(value: Any) -> str:
         if isinstance(value, np.ndarray):
             return f"{value.dtype.name}{list(value.shape)}"
+        if isinstance(value, dict) and "args" in value:
+            return f"{value.get('dtype', value['fn'])}({', '.join(map(spell, value['args']))})"
         return str(getattr(value, "name", value))
 
     listed = ", ".join(f"{name}={spell(value)}" for name, value in _side(fields, "local").items())

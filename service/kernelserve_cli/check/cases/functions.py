@@ -34,6 +34,9 @@ FUNCTIONS: dict[str, tuple[Step, Domain]] = {
     **{name: (name, between(-100, 100)) for name in ("abs", "neg", "square")},
     **{name: (name, between(-20, 20)) for name in ("exp", "exp10", "sigmoid", "swish")},
     **{name: (name, between(-np.pi, np.pi)) for name in ("sin", "cos", "sincos")},
+    **{name: (name, between(-15, 15)) for name in ("gelu", "gelu_tanh")},
+    **{name: (name, between(-3, 3)) for name in ("tanh", "erf", "expm1")},
+    "log1p": ("log1p", positive),
     "tan": ("tan", between(-1.5, 1.5)),
     **{name: (name, positive) for name in ("log", "log2", "log10", "rsqrt")},
     **{name: (name, positive) for name in ("sqrt", "sqrt_rd", "sqrt_ru", "sqrt_rz")},
@@ -97,6 +100,13 @@ def fast_chain(probe: Probe) -> None:
 def chain_with_two_outputs(probe: Probe) -> None:
     steps = ["square", {"fn": "pow", "base": 0.5}, "sincos", {"fn": "pow", "exponent": -3}, "log"]
     probe.check("map", x=normal(probe.rng, (7, 331)), steps=steps)
+
+
+@cases.case
+def exact_steps(probe: Probe) -> None:
+    x = np.concatenate([np.arange(-40, 40) / 4, [np.nan, np.inf]]).astype(np.float32)
+    probe.check("map", x=x, steps=["round", "relu", "reciprocal", "silu"])
+    probe.check("map", x=x, steps=["floor", "neg", "ceil", "sign"])
 
 
 @cases.case
