@@ -100,7 +100,7 @@ class Arithmetic:
         return self.acc if dtype.is_float and dtype is not DType.FLOAT64 else dtype
 
     def _inexact(self, name: str, arity: int) -> Call:
-        struct, fast = name.title().replace("_", ""), str(self.fast).lower()
+        struct, fast = "".join(map(str.capitalize, name.split("_"))), str(self.fast).lower()
         effort = COSTLY if name in _VECTORIZED else _SLOW
         return Call(f"functions::call<functions::{struct}, {fast}, OUTLINED>", arity, effort)
 
