@@ -248,7 +248,7 @@ template <class To, class From> constexpr bool rounds_through_f32 =
 
 // Rounds to nearest even, once. An 8-bit float saturates, and an integer is a C++ cast.
 template <class To, class From> KS_FN To convert(From x) {
-  if constexpr (is_same<From, b8>) return convert<To>(u8(x.bits != 0));
+  if constexpr (is_same<From, b8>) return convert<To>(smaller<u8>(x.bits, 1));
   else if constexpr (is_same<To, From>) return x;
   else if constexpr (is_narrow_float<From>) return convert<To>(widen(x));
   else if constexpr (is_same<To, b8>) return {x != 0};
