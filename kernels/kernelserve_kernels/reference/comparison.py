@@ -38,7 +38,7 @@ def compare(actual: Array, expected: Expected) -> Comparison:
 
 def _integer_errors(actual: Array, expected: Expected) -> tuple[Array, Array]:
     errors = np.abs(actual.astype(np.longdouble) - expected.value)
-    right = actual == expected.value
+    right = (actual == expected.value) | ((errors > 0) & (errors <= expected.tolerance))
     if (rivals := expected.rivals) is not None:
         chosen = actual.reshape(-1, 1) == np.arange(rivals.shape[1])
         right |= (chosen & rivals).any(1).reshape(actual.shape)

@@ -59,7 +59,7 @@ def saturates(dtype: DType) -> bool:
 
 
 def accumulator(x: Array, acc_dtype: str | None) -> DType:
-    if (dtype := DType.of(x.dtype)) is DType.FLOAT64 or not dtype.is_float:
+    if DType.of(x.dtype).as_float is DType.FLOAT64:
         return DType.FLOAT64
     return DType(acc_dtype or DType.FLOAT32)
 

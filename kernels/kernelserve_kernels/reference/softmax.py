@@ -32,8 +32,7 @@ def softmax(
     out_dtype: str | None = None,
     acc_dtype: str | None = None,
 ) -> dict[str, Expected]:
-    dtype = DType.of(x.dtype).as_float
-    acc, over = accumulator(np.empty(0, dtype.numpy), acc_dtype), ascending(axes, x.ndim)
+    acc, over = accumulator(x, acc_dtype), ascending(axes, x.ndim)
     shifted = widen(x, acc)
     shifted -= shifted.max(over, keepdims=True, initial=-np.inf)
     powers = np.exp(shifted)
@@ -48,4 +47,4 @@ def softmax(
         tolerance = np.where(value > FLOOR, NORM_BOUND[acc] * value, FLOOR)
     tolerance[shifted == -np.inf] = 0
     result = chain(Estimate(value, tolerance), post, fast, acc)
-    return {"y": result.stored(DType(out_dtype or dtype), acc)}
+    return {"y": result.stored(DType(out_dtype or DType.of(x.dtype).as_float), acc)}

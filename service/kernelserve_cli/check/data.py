@@ -178,7 +178,7 @@ def of_integers(rng: Generator, shape: tuple[int, int], dtype: DType) -> Kinds:
     yield "limits", planted(rng, anything, info.min, info.max)
     yield "all smallest", np.full(shape, info.min)
     yield "all largest", np.full(shape, info.max)
-    yield "closer than floats can tell", info.max - rng.integers(3, size=shape)
+    yield "closer than floats can tell", info.max - rng.integers(3, size=shape, dtype=dtype.numpy)
 
 
 def of_type(rng: Generator, shape: tuple[int, int], dtype: DType) -> Kinds:

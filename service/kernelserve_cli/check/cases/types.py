@@ -20,39 +20,32 @@ E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ = FLOAT8S
 
 def check_conversion(probe: Probe, x: Array, wanted: Array) -> None:
     """The bits must be the same, but for which NaN it is."""
+    # An odd period brings each value to each place in a vector, and leaves a tail.
+    order = np.tile(np.arange(len(x) | 1) % len(x), 17)
     dtype = DType.of(wanted.dtype)
-    y = probe.run("map", x=x, out_dtype=dtype).outputs["y"]
-    expected = Expected(dtype, wanted.astype(np.float64), signed_zeros=True)
+    y = probe.run("map", x=x[order], out_dtype=dtype).outputs["y"]
+    expected = Expected(dtype, wanted[order].astype(np.float64), signed_zeros=True)
     probe.judge(f"{x.dtype.name} as {dtype}", y, expected)
+
+
+def with_neighbours(values: Array) -> Array:
+    return np.concatenate([values, np.nextafter(values, -np.inf), np.nextafter(values, np.inf)])
 
 
 def every_value(probe: Probe, dtype: DType) -> None:
     codes = np.arange(256, dtype=np.uint8).view(dtype.numpy)
     values = codes.astype(np.float32)
-    # Odd repeats bring each value to each place in a vector, and leave a tail.
-    check_conversion(
-        probe,
-        np.tile(np.append(codes, codes[0]), 17),
-        np.tile(np.append(values, 0), 17).astype(np.float32),
-    )
+    check_conversion(probe, codes, values)
 
     finite, largest = np.unique(values[np.isfinite(values)]), float(limits(dtype).max)
     past = 2 * finite[-1] - finite[-2]
-    finite = np.concatenate([[-past], finite, [past]])
-    ties = (finite[:-1] + finite[1:]) / 2
-    sizes = np.float32([0, 1e-45, 1e-20, 1e6, 3e38, np.inf, np.nan])
-    plain = np.concatenate([finite, ties, sizes, -sizes])
+    steps = np.concatenate([[-past], finite, [past]])
+    sizes = np.array([0, 1e-40, 1e-20, 1e6, 3e38, np.inf, np.nan], np.float32)
+    points = np.concatenate([steps, (steps[:-1] + steps[1:]) / 2, sizes, -sizes])
+    # ml_dtypes neither saturates nor rounds a float64 once, so it judges float32's neighbours.
+    wanted = np.clip(with_neighbours(points), -largest, largest).astype(dtype.numpy)
     for source in (F32, F64):
-        # ml_dtypes neither saturates nor rounds a float64 once, so it judges float32's neighbours.
-        x, stand_ins = (
-            np.concatenate(
-                [plain, *(np.nextafter(ties, end) for end in np.array([-np.inf, np.inf], each))]
-            )
-            for each in (source.numpy, F32.numpy)
-        )
-        wanted = np.clip(stand_ins, -largest, largest).astype(dtype.numpy)
-        order = np.tile(np.arange(len(x) | 1) % len(x), 17)
-        check_conversion(probe, x[order], wanted[order])
+        check_conversion(probe, with_neighbours(points.astype(source.numpy)), wanted)
 
 
 @cases.case
