@@ -21,6 +21,13 @@ CASES = {
         const int in_block = __syncthreads_or(thread == n);
         out[thread] = __any(thread == n) + 2 * __all(thread != n) + 4 * in_block;""",
     "count": "atomicAdd(out, gridDim.x);",
+    "count_together": """
+        shared[thread] = 0;
+        if (n != 1) __syncthreads();
+        atomicAdd(shared + thread % 3, thread);
+        if (n != 2) __syncthreads();
+        out[thread] = shared[thread];""",
+    "count_wide": "atomicAdd((unsigned long long*)((char*)out + n), 1ull << 31);",
     "read": "out[0] = bytes[n];",
     "write": "bytes[n] = 1;",
     "read_vector": "const Vector& from = *(const Vector*)(bytes + n); *(Vector*)out = from;",
@@ -99,6 +106,16 @@ def test_every_thread_of_every_block_runs_once(sim):
     assert sim("count", blocks=500, threads=70)[0] == poison + 500 * 500 * 70
 
 
+def test_atomic_additions_do_not_race_with_each_other(sim):
+    sums = [sum(range(first, 128, 3)) for first in range(3)]
+    assert sim("count_together", threads=128)[:4].tolist() == [*sums, 0]
+
+
+def test_a_wide_atomic_addition_carries(sim):
+    poison = -1
+    assert sim("count_wide", blocks=5, threads=7).view(np.int64)[0] == poison + (35 << 31)
+
+
 def test_output_and_shared_memory_start_poisoned(sim):
     sim("read_after_write", 0, threads=128)
     got = sim("read_shared", 5)
@@ -135,6 +152,10 @@ def test_accesses_up_to_the_last_byte_are_allowed(sim, case, n):
         ("far_shuffle", 64, "reads lane 64"),
         ("read_after_write", 64, "race in shared memory"),
         ("write_after_read", 32, "race in shared memory"),
+        ("count_together", 1, "the atomic addition of byte .* follows another thread's write"),
+        ("count_together", 2, "the atomic addition of byte .* follows another thread's read"),
+        ("count_wide", 4, "misaligned access.* 4 past a multiple of 8"),
+        ("count_wide", 512, "out-of-bounds write of 8 bytes at offset 512"),
     ],
 )
 def test_undefined_behaviour_is_an_error_and_the_device_survives(sim, case, n, message):

@@ -48,7 +48,7 @@ struct Thread {
 // Who touched a byte of shared memory since the last barrier: a thread's number plus one, or none.
 struct Touches {
   static constexpr unsigned short SEVERAL = 0xffff;
-  unsigned short writer, reader;
+  unsigned short writer, reader, adder;
 };
 
 struct Block {

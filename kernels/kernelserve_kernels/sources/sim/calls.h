@@ -12,4 +12,6 @@ __attribute__((const)) SimPlace ks_sim_place();
 // `site` tells apart the places in the source, so that threads at different ones are caught.
 int ks_sim_barrier(int site, int vote);
 unsigned ks_sim_exchange(int site, SimExchange kind, unsigned value, unsigned operand);
+// Adds to an integer of 4 or 8 bytes, and gives its old value.
+unsigned long long ks_sim_atomic_add(void* counter, int bytes, unsigned long long amount);
 }

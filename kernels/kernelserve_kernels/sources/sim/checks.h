@@ -5,15 +5,23 @@
 
 static const char* name_of(bool is_write) { return is_write ? "write" : "read"; }
 
-static void check_race(Address offset, Address size, bool is_write) {
+// Reads do not race with reads, nor atomic additions with each other. All other pairs do.
+static void check_race(Address offset, Address size, unsigned short Touches::*kind) {
+  const auto name = [](auto touch) {
+    return touch == &Touches::adder ? "atomic addition" : name_of(touch == &Touches::writer);
+  };
   const unsigned short self = block->current + 1;
   for (Touches* byte = block->touches + offset; size--; ++byte) {
-    const bool after_write = byte->writer && byte->writer != self;
-    if (after_write || (is_write && byte->reader && byte->reader != self))
-      fail("race in shared memory: a %s of byte %ld follows another thread's %s with no barrier",
-           name_of(is_write), byte - block->touches, name_of(after_write));
-    if (is_write) byte->writer = self;
-    else byte->reader = !byte->reader || byte->reader == self ? self : Touches::SEVERAL;
+    const auto check_against = [&](unsigned short Touches::*earlier) {
+      if (!(byte->*earlier) || byte->*earlier == self) return;
+      if (earlier == kind && kind != &Touches::writer) return;
+      fail("race in shared memory: the %s of byte %ld follows another thread's %s with no barrier",
+           name(kind), byte - block->touches, name(earlier));
+    };
+    check_against(&Touches::writer);
+    check_against(&Touches::reader);
+    check_against(&Touches::adder);
+    byte->*kind = !(byte->*kind) || byte->*kind == self ? self : Touches::SEVERAL;
   }
 }
 
@@ -38,8 +46,10 @@ __attribute__((noinline)) static void check_slowly(Address address, Address size
       block->recent[is_write] = launch.buffers[at];
       return;
     }
-  if (block->shared.holds(address, size))
-    return check_race(address - block->shared.start, size, is_write);
+  if (block->shared.holds(address, size)) {
+    const auto kind = is_write ? &Touches::writer : &Touches::reader;
+    return check_race(address - block->shared.start, size, kind);
+  }
   if (!is_write && (launch.arguments.holds(address, size) || block->constants.holds(address, size)))
     return;
   if (size) fail_outside(address, size, is_write);
@@ -91,6 +101,17 @@ void* __wrap_memcpy(void* to, const void* from, Address size) {
 void* __wrap_memset(void* to, int byte, Address size) {
   check(Address(to), size, true);
   return memset(to, byte, size);
+}
+
+unsigned long long ks_sim_atomic_add(void* counter, int bytes, unsigned long long amount) {
+  const Address address = Address(counter);
+  if (address % bytes)
+    fail("misaligned access: the address is %lu past a multiple of %d", address % bytes, bytes);
+  if (!block->shared.holds(address, bytes)) check(address, bytes, true);
+  else check_race(address - block->shared.start, bytes, &Touches::adder);
+  const auto add = [&](auto* to) { return __atomic_fetch_add(to, amount, __ATOMIC_SEQ_CST); };
+  if (bytes == 4) return add(static_cast<unsigned*>(counter));
+  return add(static_cast<unsigned long long*>(counter));
 }
 
 void __ubsan_handle_type_mismatch_v1_abort(const Mismatch* mismatch, Address address) {

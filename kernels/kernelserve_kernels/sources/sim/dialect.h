@@ -29,5 +29,9 @@ template <class T> inline T sim_shuffle(int site, SimExchange kind, T value, int
 inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 
 inline unsigned atomicAdd(unsigned* counter, unsigned amount) {
-  return __atomic_fetch_add(counter, amount, __ATOMIC_SEQ_CST);
+  return ks_sim_atomic_add(counter, sizeof amount, amount);
+}
+
+inline unsigned long long atomicAdd(unsigned long long* counter, unsigned long long amount) {
+  return ks_sim_atomic_add(counter, sizeof amount, amount);
 }
