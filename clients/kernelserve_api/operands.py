@@ -1,7 +1,7 @@
 """What a tensor field holds, once it has been read."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,7 @@ class Operand:
     view: tuple[Transform, ...] = ()
     """Empty for an expression, whose tensors have their own."""
     from_torch: bool = False
-    origin: Array | bytes | None = None
+    origin: Array | bytes | None = field(default=None, repr=False)
     """What an array was made from: the caller's own, or the digest of one that was written out."""
 
     @property

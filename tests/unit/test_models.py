@@ -56,9 +56,11 @@ VIEW = [
     {"pad": {"widths": [[0, 0], [1, 2]], "value": "-Infinity"}},
     {"broadcast": [8, 2, 6]},
 ]
+CAST = {"fn": "cast", "args": [{"id": "a"}], "dtype": "int8"}
 SAMPLES = [
     *((model, model.example) for model in MODELS),
     (LayernormRequest, {"x": {"id": "a", "view": VIEW}, "instance": INSTANCE, "keep": ["y"]}),
+    (MapRequest, {"x": {"fn": "where", "args": [True, CAST, "-Infinity"]}}),
     (
         ReduceRequest,
         {"x": {"dtype": "int8", "shape": [1], "base64": "AQ=="}, "op": 2, "pre": "abs"},
@@ -103,7 +105,7 @@ def test_null_means_the_default(model):
         ("layernorm", {"epsilon": np.inf}, "epsilon", "inf"),
         ("layernorm", {"axes": []}, "axes", "at least one"),
         ("layernorm", {"acc_dtype": "float16"}, "acc_dtype", "float16"),
-        ("layernorm", {"gamma": np.ones(2, bool)}, "gamma", "'bool'"),
+        ("layernorm", {"gamma": np.ones(2, complex)}, "gamma", "'complex128'"),
         ("layernorm", {"gamma": np.ma.masked_equal([1, 2], 1)}, "gamma", "masked"),
         ("layernorm", {"gamma": np.ones((1,) * 13)}, "gamma", "rank is 13"),
         ("layernorm", {"instance": INSTANCE | {"block_size": 100}}, "instance", "multiple of 64"),

@@ -34,6 +34,15 @@ def viewed(transform):
     return text(steps=[STEP | {"x": {"data": 1, "view": [transform] * 64}}] * 4)
 
 
+def computed(*arguments):
+    """Inputs that are expressions of as many tensors or numbers as their text can hold."""
+    return text(inputs={name: {"fn": "where", "args": arguments} for name in NAMES[:500]})
+
+
+def nested(start, end, count):
+    return holding("X").replace('"X"', start * count + "1" + end * count)
+
+
 def binary(request, tensors=()):
     arrays = dict.fromkeys(tensors, np.ones((), np.uint8))
     return b"".join(safetensors.write(arrays, {"request": request}))
@@ -62,6 +71,10 @@ BODIES = {
     "steps": text(steps=[STEP] * 512),
     "chains": text(steps=[STEP | {"post": ["abs"] * 64}] * 64),
     "bad chains": text(steps=[STEP | {"post": [1] * 64}]),
+    "tensors in expressions": computed([1], [2], [3]),
+    "numbers in expressions": computed(1.5, 2.5, 3.5),
+    "longest expression": nested('{"fn":"add","args":[1.5,', "]}", 256),
+    "overlong expression": nested('{"args":[', "]}", N),
     "ranges": RANGES,
     "bad ranges": viewed({"slice": [""] * 12}),
     "pads": viewed({"pad": {"widths": [[999, 999]] * 12}}),
@@ -104,7 +117,9 @@ def test_a_parse_takes_no_more_than_was_counted(name):
     assert left < 1 << 20
 
 
-@pytest.mark.parametrize("name", ["nested inputs", "steps", "ranges"])
+@pytest.mark.parametrize(
+    "name", ["nested inputs", "steps", "ranges", "tensors in expressions", "numbers in expressions"]
+)
 def test_a_request_comes_back_from_a_process_equal_and_within_its_claim(name):
     body = BODIES[name].encode()
     cost, request = cost_of(body), read_request(BatchRequest, body, request_format(None, body))
