@@ -36,7 +36,7 @@ Encoding = Literal["data", "base64"]
 Name = Annotated[StrictStr, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 
 
-_ELEMENT = [{"type": "number"}, {"type": "string", "enum": list(NON_FINITE)}]
+_ELEMENT = [{"type": "number"}, {"type": "boolean"}, {"type": "string", "enum": list(NON_FINITE)}]
 _NESTED = {"type": "array", "items": {"anyOf": [*_ELEMENT, {"type": "array", "items": {}}]}}
 _Elements = Annotated[Any, WithJsonSchema({"anyOf": [_NESTED, *_ELEMENT]})]
 
@@ -122,9 +122,7 @@ class ExpressionTensor(Model):
 
     # This is only the schema: validating it would recurse.
     fn: Annotated[str, WithJsonSchema({"type": "string", "enum": list(ARITY)})]
-    args: Annotated[
-        list["_Elements | bool | _Form | ExpressionTensor"], Field(min_length=1, max_length=3)
-    ]
+    args: Annotated[list["_Elements | _Form | ExpressionTensor"], Field(min_length=1, max_length=3)]
     dtype: DTypeField | None = None
     """The type that `cast` gives."""
     base: Finite | None = None

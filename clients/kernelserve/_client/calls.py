@@ -75,7 +75,7 @@ class ApiCall(Generic[T]):
 
 def run(request: object, remote: Callable[[Resident], Any]) -> ApiCall[Any]:
     """Any operation or batch. `remote` wraps the outputs that were kept."""
-    if not isinstance(request, OperationRequest | BatchRequest):
+    if not isinstance(request, (OperationRequest, BatchRequest)):
         raise InvalidRequest(f"expected an operation's or a batch's request, got {brief(request)}")
 
     as_torch = _torch_outputs(request) if "torch" in sys.modules else ()

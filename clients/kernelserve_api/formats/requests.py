@@ -132,13 +132,13 @@ def _validate(
     if model is BatchRequest:
         _add_inputs(fields, tensors, limits)
     elif tensors:
-        referred = _resolve_refs(fields, model.tensor_fields, tensors, "{}")
+        referred = _resolve_refs(fields, model.tensor_fields, tensors, "{}") if fields else set()
         _add_tensors(fields, _by_field(model, fields, tensors, referred), referred)
     request = model(**fields)
     if limits.chain_steps < MAX_CHAIN_LENGTH:
         check_chains(request, limits)
     if model is not BatchRequest:
-        _refuse_refs(request)
+        _refuse_refs(request.operands())
     return request
 
 
@@ -169,7 +169,7 @@ def _resolve_refs(
         return Operand(tensors[ref.name], tensor.view)
 
     for name in names:
-        if _may_refer(fields.get(name)):
+        if name in fields and _may_refer(fields[name]):
             try:
                 operand = to_operand(fields[name])
                 fields[name] = operand.with_tensors(resolved)
@@ -242,8 +242,8 @@ def check_chains(request: Request, limits: Limits) -> None:
                 raise error.in_step(step.name) from None
 
 
-def _refuse_refs(request: Request) -> None:
-    for field, operand in request.operands().items():
+def _refuse_refs(operands: dict[str, Operand]) -> None:
+    for field, operand in operands.items():
         for tensor in operand.tensors:
             if isinstance(ref := tensor.source, Ref):
                 raise InvalidRequest(
@@ -259,8 +259,8 @@ def write_request(request: Request) -> Body:
         arrays = _Arrays(request.inputs)
         fields = _batch_fields(request, arrays)
     else:
-        _refuse_refs(request)
-        arrays = _Arrays(request.operands())
+        _refuse_refs(operands := request.operands())
+        arrays = _Arrays(operands)
         fields = _options(request, request.tensor_fields) | arrays.fields()
     metadata = {"request": json_text.dumps(fields).decode()}
     return Body(Format.SAFETENSORS, safetensors.write(arrays.tensors, metadata))
@@ -295,7 +295,7 @@ class _Arrays:
 
     def to_json(self, operand: Operand) -> dict[str, Any]:
         """Take an operand's arrays, and leave refs to them."""
-        if isinstance(operand.source, Computed | np.ndarray):
+        if isinstance(operand.source, (Computed, np.ndarray)):
             operand = operand.with_tensors(self._as_ref)
         return operand_to_json(operand)
 

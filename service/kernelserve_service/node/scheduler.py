@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeVar
 from kernelserve_api.errors import DeviceError, NotFound, Unavailable
 from kernelserve_api.replies import Profile, ProfileProgress, ProfileResult
 from kernelserve_api.requests import BatchRequest, OperationRequest, ProfileRequest
-from kernelserve_api.tensors import Array, Resident
+from kernelserve_api.tensors import Array, Computed, Resident
 from kernelserve_kernels import reference
 from kernelserve_kernels.devices.base import Bytes
 from kernelserve_kernels.engine import Engine
@@ -39,6 +39,7 @@ T = TypeVar("T")
 
 # More than these would hold up the event loop.
 _QUICK_TO_RECALL = 256  # a batch's steps and inputs
+_TERMS_PER_STEP = 32  # So many terms of an expression are as slow to recall as a step.
 _QUICK_ALLOCATION = 4 << 20
 
 _UNCOUNTED_PLAN_BYTES = 1 << 20  # Plans this small are the cache's.
@@ -115,7 +116,7 @@ class Scheduler:
         return await job.result(self._helpers.submit(work, *arguments))
 
     async def prepare(self, job: Job, request: OperationRequest | BatchRequest) -> GraphRun:
-        size = len(request.steps) + len(request.inputs) if isinstance(request, BatchRequest) else 1
+        size = _size(request, job.body_bytes) if isinstance(request, BatchRequest) else 1
         prepare = partial(self._engine.prepare, request, self._store.get)
         return await self._planning.plan(job, prepare, is_large=size > _QUICK_TO_RECALL)
 
@@ -274,3 +275,12 @@ class Scheduler:
         # Large turns wait outside the worker's queue, so that few are ever ahead of a small one.
         async with self._large_turns.taking(job, 1) if load.is_large else nullcontext():
             return await job.result(self.worker.submit(partial(timed, perf_counter()), load))
+
+
+def _size(batch: BatchRequest, body_bytes: int) -> int:
+    """In steps, or what takes as long to recall."""
+    size = len(batch.steps) + len(batch.inputs)
+    if size > _QUICK_TO_RECALL or body_bytes <= _QUICK_TO_RECALL * _TERMS_PER_STEP:
+        return size
+    sources = (operand.source for operand in batch.operands().values())
+    return size + sum(len(s.formula) for s in sources if isinstance(s, Computed)) // _TERMS_PER_STEP
