@@ -125,7 +125,7 @@ class Formula:
             f"static constexpr bool OUTLINED = {str(is_outlined).lower()};",
             *(f"{'f64' if isinstance(c, float) else 'i64'} {n};" for n, c in self.fields.items()),
             f"template <{', '.join(f'class X{at}' for at in positions)}>",
-            f"KS_ALWAYS auto operator()({', '.join(f'X{at} x{at}' for at in positions)}) const {{",
+            f"KS_FLAT auto operator()({', '.join(f'X{at} x{at}' for at in positions)}) const {{",
             *(f"  {line}" for line in (*lines, f"return {result};")),
             "}",
         ]

@@ -131,6 +131,9 @@ class HostCompiler:
             "-lm",
             *(_CLANG_FLAGS if toolchain.is_clang else _GCC_FLAGS),
         )
+        if "__AVX512F__" in toolchain.macros:
+            # A loop over lanes must fill whole registers, or its halves meet in memory.
+            self._flags += ("-mprefer-vector-width=512",)
         self._before, self._after = before, after
         macros = sorted(toolchain.macros.items())
         details = (toolchain.command[1:], macros, self._flags, before, after)

@@ -8,10 +8,13 @@
 #if defined(__HIP_DEVICE_COMPILE__) || defined(__CUDA_ARCH__)
 #define KS_MATH(name) ::name
 #define KS_CALLED __device__ __attribute__((noinline))
+#define KS_FLAT KS_FN
 #define KS_IF_FAST(intrinsic) if constexpr (FAST && is_same<T, f32>) return intrinsic
 #else
 #define KS_MATH(name) __builtin_##name
 #define KS_CALLED inline
+// A CPU's loop over lanes is vectorised only if it calls nothing.
+#define KS_FLAT KS_ALWAYS __attribute__((flatten))
 #define KS_IF_FAST(intrinsic)
 #endif
 
