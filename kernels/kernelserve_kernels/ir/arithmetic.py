@@ -31,6 +31,7 @@ _RENAMED = {
     "sqrt_rd": "sqrt_down",
     "sqrt_rz": "sqrt_down",  # no root is negative
 }
+_WRAPPING = {"add", "sub", "mul", "pow", "neg", "abs", "square"}
 _INEXACT = set(formulas.FLOAT_FUNCTIONS) - {"reciprocal"}
 # A CPU computes the other inexact functions one element at a time.
 _VECTORIZED = {"exp", "expm1", "tanh", "sqrt", "rsqrt", "sigmoid", "swish", "gelu", "gelu_tanh"}
@@ -81,6 +82,8 @@ class Arithmetic:
             name = _RENAMED.get(fn, fn)
             call = self._inexact(name, 1) if fn in _INEXACT else _exact(name, len(arguments))
             terms = _called(call, arguments, types)
+            if fn in _WRAPPING and held.itemsize < 4 and held is not DType.BOOL:
+                terms += (Call(f"arithmetic::wrap<{cpp_type(held)}>"),)
         return Expression(terms, shape, dtype, self._held(dtype))
 
     def chain(self, x: Readable, steps: Iterable[Function]) -> Expression:
@@ -115,9 +118,11 @@ class Arithmetic:
         return _called(self._inexact(name, 2), (base, exponent), types)
 
     def _cast(self, x: _Value, held: DType, dtype: DType) -> Terms:
-        if dtype.is_float or DType.BOOL in (held, dtype):
-            rounding = replace(_conversion(dtype), effort=1)
+        if dtype.is_float:
+            rounding = _exact(f"nearest<{cpp_type(dtype)}>", 1)
             return (*_as(x, held), rounding, _conversion(self._held(dtype)))
+        if DType.BOOL in (held, dtype):
+            return (*_as(x, held), replace(_conversion(dtype), effort=1))
         if held.is_float:
             return (*_as(x, held), _exact(f"truncate<{cpp_type(dtype)}>", 1))
         return (*_called(_exact("clamp", 3), [x, *_range(dtype)], [held] * 3), _conversion(dtype))
@@ -164,7 +169,8 @@ def _exact(name: str, arity: int) -> Call:
 
 
 def _conversion(held: DType) -> Call:
-    return Call(f"convert<{'bool' if held is DType.BOOL else cpp_type(held)}>")
+    carrier = "bool" if held is DType.BOOL else "i32" if held.itemsize < 4 else cpp_type(held)
+    return Call(f"convert<{carrier}>")
 
 
 def _range(dtype: DType) -> tuple[int, int]:

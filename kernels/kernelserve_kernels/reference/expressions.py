@@ -28,18 +28,38 @@ Tensor: TypeAlias = Array | Mapping[str, Any]
 F32, F64 = DType.FLOAT32, DType.FLOAT64
 
 _CONTINUOUS: dict[str, Callable[..., Any]] = {
-    "abs": np.abs, "neg": np.negative, "square": np.square,
-    "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power,
-    "minimum": np.minimum, "maximum": np.maximum, "clamp": np.clip, "where": np.where,
+    "abs": np.abs,
+    "neg": np.negative,
+    "square": np.square,
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "pow": np.power,
+    "minimum": np.minimum,
+    "maximum": np.maximum,
+    "clamp": np.clip,
+    "where": np.where,
     "relu": lambda x: np.where(x < 0, np.zeros_like(x), x),
 }
 _EXACT: dict[str, Callable[..., Any]] = {
     **_CONTINUOUS,
-    "sign": np.sign, "isnan": np.isnan, "isinf": np.isinf, "isfinite": np.isfinite,
-    "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
-    "eq": np.equal, "ne": np.not_equal,
-    "not": np.logical_not, "and": np.logical_and, "or": np.logical_or,
-    "round": np.rint, "floor": np.floor, "ceil": np.ceil,
+    "sign": np.sign,
+    "isnan": np.isnan,
+    "isinf": np.isinf,
+    "isfinite": np.isfinite,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "not": np.logical_not,
+    "and": np.logical_and,
+    "or": np.logical_or,
+    "round": np.rint,
+    "floor": np.floor,
+    "ceil": np.ceil,
 }
 
 

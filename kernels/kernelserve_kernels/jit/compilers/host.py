@@ -28,8 +28,8 @@ _GCC_FLAGS = (
     "-ffp-contract=fast",
     # A test of a formula's constant must leave the loop over lanes, or that is not vectorised.
     "-funswitch-loops",
-    # Threading turns a function's few selects into many branches, which vectorise badly.
-    "-fno-thread-jumps",
+    # These turn a formula's few selects into many branches, which vectorise badly.
+    *("-fno-thread-jumps", "-fno-tree-pre"),
     # A short loop that straddles two cache lines can cost a kernel a fifth of its speed.
     "-falign-loops=64",
 )

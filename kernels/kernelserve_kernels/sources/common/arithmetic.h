@@ -1,5 +1,6 @@
 // The exact functions of an expression. Each gives NumPy's result, to the bit, on every device.
-// Integers wrap around. There are no branches or calls, so a CPU's compiler can vectorise them.
+// Integers wrap around. A CPU's compiler can vectorise them, because they have no branches or calls,
+// and no values of under 32 bits: a small integer is carried in an i32.
 #pragma once
 #include "common/numbers.h"
 
@@ -78,14 +79,44 @@ KS_FN bool negation(bool a) { return !a; }
 KS_FN bool both(bool a, bool b) { return a & b; }
 KS_FN bool either(bool a, bool b) { return a | b; }
 
+// What is left of a result in the small integer type To.
+template <class To> KS_FN i32 wrap(i32 x) {
+  constexpr i32 MASK = (1 << 8 * sizeof(To)) - 1, BIAS = To(-1) < 0 ? MASK / 2 + 1 : 0;
+  return ((x + BIAS) & MASK) - BIAS;
+}
+
 // A float as an integer: truncated and saturated, with NaN as 0.
-template <class To, class T> KS_FN To truncate(T x) {
+template <class To, class T> KS_FN auto truncate(T x) {
+  using Carrier = Choose<(sizeof(To) < 4), i32, To>;
   constexpr bool IS_SIGNED = To(-1) < 0;
   constexpr u64 HALF = u64(1) << (8 * sizeof(To) - 1);
   constexpr To LOWEST = IS_SIGNED ? To(HALF) : 0, HIGHEST = To(~LOWEST);
   constexpr T END = T(HALF) * (IS_SIGNED ? 1 : 2);
   const T inside = x < END ? larger(x, T(LOWEST)) : 0;
-  return x >= END ? HIGHEST : To(inside);
+  return x >= END ? Carrier(HIGHEST) : Carrier(inside);
+}
+
+// The nearest value of the float type To.
+template <class To, class T> KS_FN auto nearest(T x) {
+  if constexpr (is_real<To>) {
+    return To(x);
+#if !defined(__HIP_DEVICE_COMPILE__) && !defined(__CUDA_ARCH__)
+  } else if constexpr (is_same<T, f64>) {
+    return nearest<To>(round_to_odd(x));
+  } else if constexpr (is_same<T, f32> && is_float8<To>) {
+    return decode_float8<To, f32>(encode_float8<To, i32>(x));
+  } else if constexpr (is_same<T, f32> && is_same<To, bf16>) {
+    const u32 bits = bit_cast<u32>(x);
+    return x != x ? x : bit_cast<f32>((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
+  } else if constexpr (is_same<T, f32>) {
+    // The last bit of this power of two is worth one step of a float16, so adding it rounds.
+    const f32 rounder = larger(bit_cast<f32>(bit_cast<u32>(x) & 0x7f800000), 0x1p-14f) * 0x1p13f;
+    const f32 size = abs(x) >= 65520 ? infinity<f32>() : abs(x) + rounder - rounder;
+    return __builtin_copysignf(size, x);
+#endif
+  } else {
+    return widen(convert<To>(x));
+  }
 }
 
 }  // namespace arithmetic
