@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field, PlainSerializer, PlainValidator, StrictStr, WithJsonSchema
 
+from kernelserve_api.dlpack import from_dlpack
 from kernelserve_api.dtypes import DType
 from kernelserve_api.elements import array_from_elements, elements_of
 from kernelserve_api.errors import InvalidRequest, brief
@@ -133,6 +134,8 @@ class ExpressionTensor(Model):
 
 def to_operand(value: Any) -> Operand:
     """Read an array, a torch tensor, an SDK handle, or any JSON form of a tensor."""
+    if isinstance(value, Operand):
+        return value
     if isinstance(value, dict):
         return _from_object(value)
     if isinstance(value, Handle):
@@ -141,16 +144,18 @@ def to_operand(value: Any) -> Operand:
         return Operand(dense(value), origin=value)
     if isinstance(value, np.generic):
         return Operand(dense(value))
-    if isinstance(value, Operand):
-        return value
     if isinstance(value, Resident | Ref):
         return Operand(value)
     if is_torch(value):
         return Operand(dense(array := from_torch(value)), from_torch=True, origin=array)
     if hasattr(value, "__array__") or isinstance(value, stdlib_array.array | memoryview):
-        return _foreign(np.asarray, value)
-    if hasattr(value, "__dlpack__"):  # second, since NumPy reads no bfloat16 from it
-        return _foreign(np.from_dlpack, value)
+        try:
+            return _foreign(np.asarray, value)
+        except InvalidRequest:  # Some libraries give their bfloat16 only through DLPack.
+            if not hasattr(value, "__dlpack__"):
+                raise
+    if hasattr(value, "__dlpack__"):
+        return _foreign(from_dlpack, value)
     if isinstance(value, list | tuple | range | Real) or (
         type(value) is str and value in NON_FINITE
     ):
@@ -199,9 +204,15 @@ class CopyNeeded(Exception):
     """An array cannot be used where it lies, and the caller had not allowed for a copy."""
 
 
+_NATIVE = frozenset(dtype.numpy for dtype in DType)
+
+
 def dense(array: Array | np.generic, *, may_copy: bool = True) -> Array:
     """The array in row-major order, aligned and in native byte order. Copied only if need be."""
-    if type(array) is not np.ndarray and np.ma.is_masked(array):
+    if type(array) is np.ndarray and array.dtype in _NATIVE and array.ndim <= MAX_RANK:
+        if (flags := array.flags).c_contiguous and flags.aligned:  # nearly every array
+            return array
+    elif np.ma.is_masked(array):
         raise InvalidRequest("the array has masked elements: pass array.filled(value)")
     if array.ndim > MAX_RANK:
         raise InvalidRequest(f"the rank is {array.ndim}, but the highest is {MAX_RANK}")

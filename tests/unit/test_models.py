@@ -295,6 +295,14 @@ class Exported:
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
+def test_dlpack_is_tried_where_the_array_protocol_fails():
+    class Refusing(Exported):
+        def __array__(self, *_, **__):
+            raise TypeError("no such type")
+
+    assert PutRequest(x=Refusing(np.arange(3))) == PutRequest(x=np.arange(3))
+
+
 def test_any_object_with_dlpack_is_a_tensor():
     x = np.arange(6, dtype="f4").reshape(2, 3)
     assert np.shares_memory(PutRequest(x=Exported(x)).x.source, x)

@@ -2,7 +2,6 @@
 
 from array import ArrayType
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any, Generic, TypeAlias
 
 import numpy as np
@@ -51,15 +50,14 @@ class _BaseBatch(Operations[Any], Generic[R]):
         self._steps: list[BatchStep] = []
         self._placeholders: dict[str, Placeholder] = {}
         self._kept: set[str] = set()
-        self._arrays: dict[object, tuple[Array, Operand]] = {}
+        self._arrays: dict[object, Operand] = {}
 
     def _submit(self, model: type[OperationRequest], /, **fields: Any) -> Any:
         name = str(len(self._steps))
         try:
             for field in model.tensor_fields:
                 if (value := fields.get(field)) is not None and not isinstance(value, Handle):
-                    with suppress(ValueError):  # the model refuses it too, and names the field
-                        fields[field] = self._shared(value)
+                    fields[field] = self._shared(value)
             request = model(**fields)
             for field, operand in request.operands().items():
                 for tensor in operand.tensors:
@@ -81,13 +79,16 @@ class _BaseBatch(Operations[Any], Generic[R]):
 
     def _shared(self, value: object) -> object:
         """One operand for all that view the same memory alike, so it is copied and sent once."""
-        if (array := _memory_of(value)) is None:
+        try:
+            if (array := _memory_of(value)) is None:
+                return value
+            key = memory_key(array), is_torch(value)
+            if (operand := self._arrays.get(key)) is None:
+                # Its origin holds the memory, so nothing else can have that address.
+                operand = self._arrays[key] = to_operand(value)
+            return operand
+        except ValueError:  # The model refuses it too, and names the field.
             return value
-        key = memory_key(array), is_torch(value)
-        if key not in self._arrays:
-            # While the array is held, nothing else can have its address.
-            self._arrays[key] = array, to_operand(value)
-        return self._arrays[key][1]
 
     def _owns(self, ref: Ref) -> bool:
         placeholder = self._placeholders.get(ref.name)
@@ -144,6 +145,8 @@ class _BaseBatch(Operations[Any], Generic[R]):
 
 def _memory_of(value: Any) -> Array | None:
     """A view of a value's own memory, if that is all there is to it."""
+    if type(value) is np.ndarray:
+        return value
     if is_torch(value):
         return from_torch(value)
     is_buffer = isinstance(value, np.ndarray | ArrayType | memoryview)

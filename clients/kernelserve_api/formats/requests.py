@@ -244,6 +244,8 @@ def check_chains(request: Request, limits: Limits) -> None:
 
 def _refuse_refs(operands: dict[str, Operand]) -> None:
     for field, operand in operands.items():
+        if not isinstance(operand.source, (Ref, Computed)):
+            continue
         for tensor in operand.tensors:
             if isinstance(ref := tensor.source, Ref):
                 raise InvalidRequest(
@@ -279,7 +281,7 @@ class _Arrays:
         """`named` are a request's fields, or a batch's inputs."""
         self._named = named
         self.tensors: dict[str, Array] = {}
-        self._refs: dict[Hashable, Ref] = {}
+        self._refs: dict[Hashable, Operand] = {}
 
     def fields(self) -> dict[str, Any]:
         """Take the named arrays, and return what JSON must still say."""
@@ -295,7 +297,9 @@ class _Arrays:
 
     def to_json(self, operand: Operand) -> dict[str, Any]:
         """Take an operand's arrays, and leave refs to them."""
-        if isinstance(operand.source, (Computed, np.ndarray)):
+        if isinstance(operand.source, np.ndarray):
+            operand = self._as_ref(operand)
+        elif isinstance(operand.source, Computed):
             operand = operand.with_tensors(self._as_ref)
         return operand_to_json(operand)
 
@@ -305,18 +309,18 @@ class _Arrays:
         if not self._refs:
             for name, each in self._named.items():
                 if isinstance(each.source, np.ndarray) and not each.view:
-                    self._refs[each.identity] = Ref(name)
+                    self._refs[each.identity] = Operand(Ref(name))
         if (ref := self._refs.get(id(tensor.source))) is None:  # far quicker than its identity
             ref = self._refs.get(identity := tensor.identity) or self._add(tensor.source)
             self._refs[identity] = self._refs[id(tensor.source)] = ref
-        return Operand(ref, tensor.view)
+        return Operand(ref.source, tensor.view) if tensor.view else ref
 
-    def _add(self, array: Array) -> Ref:
+    def _add(self, array: Array) -> Operand:
         name = f"#{len(self.tensors)}"
         while name in self.tensors or name in self._named:
             name += "#"
         self.tensors[name] = array
-        return Ref(name)
+        return Operand(Ref(name))
 
 
 def _batch_fields(batch: BatchRequest, arrays: _Arrays) -> dict[str, Any]:
