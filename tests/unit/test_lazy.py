@@ -10,6 +10,7 @@ import pytest
 from kernelserve import (
     AsyncRemoteTensor,
     Batch,
+    BatchResult,
     Comparison,
     Description,
     Expression,
@@ -251,3 +252,11 @@ def test_a_step_gives_its_named_tuple_of_placeholders():
     assert (type(description), type(comparison)) == (Description, Comparison)
     assert isinstance(description.mean, Placeholder)
     assert (description.mean.dtype, description.mean.shape) == ("float64", (3,))
+
+
+def test_a_batch_returns_a_named_tuple_in_its_place():
+    batch = Batch(lambda request: BatchResult({name: name for name in request.output_names}, {}))
+    y, description = batch.map(VALUES), batch.describe(VALUES)
+    first, second = batch.run(y, description)
+    assert (first, type(second), second.std) == ("0.y", Description, "1.std")
+    assert batch.run().std == "1.std"

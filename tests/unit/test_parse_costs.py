@@ -75,6 +75,7 @@ BODIES = {
     "numbers in expressions": computed(1.5, 2.5, 3.5),
     "longest expression": nested('{"fn":"add","args":[1.5,', "]}", 256),
     "overlong expression": nested('{"args":[', "]}", N),
+    "overlong and blank": nested('{"args":[' + " " * N, "]}", 400),
     "ranges": RANGES,
     "bad ranges": viewed({"slice": [""] * 12}),
     "pads": viewed({"pad": {"widths": [[999, 999]] * 12}}),

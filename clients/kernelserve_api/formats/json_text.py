@@ -22,7 +22,8 @@ LONGEST_INTEGER = 400
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _DEPTH_CHANGE = np.array([(chr(c) in "[{") - (chr(c) in "]}") for c in range(256)], np.int8)
-_SLICE = 1 << 20
+_UNCHECKED_CHARACTERS = 1 << 20
+_SLICE = 1 << 16  # Scanning takes some 30 bytes for each byte of a slice.
 
 
 def dumps(value: Any) -> bytes:
@@ -41,7 +42,7 @@ def loads(
     `flag` is the setting that `max_depth` comes from. Expressions may nest beyond it.
     """
     text = source if isinstance(source, str) else decode(source)
-    is_checked = holds_data or len(text) > _SLICE
+    is_checked = holds_data or len(text) > _UNCHECKED_CHARACTERS
     if is_checked and text.count("[") + text.count("{") > max_depth:
         text = _within_limits(text, max_depth, flag)
     try:
