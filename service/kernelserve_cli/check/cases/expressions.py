@@ -41,7 +41,7 @@ def edges(dtype: DType) -> Array:
         low, high = (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
         values = (low, low + 1, -3, -1, 0, 1, 2, 7, high // 2, high // 2 + 1, high - 1, high)
         return np.array([value for value in values if value >= low], dtype.numpy)
-    sizes = np.array([0, 1e-40, 0.1, 0.5, 1, 1.5, 2.5, 127.5, 255.9, 2**31, 2**63, 2**64, np.inf])
+    sizes = np.array([0, 1e-40, 0.1, 0.5, 1, 1.5, 2.5, 127.5, 255.9, 2**31, 2**63, 2.0**64, np.inf])
     with np.errstate(over="ignore"):
         return np.concatenate([sizes, -sizes, [np.nan]]).astype(dtype.numpy)
 
