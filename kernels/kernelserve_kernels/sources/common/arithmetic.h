@@ -55,8 +55,8 @@ KS_ROUNDING(floor, floor)
 KS_ROUNDING(ceil, ceil)
 #undef KS_ROUNDING
 
-template <class T> KS_FN T minimum(T a, T b) { return (a < b) | (a != a) ? a : b; }
-template <class T> KS_FN T maximum(T a, T b) { return (a > b) | (a != a) ? a : b; }
+template <class T> KS_FN T minimum(T a, T b) { return ((a < b) | (a != a)) ? a : b; }
+template <class T> KS_FN T maximum(T a, T b) { return ((a > b) | (a != a)) ? a : b; }
 template <class T> KS_FN T clamp(T x, T low, T high) { return minimum(maximum(x, low), high); }
 template <class T> KS_FN T where(bool condition, T a, T b) { return condition ? a : b; }
 
@@ -72,7 +72,7 @@ template <class T> KS_FN bool eq(T a, T b) { return a == b; }
 template <class T> KS_FN bool ne(T a, T b) { return a != b; }
 
 // The sign of a - b, for two types that have no common one.
-KS_FN i32 order(i64 a, u64 b) { return (a < 0) | (u64(a) < b) ? -1 : u64(a) > b; }
+KS_FN i32 order(i64 a, u64 b) { return ((a < 0) | (u64(a) < b)) ? -1 : u64(a) > b; }
 KS_FN i32 order(u64 a, i64 b) { return -order(b, a); }
 
 KS_FN bool negation(bool a) { return !a; }
