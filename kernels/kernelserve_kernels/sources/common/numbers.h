@@ -65,8 +65,10 @@ template <class To, class From> KS_FN To bit_cast(From from) {
   return to;
 }
 
-template <class T> KS_FN constexpr T smaller(T a, T b) { return b < a ? b : a; }
-template <class T> KS_FN constexpr T larger(T a, T b) { return a < b ? b : a; }
+// Not KS_FN, because hiprtc would then refuse them in constants that a file's top level needs.
+#define KS_CONSTEXPR __attribute__((always_inline)) constexpr
+template <class T> KS_CONSTEXPR T smaller(T a, T b) { return b < a ? b : a; }
+template <class T> KS_CONSTEXPR T larger(T a, T b) { return a < b ? b : a; }
 
 template <class T> KS_FN T infinity() { return T(bit_cast<f32>(0x7f800000u)); }
 template <class T> KS_FN T not_a_number() { return T(bit_cast<f32>(0x7fc00000u)); }
