@@ -34,7 +34,7 @@ class _AsIntegers:
         self._tensor = tensor
         self.replaced: tuple[ctypes.c_uint8, int] | None = None
 
-    def __dlpack__(self, **options: Any) -> object:
+    def __dlpack__(self, **options: Any) -> Any:
         capsule = self._tensor.__dlpack__(**options)
         if type(capsule).__name__ == "PyCapsule" and (name := _name_of(capsule)) in _CODE_OFFSETS:
             code = ctypes.c_uint8.from_address(_address_of(capsule, name) + _CODE_OFFSETS[name])

@@ -124,7 +124,7 @@ def _number(position: int, value: object) -> int | float:
     if isinstance(value, int | np.integer) and not isinstance(value, bool):
         return int(value)
     if isinstance(value, (float, np.floating, ADDED_FLOATS)):
-        return float(value)  # type: ignore[arg-type]
+        return float(value)
     if _is_list(value):
         raise _Refused(position, "is a list where the first element is a number: ragged lists")
     if isinstance(value, str):

@@ -1,7 +1,6 @@
 """Every element type, by every way in and out of a server."""
 
 import base64
-import gc
 import json
 import weakref
 
@@ -83,7 +82,6 @@ def test_dlpack_gives_a_view_that_keeps_its_memory_alive(dtype, exporter):
     address, storage = tensor.data_ptr(), weakref.ref(tensor.untyped_storage())
     array = from_dlpack(exporter(tensor))
     del tensor
-    gc.collect()
     assert storage() is not None
     assert array.ctypes.data == address
     same(array, x[::3])

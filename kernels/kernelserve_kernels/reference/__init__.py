@@ -15,6 +15,7 @@ from kernelserve_kernels.reference import (  # noqa: F401
     normalizations,
     quantize,
     reductions,
+    softmax,
     statistics,
 )
 from kernelserve_kernels.reference.comparison import Comparison, compare

@@ -32,6 +32,7 @@ def softmax(
     out_dtype: str | None = None,
     acc_dtype: str | None = None,
 ) -> dict[str, Expected]:
+    x = x.astype(DType.of(x.dtype).as_float.numpy, copy=False)
     acc, over = accumulator(x, acc_dtype), ascending(axes, x.ndim)
     shifted = widen(x, acc)
     shifted -= shifted.max(over, keepdims=True, initial=-np.inf)
@@ -47,4 +48,4 @@ def softmax(
         tolerance = np.where(value > FLOOR, NORM_BOUND[acc] * value, FLOOR)
     tolerance[shifted == -np.inf] = 0
     result = chain(Estimate(value, tolerance), post, fast, acc)
-    return {"y": result.stored(DType(out_dtype or DType.of(x.dtype).as_float), acc)}
+    return {"y": result.stored(DType(out_dtype or DType.of(x.dtype)), acc)}
