@@ -30,7 +30,12 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("--device", default="auto", help="as for `kernelserve serve`")
     add("--peers", nargs="+", choices=[*peers.PEERS, "none"], help="default: all for the device")
-    add("--cases", default="", metavar="REGEX", help="as in 'layernorm/|MAX.*float16'")
+    add(
+        "--cases",
+        default="",
+        metavar="REGEX",
+        help="as in 'analysis/' or 'layernorm/|MAX.*float16'",
+    )
     add("--shrink", type=int, metavar="N", help="divide each longest axis (default: 8 on a CPU)")
     add("--statistic", choices=_STATISTICS, default="median", help="minimum suits a busy machine")
     add("--no-costs", action="store_true", help="leave out first requests and compile counts")

@@ -1,11 +1,12 @@
 """The problems to time. On a GPU each is several times the size of the L2 cache."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
 from math import prod
 from pathlib import Path
+from typing import Any, TypeAlias
 
 from kernelserve_api.dtypes import DType
 
@@ -14,7 +15,14 @@ GROUPS = 32
 CPU_SHRINK = 8
 """On the CPU, each case's longest axis is divided by this."""
 
+ANALYSIS = "analysis"
+"""The group of expressions, statistics and quantization, whose works are in `analysis.py`."""
+
 Shape = tuple[int, ...]
+Tensor: TypeAlias = Any
+Tensors: TypeAlias = Mapping[str, Tensor]
+Bounded: TypeAlias = dict[str, tuple[Tensor, Tensor]]
+"""Each output's right value, and how far off a result may be, or None if it must be exact."""
 
 _FAMILY = ("rmsnorm", "softmax", "residual", "swish")
 # These show whether the planner's rules hold away from the suite.
@@ -28,20 +36,39 @@ _OTHER_REDUCTIONS = [
     ((4096, 700, 40), (1,)),
     ((4096, 512, 7, 7), (0, 2, 3)),
 ]
+_OF_TWO = ("multiply-add", "max-difference", "compare")
+_OF_A_MATRIX = [
+    ("multiply-add", ()),
+    ("max-difference", (0, 1)),
+    ("compare", (0, 1)),
+    *(("describe", axes) for axes in ((1,), (0,), (0, 1))),
+    ("histogram", (0, 1)),
+    ("histogram-one-bin", (0, 1)),
+    ("quantile", (0,)),
+]
+_QUANTIZED_ROWS = [(131072, 768), (32768, 4096), (16384, 7168)]
 
 
 @dataclass(frozen=True, slots=True)
 class Case:
     group: str
     work: str
-    """A reduction of the suite, a normalization, `residual` (layernorm) or `swish` (map)."""
+    """A reduction of the suite, a normalization, `residual` (layernorm), `swish` (map), or
+    a work of `analysis.py`."""
     dtype: str
     shape: Shape
     axes: Shape = (1,)
 
     @property
     def is_reduction(self) -> bool:
+        """Whether it has no output of the size of x."""
+        if self.group == ANALYSIS:
+            return bool(self.axes)
         return self.work[0].isupper()
+
+    @property
+    def quantizes(self) -> bool:
+        return self.work.endswith(("-int8", "-fp8"))
 
     @property
     def problem(self) -> str:
@@ -62,17 +89,26 @@ class Case:
 
     @property
     def moved_bytes(self) -> int:
-        """A reduction counts x alone, and the others every tensor of its size."""
-        return self.input_bytes * (1 if self.is_reduction else 4 if self.work == "residual" else 2)
+        """Those of each input and output that has the shape of x."""
+        if self.quantizes:
+            return self.input_bytes + prod(self.shape)
+        outputs = 0 if self.is_reduction else 2 if self.work == "residual" else 1
+        return self.input_bytes * (len(self._whole_inputs) + outputs)
+
+    @property
+    def _whole_inputs(self) -> list[str]:
+        if self.work == "residual":
+            return ["x", "residual"]
+        return ["x", "b"] if self.work in _OF_TWO else ["x"]
 
     @property
     def operands(self) -> dict[str, Shape]:
         """The shapes of the inputs, by field."""
-        vectors = {"rmsnorm": ["gamma"]}.get(self.work, [])
+        vectors = ["gamma"] if self.work.startswith("rmsnorm") else []
         if self.work in ("layernorm", "residual", "groupnorm"):
             vectors = ["gamma", "beta"]
-        whole = ["x", "residual"] if self.work == "residual" else ["x"]
-        return dict.fromkeys(whole, self.shape) | dict.fromkeys(vectors, self.shape[1:2])
+        whole = dict.fromkeys(self._whole_inputs, self.shape)
+        return whole | dict.fromkeys(vectors, self.shape[1:2])
 
     def shrunk(self, factor: int) -> "Case":
         shape = list(self.shape)
@@ -98,3 +134,10 @@ def all_cases() -> Iterator[Case]:
     for shape, axes in _OTHER_REDUCTIONS:
         yield Case("other", "ADD", "float32", shape, axes)
         yield Case("other", "MAX+indices", "bfloat16", shape, axes)
+    for (work, axes), dtype in product(_OF_A_MATRIX, rows["dtypes"]):
+        yield Case(ANALYSIS, work, dtype, (32768, 4096), axes)
+    for dtype in rows["dtypes"]:
+        yield Case(ANALYSIS, "logsumexp", dtype, (800, 151936))
+    for work in ("quantize", "quantize-groups", "rmsnorm"):
+        for to, shape in product(("fp8", "int8"), _QUANTIZED_ROWS):
+            yield Case(ANALYSIS, f"{work}-{to}", "bfloat16", shape, ())

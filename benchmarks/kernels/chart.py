@@ -7,9 +7,15 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from benchmarks.kernels.cases import ANALYSIS
 from benchmarks.kernels.results import OURS, Results, Row
 
-_PANELS = {"layernorm": "Layernorm", "reduce": "Reductions", "family": "Related operations"}
+_PANELS = {
+    "layernorm": "Layernorm",
+    "reduce": "Reductions",
+    "family": "Related operations",
+    ANALYSIS: "Expressions, statistics and quantization",
+}
 _BLUE, _GREY, _INK = "#2f7ed8", "#b9bec6", "#20242a"
 _BAR = 0.38
 
@@ -18,7 +24,10 @@ def draw(results: Results, path: Path) -> None:
     panels: dict[str, dict[str, list[Row]]] = {}
     for row in results.rows:
         case = row.case
-        label = f"{case.work} {case.problem}" if case.group == "family" else case.problem
+        is_mixed = case.group in ("family", ANALYSIS)
+        label = f"{case.work} {case.problem}" if is_mixed else case.problem
+        if case.quantizes:
+            label = case.work
         panel = panels.setdefault(_PANELS.get(case.group, "Shapes outside the suite"), {})
         panel.setdefault(label, []).append(row)
 

@@ -1,23 +1,21 @@
 """Inputs, and the check of every element of a result. Both stay on the device that torch has."""
 
-from collections.abc import Mapping
-from typing import Any, TypeAlias
+import math
 
 import torch
 
-from benchmarks.kernels.cases import EPSILON, GROUPS, Case
-
-Tensor: TypeAlias = Any
-Tensors: TypeAlias = Mapping[str, Tensor]
+from benchmarks.kernels import analysis
+from benchmarks.kernels.cases import ANALYSIS, EPSILON, GROUPS, Bounded, Case, Tensor, Tensors
 
 
 def make_inputs(case: Case, place: str) -> Tensors:
     random = torch.Generator(place).manual_seed(0)
     dtype = getattr(torch, case.dtype)
-    return {
+    inputs: Tensors = {
         field: torch.randn(shape, generator=random, device=place).to(dtype)
         for field, shape in case.operands.items()
     }
+    return analysis.shaped(case, inputs) if case.group == ANALYSIS else inputs
 
 
 def slices_last(x: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -29,39 +27,57 @@ class Reference:
     """The results in float64, with the error that kernelserve's accuracy bounds allow."""
 
     def __init__(self, case: Case, inputs: Tensors) -> None:
-        self._exact: dict[str, Tensor] = {}
-        x = inputs["x"]
-        if case.work == "residual":
-            x = self._exact["sum"] = x + inputs["residual"]
-        if case.is_reduction:
-            self._value, bound = self._reduce(case, x)
-        else:
-            self._value, bound = _transform(case, x.double(), inputs)
-        limits = torch.finfo(x.dtype)
-        self._bound = bound + (self._value.abs() + limits.tiny) * (limits.eps / 2)
+        self._expected = (analysis.expected if case.group == ANALYSIS else _expected)(case, inputs)
+        y, bound = self._expected.get("y", (None, None))
+        if bound is not None:
+            dtype = analysis.quantized_to(case)[0] if case.quantizes else case.dtype
+            self._expected["y"] = y, bound + _rounding(y, bound, getattr(torch, dtype))
 
     def error(self, outputs: Tensors) -> float:
         """The worst error as a share of its bound. A result is right if this is at most 1."""
-        for name, exact in self._exact.items():
-            if not bool((outputs[name].reshape(exact.shape) == exact).all()):
-                return float("inf")
-        errors = outputs["y"].reshape(self._value.shape) - self._value
-        worst = errors.abs_().div_(self._bound).max()
-        return float("inf") if worst.isnan() else float(worst)
+        return max(_error(output, *self._expected[name]) for name, output in outputs.items())
 
-    def _reduce(self, case: Case, x: Tensor) -> tuple[Tensor, Tensor]:
-        if case.work == "ADD":
-            total, magnitudes = (v.sum(case.axes, dtype=torch.float64) for v in (x, x.abs()))
-            return total, 1e-5 * magnitudes
-        if case.work == "NORM2":
-            norm = x.double().square_().sum(case.axes).sqrt()
-            return norm, 1e-5 * norm
-        if case.work == "AMAX":
-            top = x.abs().amax(case.axes)
-        else:
-            top, self._exact["indices"] = slices_last(x, case.axes).max(-1)
-        self._exact["y"] = top
-        return top.double(), 0
+
+def _rounding(value: Tensor, bound: Tensor, dtype: torch.dtype) -> Tensor:
+    """The most that storing a result can change it by."""
+    if not dtype.is_floating_point:
+        return 0.5
+    limits = torch.finfo(dtype)
+    if dtype.itemsize > 1:
+        return (value.abs() + limits.tiny) * (limits.eps / 2)
+    # So few bits need the spacing itself, or a neighbouring code could pass.
+    return (value.abs() + bound).clamp_(min=limits.tiny).log2_().floor_().exp2_() * (limits.eps / 2)
+
+
+def _error(output: Tensor, value: Tensor, bound: Tensor | None) -> float:
+    errors = (output.reshape(value.shape).double() - value).abs_()
+    if bound is None:
+        return math.inf if errors.any() else 0
+    worst = errors.div_(bound).max()
+    return math.inf if worst.isnan() else float(worst)
+
+
+def _expected(case: Case, inputs: Tensors) -> Bounded:
+    x = inputs["x"]
+    if case.is_reduction:
+        return _reduce(case, x)
+    if case.work != "residual":
+        return {"y": _transform(case, x.double(), inputs)}
+    total = x + inputs["residual"]
+    return {"y": _transform(case, total.double(), inputs), "sum": (total, None)}
+
+
+def _reduce(case: Case, x: Tensor) -> Bounded:
+    if case.work == "ADD":
+        total, magnitudes = (v.sum(case.axes, dtype=torch.float64) for v in (x, x.abs()))
+        return {"y": (total, 1e-5 * magnitudes)}
+    if case.work == "NORM2":
+        norm = x.double().square_().sum(case.axes).sqrt()
+        return {"y": (norm, 1e-5 * norm)}
+    if case.work == "AMAX":
+        return {"y": (x.abs().amax(case.axes), None)}
+    top, indices = slices_last(x, case.axes).max(-1)
+    return {"y": (top, None), "indices": (indices, None)}
 
 
 def _transform(case: Case, x: Tensor, inputs: Tensors) -> tuple[Tensor, Tensor]:

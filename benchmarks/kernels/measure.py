@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-import torch
-
 from benchmarks.kernels import ours, timing
 from benchmarks.kernels.cases import Case
 from benchmarks.kernels.data import Reference, make_inputs
-from benchmarks.kernels.peers import Peer
+from benchmarks.kernels.peers import Peer, as_torch
 from benchmarks.kernels.results import COPY, OURS, Row
 from kernelserve_kernels.engine import Engine
 
@@ -54,8 +52,7 @@ class Arena:
         for peer in self._peers:
             try:
                 work = peer.set_up(case, inputs)
-                theirs = {name: torch.from_dlpack(array) for name, array in work().items()}
-                errors[peer.title] = reference.error(theirs)
+                errors[peer.title] = reference.error(as_torch(work()))
                 contenders[peer.title] = timing.timed(work, self._place)
             except NotImplementedError as lack:
                 self._note(f"{peer.title} skips some cases: {lack}.")

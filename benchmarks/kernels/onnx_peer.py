@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.kernels.cases import EPSILON, GROUPS, Case
-from benchmarks.kernels.data import Tensors
+from benchmarks.kernels.cases import ANALYSIS, EPSILON, GROUPS, Case, Tensors
 
 _OPSET, _IR_VERSION = 23, 11
 
@@ -15,6 +14,8 @@ _OPSET, _IR_VERSION = 23, 11
 def set_up(case: Case, tensors: Tensors) -> Callable[[], Tensors]:
     import onnxruntime
 
+    if case.group == ANALYSIS:
+        raise NotImplementedError("it is no peer in expressions, statistics and quantization")
     if case.dtype == "bfloat16":
         raise NotImplementedError("no bfloat16")
     options = onnxruntime.SessionOptions()

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.kernels.cases import EPSILON, GROUPS, Case
-from benchmarks.kernels.data import Tensor, Tensors
+from benchmarks.kernels import analysis
+from benchmarks.kernels.cases import ANALYSIS, EPSILON, GROUPS, Case, Tensor, Tensors
 from benchmarks.kernels.timing import Timed
 from kernelserve_api.dtypes import DType
 from kernelserve_api.pytorch import from_torch
@@ -38,6 +38,9 @@ class _Exported:
 
 def request_for(case: Case) -> OperationRequest:
     """Its inputs are resident, under the names of their fields, and its outputs are kept."""
+    if case.group == ANALYSIS:
+        name, given = analysis.request_fields(case)
+        return operation_named(name)(**given, keep=True)
     fields: dict[str, Any] = {field: {"id": field} for field in case.operands} | {"keep": True}
     if case.is_reduction:
         op, _, indices = case.work.partition("+")

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from benchmarks.kernels import onnx_peer
-from benchmarks.kernels.cases import EPSILON, GROUPS, Case
-from benchmarks.kernels.data import Tensor, Tensors, make_inputs, slices_last
+from benchmarks.kernels import analysis, onnx_peer
+from benchmarks.kernels.cases import ANALYSIS, EPSILON, GROUPS, Case, Tensor, Tensors
+from benchmarks.kernels.data import make_inputs, slices_last
 
 Work: TypeAlias = Callable[[], Tensors]
 """Runs a case once. Its outputs are arrays of any library that torch can view."""
@@ -33,7 +33,19 @@ class Peer(NamedTuple):
         return [str(importlib.import_module(name).__version__) for name in self.modules][-1]
 
 
+def as_torch(outputs: Tensors) -> Tensors:
+    """NumPy gives a whole array's reduction as a scalar, which DLPack cannot carry."""
+
+    def view(array: Tensor) -> Tensor:
+        is_foreign = hasattr(array, "__dlpack__") and not torch.is_tensor(array)
+        return torch.from_dlpack(array) if is_foreign else torch.as_tensor(array)
+
+    return {name: view(array) for name, array in outputs.items()}
+
+
 def _torch(case: Case, inputs: Tensors, out: Tensors) -> Tensors:
+    if case.group == ANALYSIS:
+        return analysis.by_torch(case, inputs, out)
     functional, x = torch.nn.functional, inputs["x"]
     gamma, beta, y = inputs.get("gamma"), inputs.get("beta"), out.get("y")
     match case.work:
@@ -76,10 +88,14 @@ def _compiled(case: Case, inputs: Tensors) -> Work:
 
 def _arrays(module: str, case: Case, tensors: Tensors) -> Work:
     """NumPy or CuPy, which have one interface."""
+    if case.group == ANALYSIS and module != "numpy":
+        raise NotImplementedError("it is no peer in expressions, statistics and quantization")
     if case.dtype == "bfloat16":
         raise NotImplementedError("no bfloat16")
     xp = importlib.import_module(module)
     inputs = {name: xp.from_dlpack(tensor) for name, tensor in tensors.items()}
+    if case.group == ANALYSIS:
+        return partial(analysis.by_numpy, case, inputs, xp.empty_like(inputs["x"]))
     if not case.is_reduction:
         return partial(_array_transform, xp, case, inputs, xp.empty_like(inputs["x"]))
     x, axes = inputs["x"], case.axes

@@ -5,6 +5,7 @@ from dataclasses import replace
 from statistics import geometric_mean, median
 from typing import NamedTuple
 
+from benchmarks.kernels.cases import ANALYSIS
 from benchmarks.kernels.results import OURS, Results, Row
 
 _HEADINGS = {
@@ -12,7 +13,18 @@ _HEADINGS = {
     "reduce": "Reductions",
     "family": "Related operations",
     "other": "Shapes outside the suite",
+    ANALYSIS: "Expressions, statistics and quantization",
 }
+# A title, how its works' names start, and on a GPU the least mean and worst share of a copy.
+_ANALYSES: tuple[tuple[str, tuple[str, ...], float | None, float | None], ...] = (
+    ("Map and reduce of two tensors", ("multiply-add", "max-difference"), None, 0.90),
+    ("Compare", ("compare",), None, 0.90),
+    ("Describe", ("describe",), None, 0.85),
+    ("Logsumexp", ("logsumexp",), None, 0.85),
+    ("Quantize, alone and in rmsnorm", ("quantize", "rmsnorm"), 0.88, 0.75),
+    ("Histogram", ("histogram",), None, 0.70),
+    ("Quantile of columns", ("quantile",), None, None),
+)
 _LONGEST_SHORT_ROW = 32768
 _SHARE, _TIMES = "{:.0%}", "{:.2f}x"
 
@@ -44,6 +56,10 @@ def _gpu_targets(groups: dict[str, list[Row]]) -> Iterator[Target]:
     yield Target("Both: against the best peer", suite, Row.speedup, _TIMES, 1.15, 0.95)
     yield share("Rmsnorm, softmax, residual layernorm, map", related, None, 0.90)
     yield Target("Groupnorm: against PyTorch", groupnorms, _against("PyTorch"), _TIMES, None, 1)
+    for title, works, mean, worst in _ANALYSES:
+        yield share(title, _analyses(groups, works), mean, worst)
+    quantiles = _analyses(groups, ("quantile",))
+    yield Target("That against torch.kthvalue", quantiles, _against("PyTorch"), _TIMES, None, 5)
 
 
 def _cpu_targets(groups: dict[str, list[Row]]) -> Iterator[Target]:
@@ -65,6 +81,12 @@ def _cpu_targets(groups: dict[str, list[Row]]) -> Iterator[Target]:
     yield best("Reductions", groups["reduce"], 2, 0.9)
     yield Target("16-bit floats: against float32", suite, against_float32, _TIMES, None, 1)
     yield best("Related operations", groups["family"], None, None)
+    for title, works, _, _ in _ANALYSES:
+        yield best(title, _analyses(groups, works), None, 1.5)
+
+
+def _analyses(groups: dict[str, list[Row]], works: tuple[str, ...]) -> list[Row]:
+    return [row for row in groups[ANALYSIS] if row.case.work.startswith(works)]
 
 
 def _against(peer: str) -> Callable[[Row], float | None]:
@@ -116,8 +138,8 @@ def markdown(results: Results) -> str:
         f"# Kernels on {results.hardware}",
         f"`{results.command}`",
         f"Peers: {peers or 'none'}. Each time is the {results.statistic} of repeated runs on "
-        f"resident data. A copy moves {copy_rate:,.0f} GB/s, read plus written. A reduction's "
-        "bytes are x; the others' are their full-size inputs and outputs.",
+        f"resident data. A copy moves {copy_rate:,.0f} GB/s, read plus written. A case's "
+        "bytes are its full-size inputs and outputs, each counted once.",
         f"**Wrong results: {'; '.join(wrong)}.**"
         if wrong
         else "Every element of every kernelserve result is within its accuracy bound.",
