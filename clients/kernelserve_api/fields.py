@@ -141,7 +141,8 @@ def _first_problem(error: ValidationError) -> InvalidRequest:
     if problem["type"] == "missing":
         message = f"{path} is required"
     elif cause is not None:
-        message = f"{path}: {cause}"
+        # A place within an expression continues its field's name.
+        message = f"{path}{'' if str(cause).startswith('.args[') else ': '}{cause}"
     else:
         expected = problem["msg"].replace("Input should", "must", 1)
         message = f"{path}: {expected}, got {brief(problem['input'])}"

@@ -11,7 +11,8 @@ from numbers import Real
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import Field, PlainSerializer, PlainValidator, StrictStr, WithJsonSchema
+from pydantic import Field, GetPydanticSchema, StrictStr, TypeAdapter, WithJsonSchema
+from pydantic_core import core_schema
 
 from kernelserve_api.dlpack import from_dlpack
 from kernelserve_api.dtypes import DType
@@ -259,8 +260,13 @@ def operand_to_json(operand: Operand) -> dict[str, Any]:
     return form
 
 
+_FIELD = core_schema.no_info_plain_validator_function(
+    to_operand, serialization=core_schema.plain_serializer_function_ser_schema(operand_to_json)
+)
+_ANY_FORM: TypeAdapter[Any] = TypeAdapter(_Elements | _Form | ExpressionTensor)
+
+# PlainValidator would work both schemas out anew for each field, which doubles an import's time.
 Tensor = Annotated[
     Operand,
-    PlainValidator(to_operand, json_schema_input_type=_Elements | _Form | ExpressionTensor),
-    PlainSerializer(operand_to_json),
+    GetPydanticSchema(lambda *_: _FIELD.copy(), lambda _, spell: spell(_ANY_FORM.core_schema)),
 ]

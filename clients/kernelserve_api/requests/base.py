@@ -44,15 +44,6 @@ class Request(Model):
     example: ClassVar[dict[str, Any]]
     """A JSON body that every device accepts."""
 
-    def __init__(self, /, **fields: Any) -> None:
-        try:
-            Model.__init__(self, **fields)
-        except InvalidRequest as error:
-            # A place within an expression continues its field's name.
-            error.message = error.message.replace(": .args[", ".args[", 1)
-            error.args = (error.message,)
-            raise
-
     def operands(self) -> dict[str, Operand]:
         """The tensors that were given, by field."""
         fields = self.__dict__
