@@ -1,6 +1,6 @@
 """One model for each operation. Rules that need a tensor's shape or type are the engine's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, get_args
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
@@ -11,10 +11,11 @@ from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.fields import Axes, DTypeField, Finite, Flag, Integer, finite, integer
 from kernelserve_api.functions import Function, Functions
 from kernelserve_api.instances import LayernormInstance
+from kernelserve_api.quantization import SCALES, Quantization, QuantizedType
 from kernelserve_api.replies import Instance
 from kernelserve_api.requests.base import Keep, Request, check_names
 from kernelserve_api.tensors import Encoding, Name, Operand, Tensor
-from kernelserve_api.views import Lengths, resolve_axes
+from kernelserve_api.views import Lengths, resolve_axes, view_shape
 
 MAX_INSTANCE_NAME_LENGTH = 1024
 
@@ -41,6 +42,25 @@ def _instance(value: object) -> str | LayernormInstance:
     return value
 
 
+def _quantization(value: object) -> Quantization:
+    is_object = isinstance(value, Mapping | Quantization)
+    return Quantization.parse(value) if is_object else Quantization(out_dtype=value)
+
+
+def _with_scales_lifted(fields: dict[str, Any]) -> dict[str, Any]:
+    """A request's tensors are all fields of its own, so those within `quantize` move out."""
+    given = fields["quantize"]
+    if isinstance(given, Quantization):
+        given = {name: getattr(given, name) for name in given.model_fields_set}
+    if not isinstance(given, Mapping):
+        return fields
+    scales = {name: given[name] for name in SCALES if given.get(name) is not None}
+    for name in scales:
+        if fields.get(name) is not None:
+            raise InvalidRequest(f"{name} is given both within quantize and beside it", field=name)
+    return fields | scales | {"quantize": {k: v for k, v in given.items() if k not in SCALES}}
+
+
 _ACCUMULATORS = (DType.FLOAT32, DType.FLOAT64)
 AccDType = Annotated[
     DType, _one_of(*_ACCUMULATORS), WithJsonSchema({"type": "string", "enum": [*_ACCUMULATORS]})
@@ -48,6 +68,10 @@ AccDType = Annotated[
 Epsilon = Annotated[float, Field(ge=0), BeforeValidator(finite)]
 InstanceName = Annotated[Name, BeforeValidator(_name_if_listed)]
 NormInstance = Annotated[str | LayernormInstance, BeforeValidator(_instance)]
+Quantize = Annotated[
+    Quantization,
+    BeforeValidator(_quantization, json_schema_input_type=QuantizedType | Quantization),
+]
 
 
 class OperationRequest(Request):
@@ -103,7 +127,9 @@ class OperationRequest(Request):
 
     def accumulator(self, x: DType) -> DType:
         """The float type to compute in."""
-        return self.acc_dtype or (DType.FLOAT64 if x.as_float is DType.FLOAT64 else DType.FLOAT32)
+        least = DType.FLOAT64 if x.as_float is DType.FLOAT64 else DType.FLOAT32
+        # A narrower choice is an error for a float, and means nothing for an integer.
+        return (self.acc_dtype or least) if x.is_float or least is DType.FLOAT32 else least
 
     def _check(self) -> None:
         if isinstance(self.keep, tuple):
@@ -147,26 +173,51 @@ class _WithStatistics(_AlongAxes):
     epsilon: Epsilon = 1e-5
     stats: Flag = False
     """Also return each slice's statistics."""
+    quantize: Quantize | None = None
+    """Quantize y before it is rounded: a type's name, or an object of quantize's fields."""
+    scale: Tensor | None = None
+    """The `scale` of `quantize`, which may also stand there."""
+    smooth_scale: Tensor | None = None
+    """The `smooth_scale` of `quantize`, which may also stand there."""
+
+    def __init__(self, /, **fields: Any) -> None:
+        super().__init__(**_with_scales_lifted(fields) if "quantize" in fields else fields)
 
     @property
     def output_names(self) -> tuple[str, ...]:
+        names = ("y", "scale") if self.quantize else ("y",)
         statistics = self.statistics if self.stats else ()
-        return ("y", *statistics) if self.residual is None else ("y", *statistics, "sum")
+        return (*names, *statistics) if self.residual is None else (*names, *statistics, "sum")
 
     def output_shape(self, name: str, x_shape: Lengths) -> Lengths:
+        if self.quantize and name == "scale":
+            return scale_shape(self.quantize, self.scale, x_shape)
         return _without(x_shape, self.axes) if name in self.statistics else x_shape
 
     def output_dtype(self, name: str, x: DType) -> DType:
         if name in self.statistics:
             return self.accumulator(x)
+        if self.quantize and name != "sum":
+            return scale_dtype(self.scale) if name == "scale" else self.quantize.out_dtype
         return x if name == "sum" else super().output_dtype(name, x)
+
+    def _check(self) -> None:
+        super()._check()
+        if self.quantize is None:
+            if self.scale is not None or self.smooth_scale is not None:
+                name = "smooth_scale" if self.scale is None else "scale"
+                message = f"{name} belongs to quantize, which is not given. The weights are gamma"
+                raise InvalidRequest(message, field=name)
+        elif self.out_dtype not in (None, self.quantize.out_dtype):
+            message = f"out_dtype is {self.out_dtype}, but quantize gives {self.quantize.out_dtype}"
+            raise InvalidRequest(message, field="out_dtype")
 
 
 class LayernormRequest(_WithStatistics):
     """y = (x - mean) * inv_std * gamma + beta, where inv_std = 1 / sqrt(variance + epsilon)."""
 
     operation = "layernorm"
-    tensor_fields = ("x", "gamma", "beta", "residual")  # in the order that users know
+    tensor_fields = ("x", "gamma", "beta", "residual", *SCALES)  # in the order that users know
     statistics = ("mean", "inv_std")
     example: ClassVar[dict[str, Any]] = {
         "x": {"dtype": "float32", "data": [[1, 2, 3, 4], [2, 4, 6, 9]]},
@@ -296,6 +347,22 @@ class MapRequest(OperationRequest):
     def _check_chain(self, field: str, chain: tuple[Function, ...]) -> None:
         if (count := sum(function.fn == "sincos" for function in chain)) > 1:
             raise InvalidRequest(f"{field}: sincos may stand once, not {count} times", field=field)
+
+
+def scale_shape(quantization: Quantization, given: Operand | None, x_shape: Lengths) -> Lengths:
+    if given is None:
+        return quantization.scale_shape(x_shape)
+    return view_shape(_stated(given, "shape"), given.view, "scale")
+
+
+def scale_dtype(given: Operand | None) -> DType:
+    return DType.FLOAT32 if given is None else DType.parse(_stated(given, "dtype"))
+
+
+def _stated(scale: Operand, what: str) -> Any:
+    if (fact := getattr(scale.source, what, None)) is None:
+        raise InvalidRequest(f"scale is returned as it is given, and its {what} is not known here")
+    return fact
 
 
 def _without(shape: Lengths, axes: Lengths | None) -> Lengths:

@@ -11,8 +11,6 @@ from kernelserve_api.enums import ReduceTensorOp
 from kernelserve_kernels.ir.descriptor import Descriptor, split_axes
 from kernelserve_kernels.ir.formulas import Expression, Formula, Source
 
-Chain = Formula  # until the norms have moved on
-
 
 class Problem:
     """A kind of work. Each kind is a frozen dataclass, with a planner for each family of device."""

@@ -41,7 +41,7 @@ def groupnorm(request: GroupnormRequest, work: Workspace) -> Normalization:
                 f"one element for each channel on axis {axis} of x",
                 field=field,
             )
-        aligned = given.reshape([channels] + [1] * (len(shape) - axis - 1))
+        aligned = work.view(field).reshape([channels] + [1] * (len(shape) - axis - 1))
         return grouped(work.strided(aligned.broadcast(shape)))
 
     # Axis 0 holds the samples, and the groups take the channels' place. All else is normalized.

@@ -8,17 +8,19 @@ from kernelserve_api.requests.operations import LayernormRequest, RmsnormRequest
 from kernelserve_api.views import resolve_axes
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.normalizations import Norm, Normalization
-from kernelserve_kernels.operations.normalization import normalization
+from kernelserve_kernels.ir.views import View
+from kernelserve_kernels.operations.normalization import normalization, weights
+from kernelserve_kernels.operations.quantize import quantizer
 from kernelserve_kernels.operations.registry import operation
 from kernelserve_kernels.operations.workspace import Workspace
 
 
-@operation(LayernormRequest, Normalization, ("y", "mean", "inv_std", "sum"))
+@operation(LayernormRequest, Normalization, ("y", "scale", "mean", "inv_std", "sum"))
 def layernorm(request: LayernormRequest, work: Workspace) -> Normalization | None:
     return _normalize(Norm.LAYER, request, work)
 
 
-@operation(RmsnormRequest, Normalization, ("y", "inv_std", "sum"))
+@operation(RmsnormRequest, Normalization, ("y", "scale", "inv_std", "sum"))
 def rmsnorm(request: RmsnormRequest, work: Workspace) -> Normalization | None:
     return _normalize(Norm.RMS, request, work)
 
@@ -27,19 +29,25 @@ def _normalize(
     norm: Norm, request: LayernormRequest | RmsnormRequest, work: Workspace
 ) -> Normalization | None:
     x = work.inputs["x"]
-    problem = normalization(norm, request, work, resolve_axes(request.axes, len(x.shape)))
+    axes, quantize = resolve_axes(request.axes, len(x.shape)), request.quantize
+    total = _sum_written_first(work)
+    problem = normalization(norm, request, work, axes, quantize and quantize.out_dtype, total)
+    if quantize:
+        problem = replace(problem, quantizer=quantizer(quantize, work))
     statistics = {
         name: work.output(name, problem.acc, request.output_shape(name, x.shape))
         for name in (request.statistics if request.stats else ())
     }
-    residual = _residual(work)
+    if total is not None:
+        work.plan.outputs["sum"] = total
+    elif "residual" in work.inputs:
+        residual = work.strided(work.view("residual"))
+        problem = replace(problem, residual=residual, sum=work.output("sum", x.dtype, x.shape))
     problem = replace(
         problem,
         epsilon=request.epsilon + 0.0,
-        gamma=_weights(work, "gamma", problem.axes),
-        beta=_weights(work, "beta", problem.axes),
-        residual=residual,
-        sum=residual and work.output("sum", x.dtype, x.shape),
+        gamma=weights(work, "gamma", problem.axes),
+        beta=weights(work, "beta", problem.axes),
         mean=statistics.get("mean"),
         inv_std=statistics.get("inv_std"),
     )
@@ -50,27 +58,8 @@ def _normalize(
     return None
 
 
-def _weights(work: Workspace, field: str, axes: tuple[int, ...]) -> Descriptor | None:
-    """Gamma or beta, broadcast to the shape of x."""
-    weights, shape = work.inputs.get(field), work.inputs["x"].shape
-    if weights is None:
-        return None
-    slice_shape = tuple(shape[axis] for axis in axes)
-    if weights.shape == slice_shape:
-        weights = weights.reshape([n if axis in axes else 1 for axis, n in enumerate(shape)])
-    elif len(weights.shape) != len(shape) or any(
-        length not in (1, wanted) for length, wanted in zip(weights.shape, shape, strict=True)
-    ):
-        raise InvalidRequest(
-            f"{field} has shape {list(weights.shape)}, but must have shape {list(slice_shape)}, "
-            f"that of axes {list(axes)} of x, or have rank {len(shape)} and broadcast "
-            f"to {list(shape)}",
-            field=field,
-        )
-    return work.strided(weights.broadcast(shape))
-
-
-def _residual(work: Workspace) -> Descriptor | None:
+def _sum_written_first(work: Workspace) -> Descriptor | None:
+    """Check the residual. The norms' kernels add only tensors of floats with 16 bits or more."""
     residual, x = work.inputs.get("residual"), work.inputs["x"]
     if residual is None:
         return None
@@ -80,4 +69,6 @@ def _residual(work: Workspace) -> Descriptor | None:
             f"but must match x, which is {x.dtype} {list(x.shape)}",
             field="residual",
         )
-    return work.strided(residual)
+    if isinstance(x, View) and isinstance(residual, View) and x.dtype is x.dtype.as_float:
+        return None
+    return work.write(work.arithmetic("add", x, residual), x.dtype)

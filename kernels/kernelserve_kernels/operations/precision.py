@@ -7,10 +7,6 @@ from kernelserve_api.requests import OperationRequest
 _FLOATS = ", ".join(dtype for dtype in DType if dtype.is_float)
 
 
-def require_float(request: OperationRequest, field: str, dtype: DType) -> None:
-    """Until the norms have moved on."""
-
-
 def accumulator(request: OperationRequest, x: DType) -> DType:
     """The float type to compute in."""
     acc = request.accumulator(x)

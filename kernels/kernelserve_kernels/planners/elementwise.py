@@ -18,7 +18,7 @@ from kernelserve_kernels.ir.plan import (
 )
 from kernelserve_kernels.ir.problems import Map
 from kernelserve_kernels.ir.views import View
-from kernelserve_kernels.planners.gathers import gather, repays_transposing, strided  # noqa: F401
+from kernelserve_kernels.planners.gathers import gather, strided
 from kernelserve_kernels.planners.inputs import CPU_PATCH_SIDE, MAX_DEPTH, read_input
 from kernelserve_kernels.planners.registry import SingleInstancePlanner, register
 

@@ -1,6 +1,6 @@
-"""Layernorm, rmsnorm, groupnorm and softmax."""
+"""Layernorm, rmsnorm and groupnorm."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -19,12 +19,12 @@ from kernelserve_kernels.reference.estimates import (
     widen,
 )
 from kernelserve_kernels.reference.functions import Step, chain
+from kernelserve_kernels.reference.quantize import per_element, quantized
 from kernelserve_kernels.reference.reductions import SUM_BOUND
 from kernelserve_kernels.reference.registry import reference
 
 NORM_BOUND = {DType.FLOAT32: 2e-5, DType.FLOAT64: 1e-11}
 """Times 1 + |result| for a normalized value or a log-softmax; relative for inv_std and softmax."""
-SOFTMAX_FLOOR = 1e-30
 
 
 @reference
@@ -56,32 +56,6 @@ def groupnorm(x: Array, groups: int, channel_axis: int = 1, **fields: Any) -> di
     return outputs
 
 
-@reference
-def softmax(
-    x: Array,
-    axes: Axes = -1,
-    log: bool = False,
-    post: Sequence[Step] = (),
-    fast: bool = False,
-    out_dtype: str | None = None,
-    acc_dtype: str | None = None,
-) -> dict[str, Expected]:
-    acc, over = accumulator(x, acc_dtype), ascending(axes, x.ndim)
-    shifted = widen(x, acc)
-    shifted -= shifted.max(over, keepdims=True, initial=-np.inf)
-    powers = np.exp(shifted)
-    total = powers.sum(over, keepdims=True)
-    if log:
-        value = shifted - np.log(total)
-        tolerance = NORM_BOUND[acc] * (1 + np.abs(value))
-    else:
-        value = powers / total
-        tolerance = np.where(value > SOFTMAX_FLOOR, NORM_BOUND[acc] * value, SOFTMAX_FLOOR)
-    tolerance[shifted == -np.inf] = 0
-    result = chain(Estimate(value, tolerance), post, fast, acc)
-    return {"y": result.stored(DType(out_dtype or DType.of(x.dtype)), acc)}
-
-
 def _normalize(
     x: Array,
     *,
@@ -92,6 +66,9 @@ def _normalize(
     epsilon: float = 1e-5,
     stats: bool = False,
     residual: Array | None = None,
+    quantize: Any = None,
+    scale: Array | None = None,
+    smooth_scale: Array | None = None,
     post: Sequence[Step] = (),
     fast: bool = False,
     out_dtype: str | None = None,
@@ -103,13 +80,12 @@ def _normalize(
     def average(values: Array) -> Array:
         return np.asarray(values.sum(over, keepdims=True) / length)
 
-    def per_element(weights: Array | None, default: float) -> Array | float:
-        if weights is None:
-            return default
-        shape = [size if axis in over else 1 for axis, size in enumerate(x.shape)]
-        return widen(weights if weights.ndim == x.ndim else weights.reshape(shape), acc)
+    def weights(given: Array | None, default: float) -> Array | float:
+        return default if given is None else per_element(given, x.shape, over, acc)
 
-    if residual is not None:
+    if residual is not None and not dtype.is_float:
+        x = x + residual
+    elif residual is not None:
         x = round_to(x.astype(np.float64) + residual.astype(np.float64), dtype)
     wide = deviations = widen(x, acc)
     if centered:
@@ -121,8 +97,14 @@ def _normalize(
 
     result = Estimate(normalized, NORM_BOUND[acc] * (1 + np.abs(normalized)))
     if gamma is not None or beta is not None:
-        result = affine(result, per_element(gamma, 1.0), per_element(beta, 0.0), acc)
-    outputs = {"y": chain(result, post, fast, acc).stored(DType(out_dtype or dtype), acc)}
+        result = affine(result, weights(gamma, 1.0), weights(beta, 0.0), acc)
+    result = chain(result, post, fast, acc)
+    if quantize is None:
+        outputs = {"y": result.stored(DType(out_dtype or dtype.as_float), acc)}
+    else:
+        given = quantize if isinstance(quantize, Mapping) else {"out_dtype": quantize}
+        scales = {"scale": scale, "smooth_scale": smooth_scale}
+        outputs = quantized(result, acc, scales | {k: v for k, v in given.items() if v is not None})
     if stats and centered:
         mean, magnitude = average(wide).squeeze(over), average(np.abs(wide)).squeeze(over)
         outputs["mean"] = Estimate(mean, SUM_BOUND[acc] * magnitude).stored(acc, acc)

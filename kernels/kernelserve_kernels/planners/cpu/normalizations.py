@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from kernelserve_api.dtypes import DType
 from kernelserve_kernels.ir.descriptor import Axis, Descriptor, ceil_div, merge_axes, split_axes
 from kernelserve_kernels.ir.facts import Facts
-from kernelserve_kernels.ir.normalizations import Normalization
+from kernelserve_kernels.ir.normalizations import Norm, Normalization
 from kernelserve_kernels.ir.plan import Fields, Kernel, Plan
 from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.planners.cpu import tasks
-from kernelserve_kernels.planners.elementwise import repays_transposing
-from kernelserve_kernels.planners.gathers import gather
+from kernelserve_kernels.planners.gathers import gather, repays_transposing
+from kernelserve_kernels.planners.quantization import solve_in_stages
 from kernelserve_kernels.planners.registry import Pinned, Planner, register
 
 # Each instance's method, and whether its output bypasses the caches. Every instance runs every
@@ -26,8 +26,6 @@ _INSTANCES = {
     for streaming in (False, True)
 }
 
-_OPERANDS = ("X", "RESIDUAL", "GAMMA", "BETA", "Y")
-_STRIDE_INDICES = [f"AT_{operand}" for operand in _OPERANDS]
 _TENSORS = ("x", "residual", "gamma", "beta", "y", "sum", "mean", "inv_std")
 _PART = 32768  # positions, as in normalize.h
 _UNROLLED = range(16, 65, 16)  # rows of a few whole vectors, whose loops cost more than their work
@@ -54,6 +52,8 @@ class CpuNormalizations(Planner[Normalization]):
     def solve(self, plan: Plan, problem: Normalization, instance: Pinned) -> str:
         problem = _untransposed(plan, problem)
         name = tasks.known_instance(instance or _candidates(problem, plan.facts)[0], _INSTANCES)
+        if not _can_quantize(problem, _INSTANCES[name][0]):
+            return solve_in_stages(plan, problem, name)
         _add_launches(plan, problem, *_INSTANCES[name])
         return name
 
@@ -70,6 +70,18 @@ def _untransposed(plan: Plan, problem: Normalization) -> Normalization:
 
     residual = problem.residual and readable(problem.residual)
     return replace(problem, x=readable(problem.x), residual=residual)
+
+
+def _can_quantize(problem: Normalization, method: str) -> bool:
+    """Whether the problem's scales, if it has any, are as `write_quantized` needs them."""
+    if (quantizer := problem.quantizer) is None:
+        return True
+    if not quantizer.follows(problem.axes):
+        return False
+    if quantizer.is_given and quantizer.group_size is None:
+        return True
+    longest = min(_PART, _longest_span(problem, "rows", 1, _REPAIR_EFFORT + problem.post.effort))
+    return method != "columns" and len(_axes(problem)[1]) == 1 and problem.length <= longest
 
 
 def _candidates(problem: Normalization, facts: Facts) -> list[str]:
@@ -112,26 +124,34 @@ def _add_launches(plan: Plan, problem: Normalization, method: str, streaming: bo
     effort = _REPAIR_EFFORT + problem.post.effort
 
     parts, span = ceil_div(length, _PART), _longest_span(problem, source, lanes, effort)
+    shared = tasks.slices_per_task(parts, _PART * tile * itemsize, _PART * tile * lanes) * _PART
     partials, repairs, repair_spans = None, None, 0
     if length <= span and (method != "split" or parts == 1):
         each = tasks.slices_per_task(slices, length * itemsize, length * lanes * effort, tile)
         spans = [length]
+    elif problem.norm is Norm.NONE:  # There is nothing to measure, or to repair.
+        each, spans = tile, [min(shared, span)]
     else:
         partials = plan.allocate("summaries", DType.FLOAT64, (slices, parts, _SUMMARY_WORDS))
-        shared = tasks.slices_per_task(parts, _PART * tile * itemsize, _PART * tile * lanes) * _PART
         each, spans = tile, [shared, length, min(shared, span)]
-    if length > span:  # Even a repair is then shared among tasks.
+    if partials and length > span:  # Even a repair is then shared among tasks.
         measured = _longest_span(problem, source, lanes, _REPAIR_EFFORT)
         repair_spans = ceil_div(length, measured)
         shape = (slices // traversal.group_size, _REPAIR_PASSES, repair_spans)
         repairs = plan.allocate("repairs", DType.FLOAT64, shape)
         spans += [*[measured, length] * _REPAIR_PASSES, span]
 
-    kernel = _kernel(problem, traversal, source, streaming)
+    kernel, quantizer = _kernel(problem, traversal, source, streaming), problem.quantizer
+    indices = [f"AT_{operand}" for operand in _operands(problem)]
     fields: Fields = {
         **{name: getattr(problem, name) for name in _TENSORS},
         "epsilon": float(problem.epsilon),
         "post": problem.post.fields,
+        "smooth": quantizer and quantizer.smooth,
+        "scale": quantizer and quantizer.scale,
+        "qmax": quantizer.qmax if quantizer else 0.0,
+        "scale_span": (quantizer and quantizer.group_size) or problem.x.size,
+        "scale_stride": quantizer.group_stride if quantizer else 0,
         "partials": partials,
         "repairs": repairs,
         "repair_spans": repair_spans,
@@ -139,7 +159,7 @@ def _add_launches(plan: Plan, problem: Normalization, method: str, streaming: bo
         "slices": slices,
         "slices_per_task": each,
         "group_size": traversal.group_size,
-        **tasks.axes_fields(traversal.kept, traversal.reduced, _STRIDE_INDICES),
+        **tasks.axes_fields(traversal.kept, traversal.reduced, indices),
     }
     for phase, span in enumerate(spans, _MEASURE_PARTS if partials else _WHOLE_SLICES):
         blocks = ceil_div(slices, each) * ceil_div(length, span)
@@ -154,10 +174,18 @@ def _longest_span(problem: Normalization, source: str, lanes: int, effort: int) 
     return max(tasks.MOST_EFFORT // (block * width * effort), 1) * block
 
 
+def _operands(problem: Normalization) -> dict[str, Descriptor | None]:
+    """The tensors that have strides, in the order of `OperandIndex`."""
+    first = {name.upper(): getattr(problem, name) for name in ("x", "residual", "gamma", "beta")}
+    if quantizer := problem.quantizer:
+        first |= {"SMOOTH": quantizer.smooth, "SCALE": quantizer.scale}
+    return first | {"Y": problem.y}
+
+
 def _axes(problem: Normalization) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
-    """The axes of `_OPERANDS`. An absent operand borrows y's strides, so it blocks no merge."""
-    operands = (problem.x, problem.residual, problem.gamma, problem.beta, problem.y)
-    return split_axes([operand or problem.y for operand in operands], problem.axes)
+    """The axes of `_operands`. An absent operand borrows y's strides, so it blocks no merge."""
+    operands = [operand or problem.y for operand in _operands(problem).values()]
+    return split_axes(operands, problem.axes)
 
 
 def _column_traversal(problem: Normalization) -> _Traversal:
@@ -182,7 +210,11 @@ def _kernel(problem: Normalization, traversal: _Traversal, source: str, streamin
     kept, reduced, group_size = traversal
     along, is_flat = (kept if source == "columns" else reduced)[-1], len(reduced) == 1
     is_short = source == "packed" and is_flat and along.strides[-1] == 1
-    steps = zip(_OPERANDS, along.strides, strict=True)
+    steps = {"SMOOTH": 0, "SCALE": 0} | dict(zip(_operands(problem), along.strides, strict=True))
+    quantizer = problem.quantizer
+    smooth, scale = (quantizer.smooth, quantizer.scale) if quantizer else (None, None)
+    if quantizer and quantizer.group_size:
+        is_short = False
     return Kernel.of(
         f"cpu/normalize_{source}.cpp",
         Norm=problem.norm.value,
@@ -191,14 +223,19 @@ def _kernel(problem: Normalization, traversal: _Traversal, source: str, streamin
         Acc=problem.acc,
         Gamma=(problem.gamma or problem.x).dtype,
         Beta=(problem.beta or problem.x).dtype,
+        Smooth=(smooth or problem.x).dtype,
+        Scale=(scale or problem.x).dtype,
         Post=problem.post.cpp_type,
         HAS_RESIDUAL=problem.residual is not None,
         HAS_GAMMA=problem.gamma is not None,
         HAS_BETA=problem.beta is not None,
         HAS_MEAN=problem.mean is not None,
+        HAS_SMOOTH=smooth is not None,
+        QUANTIZES=quantizer is not None,
+        GIVEN_SCALE=quantizer is not None and quantizer.is_given,
         STREAMING=streaming,
         LENGTH=problem.length if is_short and problem.length in _UNROLLED else 0,
         FLAT=is_flat,
         GROUPED=group_size > 1,
-        **{f"{operand}_STEP": tasks.step(stride) for operand, stride in steps},
+        **{f"{operand}_STEP": tasks.step(stride) for operand, stride in steps.items()},
     )

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from math import gcd, inf, sqrt
 
+import numpy as np
+
 from kernelserve_api.dtypes import DType
 from kernelserve_kernels.ir.descriptor import Descriptor, ceil_div
 from kernelserve_kernels.ir.facts import Facts
@@ -12,10 +14,13 @@ from kernelserve_kernels.jit.source import cpp_type
 from kernelserve_kernels.planners.gpu import tiles
 from kernelserve_kernels.planners.gpu.geometry import BLOCK, Layout, divisor
 from kernelserve_kernels.planners.gpu.tiles import ALONG_K, ALONG_M, MAX_COOPERATING_BLOCKS, Tile
+from kernelserve_kernels.planners.quantization import solve_in_stages
 from kernelserve_kernels.planners.registry import Pinned, Planner, register
 
 _LOOKAHEAD_FROM_LENGTH = 512
 _LOOKAHEAD_BYTES_PER_UNIT = 12 << 10
+
+_BROADCAST = ("Gamma", "Beta", "Smooth", "Scale")
 
 # The sizes of a norm's `Summary` and `Transform`, in accumulators.
 _STATE_SIZES = {
@@ -30,6 +35,8 @@ _STATE_SIZES = {
 class GpuNormalizations(Planner[Normalization]):
     def solve(self, plan: Plan, problem: Normalization, instance: Pinned) -> str:
         tile = tiles.default_tile(problem) if instance is None else Tile.pinned(instance)
+        if not tile.can_quantize(problem):
+            return solve_in_stages(plan, problem, instance)
         _Launches(plan, problem, tile).add()
         return tile.name
 
@@ -53,6 +60,9 @@ class _Launches:
         most_parts = min(MAX_COOPERATING_BLOCKS, tile.block, 2 * self._plan.facts.compute_units)
         if self._parts == 1:
             self._launch_tiles("whole", {})
+        elif self._problem.norm is Norm.NONE:
+            scratch: Fields = {"summaries": None, "transforms": None}
+            self._launch_tiles("parts", {"SECOND_PASS": True}, **self._grid(), **scratch)
         elif tile.rows == 1 and self._parts <= most_parts and not tile.split:
             self._cooperate()
         else:
@@ -71,7 +81,7 @@ class _Launches:
         summaries = self._allocate_summaries()
         transform_size = _STATE_SIZES[problem.norm][1]
         transforms = self._plan.allocate("transforms", problem.acc, (self._rows, transform_size))
-        grid: Fields = {"row_tiles": divisor(self._row_tiles), "parts": self._parts}
+        grid = self._grid()
         scratch: Fields = {"summaries": summaries, "transforms": transforms}
 
         self._launch_tiles("parts", {"SECOND_PASS": False}, **grid, **scratch)
@@ -83,6 +93,9 @@ class _Launches:
         parts: Fields = {"parts": self._parts, "part_length": self._tile.length}
         self._plan.launch(merge, blocks, block, problem=fields, **parts, **scratch)
         self._launch_tiles("parts", {"SECOND_PASS": True}, **grid, **scratch)
+
+    def _grid(self) -> Fields:
+        return {"row_tiles": divisor(self._row_tiles), "parts": self._parts}
 
     def _lookahead(self) -> int:
         """How many blocks ahead a block prefetches, or 0 if tiles are small or not in one piece."""
@@ -129,7 +142,7 @@ class _Launches:
 
     def _describe(self, *, vectorised: bool) -> tuple[dict[str, Parameter], Fields]:
         """The parameters of `problem.h`, and the fields of its `Problem`."""
-        problem, tile = self._problem, self._tile
+        problem, tile, quantizer = self._problem, self._tile, self._problem.quantizer
         operands = {
             "X": (problem.x, tile.dim, tile.x_vector),
             "Residual": (problem.residual, tile.dim, tile.x_vector),
@@ -137,18 +150,24 @@ class _Launches:
             "Gamma": (problem.gamma, tile.gamma_dim, tile.gamma_vector),
             "Beta": (problem.beta, tile.beta_dim, tile.beta_vector),
             "Y": (problem.y, tile.dim, tile.y_vector),
+            "Smooth": (quantizer and quantizer.smooth, tile.gamma_dim, tile.gamma_vector),
+            "Scale": (quantizer and quantizer.scale, ALONG_K, 1),
         }
         parameters: dict[str, Parameter] = {
             "WAVE": self._plan.facts.wave_size,
             "Acc": problem.acc,
             "Norm": f"{problem.norm}<Acc>",
             "Post": problem.post.cpp_type,
+            "GIVEN_SCALE": quantizer is not None and quantizer.is_given,
+            "GROUP": (quantizer and quantizer.group_size) or 0,
         }
         fields: Fields = {}
         for name, (tensor, dim, size) in operands.items():
             parameters[name], fields[name.lower()] = _operand(
-                tensor, problem.axes, dim, size if vectorised else 1, name in ("Gamma", "Beta")
+                tensor, problem.axes, dim, size if vectorised else 1, name in _BROADCAST
             )
+        qmax = quantizer.qmax if quantizer else 0.0
+        nearest = np.array(qmax).astype(problem.y.dtype.numpy)
         root = sqrt(problem.epsilon)
         inverse = 1 / root if root else inf
         return parameters, fields | {
@@ -159,6 +178,9 @@ class _Launches:
             "inverse_length": 1 / problem.length,
             "epsilon": {"value": float(problem.epsilon), "root": root, "inverse_root": inverse},
             "post": problem.post.fields,
+            "group_stride": quantizer.group_stride if quantizer else 0,
+            "qmax": qmax,
+            "is_qmax_representable": int(float(nearest) == qmax),
         }
 
 

@@ -109,6 +109,17 @@ class Tile:
         )
         return max((size for dim, size in vectors if dim == along), default=1)
 
+    def can_quantize(self, problem: Normalization) -> bool:
+        """Whether the problem's scales, if it has any, are as `gpu/norm/scales.h` needs them."""
+        if (quantizer := problem.quantizer) is None:
+            return True
+        if not quantizer.follows(problem.axes):
+            return False
+        if (size := quantizer.group_size) is None:
+            return quantizer.is_given or problem.length <= self.length
+        is_regular = size.bit_count() == 1 and size % self.run(ALONG_K) == self.length % size == 0
+        return is_regular and self.dim == ALONG_K
+
 
 def listed_tiles() -> Iterator[Tile]:
     # Composable Kernel's eight reference instances.

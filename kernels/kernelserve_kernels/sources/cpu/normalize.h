@@ -4,15 +4,19 @@
 //
 // Parameters: Norm, X, Y, Acc, Gamma, Beta, Post, HAS_RESIDUAL, HAS_GAMMA, HAS_BETA, HAS_MEAN,
 // STREAMING, FLAT (there is one reduced axis), LENGTH (of rows that are a few whole vectors, or
-// else 0), GROUPED, and for each operand its step along the vectors, as in X_STEP.
+// else 0), GROUPED, and for each operand its step along the vectors, as in X_STEP. For
+// quantization: QUANTIZES, GIVEN_SCALE, HAS_SMOOTH, and the types Smooth and Scale.
 #pragma once
 #include "common/functions.h"
 #include "cpu/axes.h"
-#include "cpu/memory.h"
-#include "cpu/norms.h"
+#include "cpu/normalize_quantized.h"
 #include "parameters.h"
 
-enum OperandIndex { AT_X, AT_RESIDUAL, AT_GAMMA, AT_BETA, AT_Y, OPERANDS };  // `sum` uses AT_Y
+// `sum` uses AT_Y. The two before it take room only in a kernel that quantizes.
+enum OperandIndex {
+  AT_X, AT_RESIDUAL, AT_GAMMA, AT_BETA,
+  AT_SMOOTH = AT_BETA + QUANTIZES, AT_SCALE = AT_SMOOTH + QUANTIZES, AT_Y, OPERANDS
+};
 using Place = Offsets<OPERANDS>;
 
 // A long slice is shared among tasks, in phases. REPAIR is the first of a repair's phases.
@@ -38,6 +42,10 @@ struct Args {
   Acc *mean, *inv_std;
   f64 epsilon;
   Post post;
+  const Smooth* smooth;
+  Scale* scale;
+  f64 qmax;
+  i64 scale_span, scale_stride;  // every so many positions of a run, `scale` moves on so far
   Summary<f64>* partials;  // [slices][parts]; once they are merged, the first is the total
   f64* repairs;            // see normalize_rescaled.h
   i64 repair_spans;
@@ -59,6 +67,8 @@ struct Args {
   KS_INLINE Axes<OPERANDS> kept() const { return {axes, kept_rank}; }
   KS_INLINE Axes<OPERANDS> reduced() const { return {axes + kept_rank, reduced_rank}; }
 };
+
+constexpr bool MEASURES = !is_same<Norm, NoNorm>;
 
 using V = Vec<Acc>;
 constexpr int LANES = lanes<V>, UNROLL = LENGTH > 0 ? 8 : 1;
@@ -132,6 +142,31 @@ KS_INLINE void stage(const Args& args, Place place, const Place& strides, i64 co
   if (at < count) stage_vector(at, int(count - at));
 }
 
+// Quantizes a run. Unless there is one given scale for each slice, the run must be a whole slice.
+template <class Source> KS_INLINE void write_quantized(
+    const Args& args, Place place, const Place& strides, i64 count, Prefetcher& prefetcher,
+    Source result) {
+  const Loader<Smooth, SMOOTH_STEP, HAS_SMOOTH> smooth(args.smooth, AT_SMOOTH, place, strides);
+  const V qmax = splat<V>(Acc(args.qmax));
+  for (i64 first = 0, span = args.scale_span; first < count; first += span) {
+    const i64 size = smaller(span, count - first);
+    const auto value = [&](i64 at, auto used) KS_LAMBDA {
+      if constexpr (HAS_SMOOTH) return result(first + at, used) * smooth(first + at, used);
+      else return result(first + at, used);
+    };
+    if constexpr (!GIVEN_SCALE) {
+      const f32 computed = quantization_scale(peak_of<V>(size, value), qmax[0]);
+      args.scale[place.of[AT_SCALE]] = convert<Scale>(computed);
+    }
+    const Loader<Scale, SCALE_STEP> scale(args.scale, AT_SCALE, place, strides);
+    write(args.y, place, strides, size, [&](i64 at, auto used) KS_LAMBDA {
+      prefetcher.fetch(1);
+      return quantized<Y>(value(at, used), scale(at, used), qmax);
+    });
+    place.of[AT_Y] += size * strides.of[AT_Y], place.of[AT_SCALE] += args.scale_stride;
+  }
+}
+
 // Writes a run of `y`, from the vectors that `normalized(at, lanes_used)` gives.
 template <class Normalized>
 KS_INLINE void emit(const Args& args, Place place, const Place& strides, i64 count,
@@ -139,7 +174,7 @@ KS_INLINE void emit(const Args& args, Place place, const Place& strides, i64 cou
   const Loader<Gamma, GAMMA_STEP, HAS_GAMMA> gamma(args.gamma, AT_GAMMA, place, strides);
   const Loader<Beta, BETA_STEP, HAS_BETA> beta(args.beta, AT_BETA, place, strides);
   const auto result = [&](i64 at, auto used) KS_LAMBDA {
-    prefetcher.fetch(1);
+    if constexpr (!QUANTIZES) prefetcher.fetch(1);
     V y = normalized(at, used);
     if constexpr (HAS_GAMMA && HAS_BETA) y = multiply_add(y, gamma(at, used), beta(at, used));
     else if constexpr (HAS_GAMMA) y *= gamma(at, used);
@@ -147,7 +182,8 @@ KS_INLINE void emit(const Args& args, Place place, const Place& strides, i64 cou
     if constexpr (Post::length > 0) y = each_lane(y, args.post);
     return y;
   };
-  write(args.y, place, strides, count, result);
+  if constexpr (QUANTIZES) write_quantized(args, place, strides, count, prefetcher, result);
+  else write(args.y, place, strides, count, result);
 }
 
 // A buffer has room for a whole last vector. Values that are read in place, from x, may not.

@@ -107,7 +107,7 @@ struct Tile {
   KS_INLINE void normalize(i64 slice, i64 begin, i64 end) {
     const bool is_staged = !GROUPED && args.length <= BLOCK;
     if (is_staged) measure_block(0, args.length);
-    else merge_parts(slice);
+    else if (MEASURES) merge_parts(slice);
     if (args.phase == MERGE_PARTS) return;
     Integers<V> is_accurate[VECTORS];
     for (i64 at = 0; at < width; at += LANES) {

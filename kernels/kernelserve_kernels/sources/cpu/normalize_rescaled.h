@@ -38,11 +38,6 @@ KS_SELDOM f64 sum_of(const Args& args, const Place& origin, i64 begin, i64 end, 
   return sum;
 }
 
-// As bits, magnitudes keep their order, and NaN is above them all.
-KS_INLINE f64 greater_magnitude(f64 a, f64 b) {
-  return bit_cast<f64>(larger(bit_cast<u64>(magnitude(a)), bit_cast<u64>(magnitude(b))));
-}
-
 // A repair makes up to four passes over its slice, and then writes it. Usually one task does all
 // that. With `repairs`, a pass is two phases: tasks leave their results, and one totals them.
 struct Passes {
@@ -69,6 +64,30 @@ struct Passes {
   }
 };
 
+// As `write_quantized` does, with the values that `result(x, place)` gives.
+template <class Result>
+KS_INLINE void quantize_values(const Args& args, Place origin, i64 begin, i64 end, Result result) {
+  const auto value = [&](f64 x, const Place& place) KS_LAMBDA {
+    return result(x, place) * (HAS_SMOOTH ? convert<Acc>(args.smooth[place.of[AT_SMOOTH]]) : 1);
+  };
+  const Acc qmax = Acc(args.qmax);
+  for (; begin < end; begin += args.scale_span, origin.of[AT_SCALE] += args.scale_stride) {
+    const i64 stop = smaller(begin + args.scale_span, end);
+    Scale& scale = args.scale[origin.of[AT_SCALE]];
+    if constexpr (!GIVEN_SCALE) {
+      Acc peak = 0;
+      each_value(args, origin, begin, stop, [&](f64 x, const Place& place) KS_LAMBDA {
+        peak = greater_magnitude(peak, value(x, place));
+      });
+      scale = convert<Scale>(quantization_scale(peak, qmax));
+    }
+    each_value(args, origin, begin, stop, [&](f64 x, const Place& place) KS_LAMBDA {
+      const V y = splat<V>(value(x, place)), by = splat<V>(convert<Acc>(scale));
+      args.y[place.of[AT_Y]] = convert<Y>(quantized<Y>(y, by, splat<V>(qmax))[0]);
+    });
+  }
+}
+
 KS_SELDOM void normalize_rescaled(const Args& args, i64 slice, i64 span) {
   const Place origin = args.kept().divide(slice, {});
   Passes passes{args, slice, span};
@@ -79,7 +98,7 @@ KS_SELDOM void normalize_rescaled(const Args& args, i64 slice, i64 span) {
                [&](f64 x, const Place&) KS_LAMBDA { top = greater_magnitude(top, x); });
     return top;
   };
-  const u64 top = bit_cast<u64>(passes.next(find_top, greater_magnitude));
+  const u64 top = bit_cast<u64>(passes.next(find_top, greater_magnitude<f64>));
   const int exponent = larger(-1000, smaller(int(top >> 52) - 1023, 1000));
   const f64 scale = bit_cast<f64>(u64(1023 - exponent) << 52);
   const auto mean_of = [&](f64 shift, bool squared) {
@@ -104,11 +123,15 @@ KS_SELDOM void normalize_rescaled(const Args& args, i64 slice, i64 span) {
   if (HAS_MEAN && begin == 0) args.mean[slice] = Acc(mean);
   if (args.inv_std && begin == 0) args.inv_std[slice] = Acc(inv_std);
 
-  each_value(args, origin, begin, end, [&](f64 x, const Place& place) KS_LAMBDA {
+  const auto result = [&](f64 x, const Place& place) KS_LAMBDA {
     f64 y = (x * scale - shift - offset) / divisor;
     if constexpr (HAS_GAMMA) y *= convert<f64>(args.gamma[place.of[AT_GAMMA]]);
     if constexpr (HAS_BETA) y += convert<f64>(args.beta[place.of[AT_BETA]]);
-    args.y[place.of[AT_Y]] = convert<Y>(args.post(Acc(y)));
+    return args.post(Acc(y));
+  };
+  if constexpr (QUANTIZES) return quantize_values(args, origin, begin, end, result);
+  each_value(args, origin, begin, end, [&](f64 x, const Place& place) KS_LAMBDA {
+    args.y[place.of[AT_Y]] = convert<Y>(result(x, place));
   });
 }
 

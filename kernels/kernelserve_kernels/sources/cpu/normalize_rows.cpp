@@ -6,10 +6,11 @@
 
 constexpr i64 BLOCK = 512 * LANES;    // so that each lane of a pass's four chains takes 128 terms
 constexpr i64 PREFETCH_BYTES = 4096;  // a short slice's neighbour is too near to arrive in time
+constexpr i64 EMITTED = QUANTIZES ? PART : BLOCK;  // at a time, since a scale needs a whole slice
 
 // Of each vector of a later slice, this many lanes are fetched while measuring, and the rest
 // while emitting. Exponentials make measuring by far the longer of the two.
-constexpr int EARLY = Norm::HAS_VARIANCE ? LANES / 2 : LANES;
+constexpr int EARLY = !MEASURES ? 0 : Norm::HAS_VARIANCE ? LANES / 2 : LANES;
 
 // A plain row needs no buffer: it stays in the cache itself.
 constexpr bool IN_PLACE = FLAT && X_STEP == 1 && !HAS_RESIDUAL && !Norm::REPLACES;
@@ -87,6 +88,7 @@ struct Slice {
   }
 
   KS_INLINE Summary<V> merge_parts() {
+    if constexpr (!MEASURES) return {V{}, V{}, V{}, V{}};
     const i64 parts = args.parts();
     Summary<f64> total{};
     for (i64 part = 0; part < (args.phase > MERGE_PARTS ? 1 : parts); ++part) {
@@ -109,8 +111,8 @@ struct Slice {
     if (!transform.is_accurate[0]) return repair(args, index, transform.is_accurate, 1, begin);
     if (args.phase >= REPAIR) return;
     if (begin == 0) write_statistics(args, index, transform, 1);
-    for (i64 at = begin; at < end; at += BLOCK) {
-      const i64 stop = smaller(at + BLOCK, end);
+    for (i64 at = begin; at < end; at += EMITTED) {
+      const i64 stop = smaller(at + EMITTED, end);
       if (!is_staged) stage_block(at, stop, false);
       for (i64 next = 0; Norm::REPLACES && !is_staged && next < stop - at; next += LANES)
         store(buffer + next, Norm::as_measured(load<V>(buffer + next), transform.shift));
@@ -121,7 +123,7 @@ struct Slice {
 
 extern "C" void kernel(const Args* arguments, i64 task) {
   const Args& args = *arguments;
-  alignas(LINE_BYTES) Acc buffer[BLOCK + LANES];
+  alignas(LINE_BYTES) Acc buffer[EMITTED + LANES];
   const auto [first, last, begin, end] = args.share(task);
   const i64 slices_ahead = divide_up(PREFETCH_BYTES / sizeof(X), args.length);
   for (i64 index = first; index < last; ++index) {

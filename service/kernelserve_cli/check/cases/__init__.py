@@ -45,6 +45,8 @@ QUICK = (
     "rmsnorm/odd-rows-*",
     "groupnorm/channels-first",
     "softmax/odd-rows-*",
+    "quantize/rmsnorm-rows",
+    "quantize/odd-rows-*",
     "map/fast-chain",
     "views/pad",
 )

@@ -106,7 +106,7 @@ template <class Of, int ROWS, int COLUMNS> struct Fragment {
   // Sets each element to `value(i, j)`, rounded to the operand's type.
   template <class Value> KS_FN void fill(int top, int left, Value value) {
     each(top, left, [&](Vector& vector, int i, int j) {
-      Array<Acc, HEIGHT * WIDTH> values;
+      Array<decltype(value(i, j)), HEIGHT * WIDTH> values;
       KS_UNROLL for (int at = 0; at < HEIGHT * WIDTH; ++at) {
         values[at] = value(i + at % HEIGHT, j + at % WIDTH);
       }

@@ -91,6 +91,13 @@ template <class T> struct LayerNorm : Standardizing<T> {
 template <class T> struct RmsNorm : Standardizing<T> {
   struct Summary { T mean_square; };
 
+  // Compilers do not drop the subtractions of a centre and a residue that are zero.
+  struct Transform : Standardizer<T> {
+    KS_FN Transform(Standardizer<T> general) : Standardizer<T>(general) {}
+    Transform() = default;
+    KS_FN T operator()(T x) const { return x * this->scale * this->factor; }
+  };
+
   static KS_FN Summary of(T x) { return {x * x}; }
 
   template <class Source>

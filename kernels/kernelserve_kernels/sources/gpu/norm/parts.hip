@@ -1,4 +1,5 @@
 // Normalizes rows of any length in two passes, with `merge.hip` between them.
+// `NoNorm` takes only the second.
 // Parameters: SECOND_PASS.
 #include "gpu/norm/tile.h"
 
@@ -29,7 +30,7 @@ TILE_KERNEL kernel(Args args) {
 
   if constexpr (SECOND_PASS) {
     Array<Transform, M_SLICE> transforms;
-    KS_UNROLL for (int i = 0; i < M_SLICE; ++i) {
+    KS_UNROLL for (int i = 0; i < M_SLICE && !is_same<Norm, NoNorm<Acc>>; ++i) {
       transforms[i] = args.transforms[tile.window.readable_row(i)];
     }
     tile.write(transforms);

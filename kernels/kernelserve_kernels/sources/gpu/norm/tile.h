@@ -1,25 +1,27 @@
 // A block's tile of the tensor, read once into registers.
 #pragma once
-#include "gpu/norm/fragment.h"
+#include "gpu/norm/scales.h"
 
 // A slice is worked through in strips of columns. A short row skips the strips that it lacks.
 constexpr int STRIP = K_SLICE % 8 ? (K_SLICE % 4 || K_RUN > 4 ? K_RUN : 4) : 8;
 
-// Gamma and beta are loaded ahead, so that several strips and rows share one trip to memory.
-constexpr bool LOADS_AHEAD = SPARE_REGISTERS > 0 &&
-    (M_SLICE == M_RUN || (Gamma::SAME_IN_EVERY_ROW && Beta::SAME_IN_EVERY_ROW));
+// The weights are loaded ahead, so that several strips and rows share one trip to memory.
+constexpr bool ROWS_SHARE_WEIGHTS =
+    Gamma::SAME_IN_EVERY_ROW && Beta::SAME_IN_EVERY_ROW && Smooth::SAME_IN_EVERY_ROW;
+constexpr bool LOADS_AHEAD = SPARE_REGISTERS > 0 && (M_SLICE == M_RUN || ROWS_SHARE_WEIGHTS);
 
 // The most columns of them that a thread has room for.
 constexpr int span() {
   using Gains = Fragment<Gamma, M_RUN, STRIP>;
   using Biases = Fragment<Beta, M_RUN, STRIP>;
+  using Factors = Fragment<Smooth, M_RUN, STRIP>;
   // The largest blocks leave each thread fewer registers.
   const int registers = BLOCK > 512 ? SPARE_REGISTERS / 2 : SPARE_REGISTERS;
   const int loads = 16;  // of each, since a bounds test stays in two of AMD's scalar registers
   for (int strips = K_SLICE / STRIP; LOADS_AHEAD && strips > 1; --strips) {
     if (K_SLICE / STRIP % strips == 0 && strips * Gains::LOADS <= loads &&
-        strips * Biases::LOADS <= loads &&
-        strips * (Gains::REGISTERS + Biases::REGISTERS) <= registers) {
+        strips * Biases::LOADS <= loads && strips * Factors::LOADS <= loads &&
+        strips * (Gains::REGISTERS + Biases::REGISTERS + Factors::REGISTERS) <= registers) {
       return strips * STRIP;
     }
   }
@@ -30,7 +32,7 @@ constexpr int SPAN = span();
 // Layouts of several axes, such as groupnorm's, do not all fit in AMD's scalar registers. So each
 // phase of a kernel loads what it needs anew. In every `Args`, the problem follows `first_block`.
 KS_FN const Problem& reloaded(const Problem& problem) {
-  constexpr bool ALL_FIT = X::LINEAR && Gamma::LINEAR && Beta::LINEAR;
+  constexpr bool ALL_FIT = X::LINEAR && Gamma::LINEAR && Beta::LINEAR && !Scale::PRESENT;
   return ALL_FIT ? problem : reload_argument<sizeof(i64)>(problem);
 }
 
@@ -79,42 +81,67 @@ struct Tile {
     u64 wanted = 0;
     KS_UNROLL for (int i = 0; i < ROWS; ++i) wanted |= u64(window.has_row(i)) << i;
     wanted &= ~skipped;
-    const Cursor<Gamma> gamma(problem.gamma, window);
-    const Cursor<Beta> beta(problem.beta, window);
+    Scales scales{problem, window};
+    if constexpr (Scale::PRESENT) {
+      if constexpr (!GIVEN_SCALE) {
+        each_result(problem, transforms, [&](int top, int left, auto result) KS_INLINE {
+          scales.measure<STRIP>(top, left, result);
+        });
+      }
+      scales.settle(wanted);
+    }
+
     const Cursor<Y> y(problem.y, window);
     const Cursor<Sum> sum(problem.sum, window);
+    each_result(problem, transforms, [&](int top, int left, auto result) KS_INLINE {
+      Fragment<Y, M_RUN, STRIP> results;
+      if constexpr (Scale::PRESENT) scales.fill(results, top, left, result);
+      else results.fill(top, left, result);
+      results.write(y, top, left, wanted);
+      if constexpr (Sum::PRESENT) {
+        Fragment<Sum, M_RUN, STRIP> sums;
+        sums.fill(top, left, [&](int i, int j) { return x(i, j); });
+        sums.write(sum, top, left, wanted);
+      }
+    });
+  }
 
+ private:
+  // Calls `visit(top, left, result)` for each M_RUN by STRIP elements. `result(i, j)` is unrounded.
+  // Quantization works the results out twice, since holding them would halve a thread's slice.
+  template <class Visit> KS_FN void each_result(
+      const Problem& problem, const Array<Transform, ROWS>& transforms, Visit visit) {
+    const Cursor<Gamma> gamma(problem.gamma, window);
+    const Cursor<Beta> beta(problem.beta, window);
+    const Cursor<Smooth> smooth(problem.smooth, window);
     start_pass();
     each_piece<SPAN, K_SLICE>(0, [&](int first) KS_INLINE {
       Fragment<Gamma, M_RUN, SPAN> gains;
       Fragment<Beta, M_RUN, SPAN> biases;
+      Fragment<Smooth, M_RUN, SPAN> factors;
       const auto read_weights = [&](int top) KS_INLINE {
         gains.read(gamma, top, first);
         biases.read(beta, top, first);
+        factors.read(smooth, top, first);
         gains.arrive();
         biases.arrive();
+        factors.arrive();
+      };
+      const auto result = [&](int i, int j) {
+        const Acc gain = Gamma::PRESENT ? gains(i, j) : Acc(1);
+        const Acc y = problem.output(transforms[i](x(i, j)), gain, biases(i, j));
+        return Smooth::PRESENT ? y * factors(i, j) : y;
       };
       if constexpr (LOADS_AHEAD) read_weights(0);
       each_piece<STRIP, SPAN>(first, [&](int left) KS_INLINE {
         KS_UNROLL for (int top = 0; top < M_SLICE; top += M_RUN) {
           if constexpr (!LOADS_AHEAD) read_weights(top);
-          Fragment<Y, M_RUN, STRIP> results;
-          results.fill(top, left, [&](int i, int j) {
-            const Acc gain = Gamma::PRESENT ? gains(i, j) : Acc(1);
-            return problem.output(transforms[i](x(i, j)), gain, biases(i, j));
-          });
-          results.write(y, top, left, wanted);
-          if constexpr (Sum::PRESENT) {
-            Fragment<Sum, M_RUN, STRIP> sums;
-            sums.fill(top, left, [&](int i, int j) { return x(i, j); });
-            sums.write(sum, top, left, wanted);
-          }
+          visit(top, left, result);
         }
       });
     });
   }
 
- private:
   // To save registers, each pass tests bounds and unpacks 16-bit elements again.
   KS_FN void start_pass() {
     make_opaque(window.columns_left);
@@ -152,9 +179,11 @@ struct Tile {
   }
 };
 
-// A thread's register budget: its slice, a strip of each operand, and each row's statistics.
+// A thread's register budget: its slice, a strip of each operand, and the numbers that each row
+// or group has.
 constexpr int TILE_REGISTERS =
-    decltype(Tile::x)::REGISTERS * (1 + Residual::PRESENT) + (8 + M_SLICE - 1) * sizeof(Acc);
+    decltype(Tile::x)::REGISTERS * (1 + Residual::PRESENT) +
+    (8 + M_SLICE - 1 + Scales::GROUPS - 1) * sizeof(Acc);
 #define TILE_KERNEL extern "C" __global__ void KS_BOUNDS(BLOCK, TILE_REGISTERS)
 
 // Prefetches a later block's tile, which must be contiguous. Few tiles fit on a compute unit, so
