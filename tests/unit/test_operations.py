@@ -19,7 +19,7 @@ pytestmark = pytest.mark.parametrize("name", MODELS)
 def test_it_is_listed_everywhere(name):
     assert MODELS[name].__name__ in kernelserve.__all__, "export it from kernelserve/__init__.py"
     assert hasattr(kernelserve.Client, name), "add its method to _client/operations.py"
-    assert name in OPERATIONS, "add it to the table in operations/__init__.py"
+    assert name in OPERATIONS, "give it an @operation, and import that in operations/__init__.py"
     assert select([f"{name}/"]), "add its cases to CASES in check/cases/__init__.py"
     assert select([f"{name}/"], quick=True), "add a case to QUICK in check/cases/__init__.py"
 

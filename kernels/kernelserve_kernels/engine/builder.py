@@ -165,13 +165,14 @@ class GraphCache:
         written: dict[str, Value] = {}
 
         def read(operand: Operand) -> Read:
-            source = operand.source
-            if not isinstance(source, Ref):
-                return inputs[builder.slot_of(operand, "")], operand.view
-            if source.name in written:
-                return written[source.name], operand.view
-            value, view = read(builder.named[source.name])
-            return value, view + operand.view
+            # Recursion would put this closure in a cycle, and the request's tensors with it.
+            view = operand.view
+            while isinstance(source := operand.source, Ref):
+                if source.name in written:
+                    return written[source.name], view
+                operand = builder.named[source.name]
+                view = operand.view + view
+            return inputs[builder.slot_of(operand, "")], view
 
         steps, sizes = [], [value.nbytes for value in inputs]
         for name, work, operands, prefix in builder.steps:
