@@ -37,7 +37,8 @@ def test_health_and_metadata(client):
     for name, model in OPERATIONS.items():
         assert client.is_model_ready(name, "1")
         inputs = client.get_model_metadata(name)["inputs"]
-        assert tuple(described["name"] for described in inputs) == model.tensor_fields
+        unlisted = ("scale", "smooth_scale") if name in ("layernorm", "rmsnorm") else ()
+        assert (*(described["name"] for described in inputs), *unlisted) == model.tensor_fields
         assert client.get_model_config(name)["name"] == name
 
 
@@ -54,7 +55,14 @@ CALLS = {
     "softmax": ({"log": True}, X - np.log(np.exp(X, dtype=float).sum(-1, keepdims=True))),
     "reduce": ({"op": "max", "axes": 0}, X.max(0)),
     "map": ({"steps": "abs,sqrt"}, np.sqrt(np.abs(X, dtype=float))),
+    "describe": ({"axes": 2}, X.std(2, dtype=float)),
+    "logsumexp": ({"axes": 2}, np.log(np.exp(X, dtype=float).sum(2))),
+    "compare": ({"atol": 0.5}, (np.abs(X) > 0.5).sum()),
+    "histogram": ({"bins": 4, "range": "-1,1"}, np.histogram(X, 4, (-1, 1))[0]),
+    "quantile": ({"q": "0.25,0.5", "axes": 2}, np.quantile(X, (0.25, 0.5), 2)),
+    "quantize": ({"out_dtype": "int8"}, np.rint(127 * X / np.abs(X).max(2, keepdims=True))),
 }
+CHECKED = {"describe": "std", "compare": "mismatches", "histogram": "counts"}
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
@@ -64,15 +72,18 @@ def test_every_operation(client, operation, binary):
     parameters, expected = CALLS[operation]
     model = OPERATIONS[operation]
     required = [name for name in model.tensor_fields if model.model_fields[name].is_required()]
+    output = CHECKED.get(operation, "y")
     result = client.infer(
         operation,
-        [tensor(name, X, binary=binary) for name in required],
-        outputs=[triton.InferRequestedOutput("y", binary_data=binary)],
+        [tensor(name, X * (name == "x"), binary=binary) for name in required],
+        outputs=[triton.InferRequestedOutput(output, binary_data=binary)],
         parameters=parameters,
         request_id="r1",
     )
-    np.testing.assert_allclose(result.as_numpy("y"), expected, rtol=2e-5, atol=2e-5)
+    np.testing.assert_allclose(result.as_numpy(output), expected, rtol=2e-5, atol=2e-5)
     reply = result.get_response()
+    listed = {each["name"]: each for each in client.get_model_metadata(operation)["outputs"]}
+    assert listed[output]["datatype"] == reply["outputs"][0]["datatype"]
     assert (reply["id"], reply["model_name"]) == ("r1", operation)
     assert ("data" in reply["outputs"][0]) is not binary
 
@@ -85,6 +96,18 @@ def test_data_types_and_several_outputs(client, dtype):
     assert result.as_numpy("y").dtype == dtype
     assert result.as_numpy("y").tolist() == [5, 7]
     assert result.as_numpy("indices").tolist() == [1, 0]
+
+
+def test_a_norm_takes_every_input_that_it_lists_and_can_quantize(client):
+    x = X[0, 0]
+    metadata = client.get_model_metadata("layernorm")
+    inputs = [tensor(each["name"], x) for each in metadata["inputs"]]
+    outputs = [triton.InferRequestedOutput(each["name"]) for each in metadata["outputs"]]
+    assert np.array_equal(client.infer("layernorm", inputs, outputs=outputs).as_numpy("sum"), 2 * x)
+
+    inputs = [tensor("x", np.float32([-3, 3])), tensor("scale", np.float32([0.25]).reshape(()))]
+    result = client.infer("rmsnorm", inputs, parameters={"quantize": "int8"})
+    assert (result.as_numpy("y").tolist(), result.as_numpy("scale")) == ([-4, 4], 0.25)
 
 
 def test_bfloat16(client):

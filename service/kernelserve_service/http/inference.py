@@ -26,7 +26,7 @@ HEADER_LENGTH = "inference-header-content-length"
 MODEL_VERSION = "1"
 
 DATATYPES = {dtype.replace("bfloat", "bf").replace("float", "fp").upper(): dtype for dtype in DType}
-_DATATYPE_OF = {dtype: name for name, dtype in DATATYPES.items()}
+DATATYPE_OF = {dtype: name for name, dtype in DATATYPES.items()}
 _HINTS = ("priority", "timeout", "content_type")  # Triton's and KServe's; they change no result
 _OUTPUT_SWITCHES = {"stats": True, "indices": ReduceTensorIndices.FLATTENED_INDICES}
 
@@ -210,7 +210,7 @@ def _reply(inference: Inference, outputs: Mapping[str, Array], run: Run) -> Iter
         array = outputs[name]
         output = {
             "name": name,
-            "datatype": _DATATYPE_OF[DType.of(array.dtype)],
+            "datatype": DATATYPE_OF[DType.of(array.dtype)],
             "shape": array.shape,
         }
         yield b"," * bool(position)

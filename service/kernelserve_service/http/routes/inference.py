@@ -1,12 +1,15 @@
 """The Open Inference Protocol. A model is an operation."""
 
+from collections.abc import Mapping
 from functools import partial
 from importlib.metadata import version
 from typing import cast
 
 from fastapi import APIRouter, Response
 
+from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import NotFound, brief, unreadable
+from kernelserve_api.quantization import SCALES
 from kernelserve_api.replies import Run
 from kernelserve_api.tensors import Array, bytes_of
 from kernelserve_kernels.operations import OPERATIONS
@@ -14,6 +17,7 @@ from kernelserve_kernels.operations.registry import Operation
 from kernelserve_service.http.body import check_json_size, read_body
 from kernelserve_service.http.exchange import Current, Exchange
 from kernelserve_service.http.inference import (
+    DATATYPE_OF,
     HEADER_LENGTH,
     MODEL_VERSION,
     InferReply,
@@ -54,26 +58,26 @@ async def _metadata(exchange: Current) -> Response:
     # The protocol cannot say "any type, any rank", so this shows one that works.
     model = _model(exchange)
 
-    def describe(names: tuple[str, ...]) -> list[dict[str, object]]:
-        return [{"name": name, "datatype": _usual_type(name), "shape": [-1]} for name in names]
+    def describe(types: Mapping[str, str]) -> list[dict[str, object]]:
+        return [{"name": name, "datatype": type, "shape": [-1]} for name, type in types.items()]
 
     return json_reply(
         {
             "name": model.name,
             "versions": [MODEL_VERSION],
             "platform": "kernelserve",
-            "inputs": describe(model.request.tensor_fields),
-            "outputs": describe(model.outputs),
+            "inputs": describe(_input_types(model)),
+            "outputs": describe(_output_types(model)),
         }
     )
 
 
 async def _config(exchange: Current) -> Response:
     model = _model(exchange)
-    inputs, fields = model.request.tensor_fields, model.request.model_fields
+    fields = model.request.model_fields
 
-    def describe(name: str) -> dict[str, object]:
-        return {"name": name, "data_type": f"TYPE_{_usual_type(name)}", "dims": [-1]}
+    def describe(name: str, type: str) -> dict[str, object]:
+        return {"name": name, "data_type": f"TYPE_{type}", "dims": [-1]}
 
     return json_reply(
         {
@@ -81,9 +85,10 @@ async def _config(exchange: Current) -> Response:
             "platform": "kernelserve",
             "max_batch_size": 0,
             "input": [
-                describe(name) | {"optional": not fields[name].is_required()} for name in inputs
+                describe(name, type) | {"optional": not fields[name].is_required()}
+                for name, type in _input_types(model).items()
             ],
-            "output": [describe(name) for name in model.outputs],
+            "output": [describe(name, type) for name, type in _output_types(model).items()],
         }
     )
 
@@ -101,8 +106,8 @@ async def _infer(exchange: Current) -> Response:
     header_bytes = len(body) if stated is None else stated
     if header_bytes > len(body):
         raise unreadable(f"{HEADER_LENGTH} is {header_bytes}, but the body has {len(body)} bytes")
-    limits = exchange.settings.limits
-    read = partial(read_inference, model.request, model.outputs, header_bytes, limits)
+    limits, listed = exchange.settings.limits, _listed(model, model.outputs)
+    read = partial(read_inference, model.request, listed, header_bytes, limits)
     inference = await decode(exchange, read, body, header_bytes)
 
     graph_run = await exchange.scheduler.prepare(exchange.job, inference.request)
@@ -127,8 +132,21 @@ def _model(exchange: Exchange) -> Operation:
     return OPERATIONS[name]
 
 
-def _usual_type(tensor: str) -> str:
-    return "INT32" if tensor == "indices" else "FP32"
+def _input_types(model: Operation) -> dict[str, str]:
+    return dict.fromkeys(_listed(model, model.request.tensor_fields), DATATYPE_OF[DType.FLOAT32])
+
+
+def _output_types(model: Operation) -> dict[str, str]:
+    """Those that the operation's example would give for such inputs."""
+    example = model.request.parse(model.request.example)
+    names = _listed(model, model.outputs)
+    return {name: DATATYPE_OF[example.output_dtype(name, DType.FLOAT32)] for name in names}
+
+
+def _listed(model: Operation, names: tuple[str, ...]) -> list[str]:
+    """A norm's scales need `quantize`, and some tools send every listed input and no parameter."""
+    unlisted = SCALES if "quantize" in model.request.model_fields else ()
+    return [name for name in names if name not in unlisted]
 
 
 def _header_length(exchange: Exchange) -> int | None:
