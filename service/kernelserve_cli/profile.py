@@ -35,6 +35,11 @@ def profile(
     indices: Annotated[bool, _field("Find the indices too.", "--indices")] = False,
     groups: Annotated[str | None, _field("For groupnorm.", metavar="N")] = None,
     steps: Annotated[list[str] | None, _field("For map.", metavar="exp,sqrt")] = None,
+    bins: Annotated[str | None, _field("For histogram.", metavar="N")] = None,
+    q: Annotated[str | None, _field("For quantile.", "--q", metavar="0.5,0.9")] = None,
+    out_dtype: Annotated[
+        str | None, _field("The type of y, as for quantize.", metavar="TYPE")
+    ] = None,
     others: Annotated[
         list[str] | None, _field("Any other, such as stats=true.", "--field", metavar="NAME=VALUE")
     ] = None,
@@ -55,8 +60,8 @@ def profile(
     cache_dir: CacheDir = None,
 ) -> None:
     """Check and time the kernel instances on a problem, fastest first."""
-    named = {"shape": shape, "op": op, "groups": groups}
-    named["indices"] = "FLATTENED_INDICES" if indices else None
+    named = {"shape": shape, "op": op, "groups": groups, "bins": bins, "q": q}
+    named |= {"out_dtype": out_dtype, "indices": "FLATTENED_INDICES" if indices else None}
     pairs = [(name, text) for name, text in named.items() if text is not None]
     pairs += [("axes", text) for text in axes or ()]
     pairs += [("steps", chain_of(text)) for text in steps or ()]

@@ -18,6 +18,9 @@ DTYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
 # How a problem is split depends on the size of the GPU, or of its partition, so try many.
 _COMPUTE_UNITS = (2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384)
 _WIDTHS = (64, 128, 256, 512, 768, 1024, 1280, 1536, 2048, 3072, 4096, 5120, 8192, 16384)
+_QUANTIZED_WIDTHS = (768, 2048, 4096, 8192)
+# MI300's matrix units take the fnuz type, and later GPUs' the other.
+_QUANTIZED = ("int8", "float8_e4m3fn", "float8_e4m3fnuz")
 _REDUCTIONS: tuple[dict[str, Any], ...] = (
     *({"op": op} for op in ("ADD", "AVG", "MIN", "MAX", "AMAX", "NORM2")),
     {"op": "MAX", "indices": "FLATTENED_INDICES"},
@@ -58,6 +61,19 @@ def typical_requests() -> Iterator[Typical]:
             yield Typical("reduce", {"x": shape}, {**fields, "axes": axes})
     for step in ("exp", "sigmoid", "swish"):
         yield Typical("map", {"x": (8192, 4096)}, {"steps": [step]})
+    for shape, axes in _REDUCED[1:]:
+        yield Typical("describe", {"x": shape}, {"axes": axes})
+        yield Typical("histogram", {"x": shape}, {"bins": 2048, "axes": axes})
+        yield Typical("quantile", {"x": shape}, {"q": 0.99, "axes": axes})
+    for shape in ((1024, 131072), (8, 131072)):
+        yield Typical("logsumexp", {"x": shape}, {"axes": 1})
+    yield Typical("compare", {"x": (8192, 4096), "expected": (8192, 4096)})
+    for to in _QUANTIZED:
+        yield Typical("quantize", {"x": (8192, 4096)}, {"out_dtype": to, "group_size": 128})
+        for width in _QUANTIZED_WIDTHS:
+            x, row = (8192, width), (width,)
+            yield Typical("quantize", {"x": x}, {"out_dtype": to})
+            yield Typical("rmsnorm", {"x": x, "gamma": row}, {"quantize": to})
 
 
 def kernels_of(request: Typical, dtype: DType, gpus: list[Facts]) -> list[Kernel]:

@@ -5,20 +5,21 @@ from math import prod
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.enums import ReduceTensorOp as Op
+from kernelserve_api.quantization import SCALES, Quantization
 from kernelserve_api.requests import OperationRequest, ProfileRequest
+from kernelserve_api.requests.distributions import HistogramRequest
 from kernelserve_api.requests.operations import GroupnormRequest, ReduceRequest
 from kernelserve_api.tensors import Array
-from kernelserve_api.views import resolve_axes, resolve_axis
+from kernelserve_api.views import Lengths, resolve_axes, resolve_axis
 from kernelserve_kernels.engine.builder import count_functions
+from kernelserve_kernels.ir.arithmetic import Arithmetic
 from kernelserve_kernels.ir.descriptor import Descriptor
-from kernelserve_kernels.ir.formulas import Noise
+from kernelserve_kernels.ir.formulas import Expression, Noise
 from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.reference import Expected, expect
 
 SAMPLE_SIZE = 2**19
 """How many elements of x are checked, unless one slice has more. Long chains get fewer."""
-
-_WEIGHTS = ("gamma", "beta")
 
 
 class Workload:
@@ -32,16 +33,24 @@ class Workload:
         self.reference_bytes = _reference_bytes(request, profile.dtype, prod(map(len, self._picks)))
         """The host memory that checking the sample takes."""
         self.tensors = {
-            field: Descriptor.contiguous(field, profile.dtype, self._shape_of(field))
+            field: Descriptor.contiguous(
+                field,
+                DType.FLOAT32 if field in SCALES else profile.dtype,
+                _shape_of(request, field, shape),
+            )
             for field in profile.generated
         }
 
-    def noise(self, field: str) -> Noise:
+    def noise(self, field: str) -> Noise | Expression:
         """Values that keep the results finite and telling."""
         request, dtype = self.request, self.tensors[field].dtype
         seed = request.tensor_fields.index(field) << 48
+        if dtype is DType.BOOL:
+            return Arithmetic()("gt", Noise(seed, -1, 1), 0)
         if not dtype.is_float:
             return Noise(seed, -120 if dtype.is_signed else 0, 120)
+        if field == "scale":
+            return Noise(seed, 0.01, 0.02)
         if isinstance(request, ReduceRequest) and request.op in (Op.MUL, Op.MUL_NO_ZEROS):
             spread = prod(self._shape[axis] for axis in self._spanned) ** -0.5 / 2
             return Noise(seed, 1 - spread, 1 + spread)
@@ -51,27 +60,37 @@ class Workload:
 
     def sample(self, name: str, tensor: Descriptor) -> View:
         """The part of an input or an output that belongs to the sampled slices."""
-        if name in _WEIGHTS:
-            return View.of(tensor)
-        picks = [
-            range(tensor.shape[axis]) if axis in self._spanned else pick
-            for axis, pick in enumerate(self._picks)
-            if axis not in self._spanned or len(tensor.shape) == len(self._shape)
-        ]
-        return View.of(tensor).slice(picks)
+        # The axes on which a tensor shrinks with x are x's, and come in the same order.
+        thinned = (pick for pick, n in zip(self._picks, self._shape, strict=True) if len(pick) < n)
+        shape = _shape_of(self.request, name, tuple(map(len, self._picks)))
+        lengths = zip(shape, tensor.shape, strict=True)
+        return View.of(tensor).slice([next(thinned) if m < n else range(n) for m, n in lengths])
 
     def expected(self, samples: Mapping[str, Array]) -> dict[str, Expected]:
         request = self.request
         options = request.model_dump(exclude=set(request.tensor_fields), exclude_unset=True)
         return expect(request.operation, **options, **samples)
 
-    def _shape_of(self, field: str) -> tuple[int, ...]:
-        request, shape = self.request, self._shape
-        if field not in _WEIGHTS:
-            return request.output_shape("y", shape) if field == "prior" else shape
+
+def _quantization(request: OperationRequest) -> Quantization | None:
+    return request if isinstance(request, Quantization) else getattr(request, "quantize", None)
+
+
+def _shape_of(request: OperationRequest, name: str, x_shape: Lengths) -> Lengths:
+    """That of an input or an output."""
+
+    def spanned_by(fields: object) -> Lengths:
+        return tuple(x_shape[axis] for axis in _axes_of(fields, len(x_shape)))
+
+    if name in ("gamma", "beta"):
         if isinstance(request, GroupnormRequest):
-            return (shape[request.channel_axis],)
-        return tuple(shape[axis] for axis in self._spanned)
+            return (x_shape[request.channel_axis],)
+        return spanned_by(request)
+    if name in SCALES and (quantization := _quantization(request)):
+        return quantization.scale_shape(x_shape) if name == "scale" else spanned_by(quantization)
+    if name == "prior" or name in request.output_names:
+        return request.output_shape("y" if name == "prior" else name, x_shape)
+    return x_shape
 
 
 def _reference_bytes(request: OperationRequest, dtype: DType, size: int) -> int:
@@ -82,11 +101,17 @@ def _reference_bytes(request: OperationRequest, dtype: DType, size: int) -> int:
     return size * arrays * (16 if dtype is DType.FLOAT64 else 8)
 
 
+def _axes_of(fields: object, rank: int) -> tuple[int, ...]:
+    return tuple(sorted(resolve_axes(getattr(fields, "axes", ()), rank)))
+
+
 def _spanned_axes(request: OperationRequest, rank: int) -> tuple[int, ...]:
     """The axes of x that a sample must take whole."""
     if isinstance(request, GroupnormRequest):
         return tuple(range(min(1, resolve_axis(request.channel_axis, rank, "channel_axis")), rank))
-    return tuple(sorted(resolve_axes(getattr(request, "axes", ()), rank)))
+    if isinstance(request, HistogramRequest) and request.range is None:
+        return tuple(range(rank))  # The edges depend on every element.
+    return tuple(sorted({*_axes_of(request, rank), *_axes_of(_quantization(request), rank)}))
 
 
 def _spread(shape: tuple[int, ...], spanned: tuple[int, ...], most: int) -> list[range]:

@@ -78,6 +78,32 @@ def test_the_time_limit_leaves_at_least_the_default(node, operation, shape, fiel
 
 
 @pytest.mark.parametrize(
+    ("operation", "fields"),
+    [
+        ("describe", {"axes": 1}),
+        ("logsumexp", {"axes": 1, "keepdims": True}),
+        ("compare", {"axes": 1, "atol": 1}),
+        ("histogram", {"bins": 96, "range": (-1, 0.5), "axes": 1}),
+        ("histogram", {"bins": 5, "axes": 1}),
+        ("quantile", {"q": (0.5, 0.9), "axes": 1}),
+        ("quantize", {"out_dtype": "int8", "smooth_scale": True}),
+        ("quantize", {"out_dtype": "float8_e4m3fn", "group_size": 32, "scale": True}),
+        ("rmsnorm", {"quantize": "int8", "stats": True}),
+        ("reduce", {"op": "add", "axes": 1, "dtype": "bool"}),
+        ("reduce", {"op": "max", "axes": 1, "dtype": "float8_e5m2"}),
+    ],
+)
+def test_a_sample_of_the_slices_is_checked_whatever_the_outputs_shapes(
+    engine, monkeypatch, operation, fields
+):
+    monkeypatch.setattr(workload, "SAMPLE_SIZE", 1000)
+    fields = dict(fields)
+    dtype = fields.pop("dtype", "float32")
+    request = ProfileRequest(operation=operation, shape=(96, 96), dtype=dtype, fields=fields)
+    assert next(results(Profiler(engine, request).steps())).ok
+
+
+@pytest.mark.parametrize(
     ("fields", "field"),
     [
         ({"shape": (0, 4)}, "shape"),

@@ -9,6 +9,7 @@ from kernelserve import InvalidRequest, MapRequest
 from kernelserve_api.dtypes import DType
 from kernelserve_cli import cache as commands
 from kernelserve_kernels.ir.facts import Facts
+from kernelserve_kernels.operations import OPERATIONS
 from kernelserve_kernels.profiler import ahead_of_time
 
 
@@ -48,7 +49,9 @@ def test_a_build_covers_every_number_of_compute_units():
     built = ahead_of_time.common_kernels("gfx942", dtypes=[DType.FLOAT16])
     real = (6, 14, 20, 28, 30, 38, 40, 60, 76, 80, 104, 110, 120, 152, 228, 304)
     gpus = [Facts("hip:0", "", "gfx942", 64, n, 256 << 20, 1 << 37) for n in real]
-    for request in ahead_of_time.typical_requests():
+    requests = list(ahead_of_time.typical_requests())
+    assert {request.operation for request in requests} == OPERATIONS.keys()
+    for request in requests:
         assert set(ahead_of_time.kernels_of(request, DType.FLOAT16, gpus)) <= set(built)
 
 
