@@ -260,7 +260,7 @@ def _cache_hints(instruction):
         instruction.take(hint)
 
 
-@rule("(global|flat|scratch)_store|ds_(write|or)")
+@rule("(global|flat|scratch)_(store|atomic)|ds_(write|or|add)")
 def _data_comes_first(instruction):
     operands, count = instruction.operands, 2 if "write2" in instruction.name else 1
     operands.insert(count, operands.pop(0))

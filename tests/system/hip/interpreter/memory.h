@@ -89,6 +89,20 @@ inline void access_twice(const string& name, Access access) {
   });
 }
 
+// An atomic operation that returns nothing. Waves take turns, so a plain update is atomic.
+template <class T> void update(const string& name, Space space, auto combine) {
+  define(name, [=](Wave& w) {
+    const Access access{space, STORE, sizeof(T)};
+    const auto values = w.read<T>(0);
+    const auto at = addresses(w);
+    w.each_active([&](int lane) {
+      if (at[lane] % sizeof(T)) access.refuse(lane, at[lane], "misaligned");
+      T& target = *reinterpret_cast<T*>(access.locate(w, lane, at[lane]));
+      target = combine(target, values[lane]);
+    });
+  });
+}
+
 inline void define_memory() {
   struct Kind {
     string name, lds_name;
@@ -115,13 +129,9 @@ inline void define_memory() {
     access_twice("ds_read2_b" + std::to_string(8 * bytes), {LDS, LOAD, bytes});
     access_twice("ds_write2_b" + std::to_string(8 * bytes), {LDS, STORE, bytes});
   }
-  define("ds_or_b32", [](Wave& w) {
-    const auto bits = w.read<u32>(0);
-    const auto at = addresses(w);
-    w.each_active([&](int lane) {
-      *reinterpret_cast<u32*>(Access{LDS, STORE, 4}.locate(w, lane, at[lane])) |= bits[lane];
-    });
-  });
+  update<u32>("ds_or_b32", LDS, std::bit_or{});
+  update<u32>("ds_add_u32", LDS, std::plus{});
+  update<u64>("global_atomic_add_x2", GLOBAL, std::plus{});
   for (u32 words : {1, 2, 4, 8, 16}) {
     define("s_load_dword" + (words > 1 ? "x" + std::to_string(words) : ""), [=](Wave& w) {
       const u8* memory = Access{GLOBAL, LOAD, 4 * words}.locate(w, 0, addresses(w)[0]);

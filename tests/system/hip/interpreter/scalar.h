@@ -126,6 +126,7 @@ inline void define_scalar() {
   scalar("mulk_i32", UNCHANGED, [](i32 a, i16 b) { return a * b; });
   scalar("mul_i32", UNCHANGED, [](i32 a, i32 b) { return a * b; });
   scalar("abs_i32", IS_NONZERO, [](i32 x) { return x < 0 ? -x : x; });
+  scalar("bfm_b32", UNCHANGED, [](u32 width, u32 at) { return ~(~0u << width % 32) << at % 32; });
   scalar("brev_b32", UNCHANGED, reversed);
   scalar("flbit_i32", UNCHANGED, leading_signs);
   scalar("sext_i32_i8", UNCHANGED, [](u32 x) -> i32 { return i8(x); });

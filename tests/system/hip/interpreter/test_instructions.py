@@ -143,12 +143,19 @@ EXAMPLES = [
     (scalar("s_movk_i32 s8, 0xfff0; s_addk_i32 s8, 0xffff; s_mulk_i32 s8, 0xfffe"), [], 34),
     (scalar("s_bfe_i32 s8, 0xf00, 0x40008"), [], -1),
     (scalar("s_mov_b32 s8, 1; s_bitset1_b32 s8, 33"), [], 3),
+    (scalar("s_bfm_b32 s8, 35, 4"), [], 0x70),
     # Memory
     ("global_store_short_d16_hi v9, v2, s[0:1]; global_load_sshort v1, v9, s[0:1]", [-2 << 16], -2),
     ("global_store_byte v9, v2, s[0:1]; global_load_sbyte v1, v9, s[0:1] nt", [0x180], -128),
     ("ds_write2st64_b32 v9, v2, v3 offset1:1; ds_read_b32 v1, v9 offset:256", [1, 2], 2),
     ("ds_write_b32 v9, v2; v_add_u32 v3, -8, v9; ds_read_u8 v1, v3 offset:9", [0x8100], 0x81),
     ("ds_write_b32 v9, v2; ds_or_b32 v9, v3; ds_read_b32 v1, v9", [3, 6], 7),
+    ("ds_write_b32 v2, v3; ds_add_u32 v2, v3; ds_read_b32 v1, v2", [8, 3], 65 * 3),
+    (
+        "global_atomic_add_x2 v4, v[2:3], s[0:1]; global_load_dword v1, v4, s[0:1] offset:4",
+        [1 << 31, 1, 512],
+        32 + 64,
+    ),
     (f"{flat('shared')}; flat_store_dword v[4:5], v2; ds_read_b32 v1, v9", [5], 5),
     (f"{flat('private')}; flat_store_dword v[4:5], v2; scratch_load_dword v1, v9, off", [5], 5),
     # What was never written
