@@ -20,6 +20,7 @@ template <class T> using Group = Vec<T, LANES>;
 using Slots = Group<Bits>;
 
 KS_FN int thread() { return 0; }
+template <int OFFSET, class T> KS_FN const T& reload_argument(const T& field) { return field; }
 KS_FN void atomicAdd(u64* total, u64 more) { __atomic_fetch_add(total, more, __ATOMIC_RELAXED); }
 
 KS_FN Group<Value> read_group(const X* from, i64 stride, int count) {
@@ -29,18 +30,16 @@ KS_FN Group<Value> read_group(const X* from, i64 stride, int count) {
 
 // A bit for each lane of a comparison.
 template <class Mask> KS_FN u64 lane_bits(Mask mask) {
-#if defined(__AVX2__)
-  u32 bits;
-  if constexpr (VECTOR_BYTES == 32) {
-    if constexpr (LANES == 8) asm("vmovmskps %1, %0" : "=r"(bits) : "x"(mask));
-    else asm("vmovmskpd %1, %0" : "=r"(bits) : "x"(mask));
-    return bits;
+#if defined(__AVX512DQ__)
+  if constexpr (sizeof mask == 64) {
+    if constexpr (LANES == 16) return __builtin_ia32_cvtd2mask512(Vec<i32, 16>(mask));
+    else return __builtin_ia32_cvtq2mask512(Vec<i64, 8>(mask));
   }
 #endif
-#if defined(__AVX512DQ__)
-  if constexpr (VECTOR_BYTES == 64) {
-    if constexpr (LANES == 16) return __builtin_ia32_cvtd2mask512(Vec<i32>(mask));
-    else return __builtin_ia32_cvtq2mask512(Vec<i64>(mask));
+#if defined(__AVX2__)
+  if constexpr (sizeof mask == 32) {
+    if constexpr (LANES == 8) return __builtin_ia32_movmskps256(Vec<f32, 8>(mask));
+    else return __builtin_ia32_movmskpd256(Vec<f64, 4>(mask));
   }
 #endif
   u64 all = 0;

@@ -14,7 +14,13 @@ constexpr int LANES = 1, BATCH = 8;
 template <class T> using Group = T;
 using Slots = u32;
 
-KS_FN int thread() { return threadIdx.x; }
+// Opaque, or AMD's compiler would keep each test of it in scalar registers, and run out of them.
+KS_FN int thread() {
+  u32 number = threadIdx.x;
+  make_opaque(number);
+  return number % THREADS;
+}
+
 template <class T> KS_FN T splat(T x) { return x; }
 template <class Function> KS_FN Value each_lane(Value x, Function function) { return function(x); }
 KS_FN Value read_group(const X* from, i64, int) { return convert<Value>(*from); }

@@ -72,19 +72,30 @@ KS_FN void choose_digits(const Args& args, const Count* counts, int pass, const 
   }
 }
 
-KS_FN void run_block(const Args& args, u32 block) {
+KS_FN void write_results(const Args& args, i64 slice, const Search* found, i64 present) {
+  const Quantiles& quantiles = args.quantiles;
+  for (int which = thread(); which < quantiles.count; which += THREADS) {
+    f64 y = not_a_number<f64>();
+    if (!quantiles.are_nan(args.slices, present)) {
+      const f64 a = value_of(found[2 * which].prefix, known_before(PASSES));
+      const f64 b = value_of(found[2 * which + 1].prefix, known_before(PASSES));
+      y = quantiles.between(a, b, args.slices, present, which);
+    }
+    quantiles.write(args.slices, slice, which, y);
+  }
+}
+
+KS_FN void run_block(const Args& arguments, u32 block) {
   KS_SHARED u32 counters[MOST_RANKS * DIGITS];
   KS_SHARED Search searches[2][MOST_RANKS];  // before and after a pass, in turn
   KS_SHARED i64 present;
-  const Slices& slices = args.slices;
-  const Quantiles& quantiles = args.quantiles;
-  const Share share(slices, block);
-  const int ranks = 2 * int(quantiles.count), used = ranks * DIGITS;
+  const Share share(arguments.slices, block);
+  const int ranks = 2 * int(arguments.quantiles.count), used = ranks * DIGITS;
   for (i64 slice = share.first; slice < share.end; ++slice) {
     for (int at = thread(); at < ranks; at += THREADS) searches[0][at].prefix = 0;
     KS_BARRIER();
-    bool is_nan = false;
-    KS_ROLLED for (int pass = 0; pass < PASSES && !is_nan; ++pass) {
+    KS_ROLLED for (int pass = 0; pass < PASSES; ++pass) {
+      const Args& args = reload_argument<0>(arguments);
       Search *before = searches[pass % 2], *after = searches[1 - pass % 2];
       const i64 place = (slice * PASSES + pass) * used;
       if (pass < args.pass) {
@@ -92,22 +103,17 @@ KS_FN void run_block(const Args& args, u32 block) {
       } else {
         clear(counters, used);
         KS_BARRIER();
-        const X* run = slices.x + slice * slices.stride + share.start;
+        const X* run = args.slices.x + slice * args.slices.stride + share.start;
         count_digits(run, share.length, pass, before, ranks, counters);
         KS_BARRIER();
         if (args.totals) return add_to(args.totals + place, counters, used, 1);
         choose_digits(args, counters, pass, before, after, present);
       }
       KS_BARRIER();
-      is_nan = quantiles.are_nan(slices, present);
+      if (args.quantiles.are_nan(args.slices, present)) break;
     }
-    for (int which = thread(); which < quantiles.count && share.start == 0; which += THREADS) {
-      const Search* found = searches[PASSES % 2] + 2 * which;
-      const auto value = [&](int at) { return value_of(found[at].prefix, known_before(PASSES)); };
-      const f64 y = is_nan ? not_a_number<f64>()
-                           : quantiles.between(value(0), value(1), slices, present, which);
-      quantiles.write(slices, slice, which, y);
-    }
+    if (share.start) return;
+    write_results(reload_argument<0>(arguments), slice, searches[PASSES % 2], present);
     KS_BARRIER();
   }
 }
