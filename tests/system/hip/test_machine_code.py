@@ -24,6 +24,8 @@ SAMPLE = (
     "reduce/max-split-rows-float32",
     "reduce/min-middle-axis-int8",
     "reduce/norm2-odd-rows-float64",
+    "histogram/columns-bfloat16",
+    "quantile/beside-infinity",
     "pitfalls/narrowing-rounds-once",
     "map/chain-with-two-outputs",
     "map/fast-chain",

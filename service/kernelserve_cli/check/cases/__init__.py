@@ -47,6 +47,8 @@ QUICK = (
     "softmax/odd-rows-*",
     "quantize/rmsnorm-rows",
     "quantize/odd-rows-*",
+    "histogram/split-rows-float32",
+    "quantile/split-rows-float32",
     "map/fast-chain",
     "views/pad",
 )
