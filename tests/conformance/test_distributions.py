@@ -52,6 +52,7 @@ def test_an_expression_is_not_rounded_before_it_is_read(ks):
     with ks.put(np.float16([1, 1, 3])) as x:
         assert ks.histogram(x + 2**-12, 2, (0, 2 + 2**-12))[0].tolist() == [0, 2]
         assert ks.histogram(x - 2**-13, 2, (0, 2))[0].tolist() == [2, 0]
+        assert ks.histogram(x - 2**-30, 2, (0, 2), acc_dtype="float64")[0].tolist() == [2, 0]
         y = ks.quantile(x * 2, 0.75)
     assert (y, y.dtype) == (4, np.float16)
 
@@ -66,12 +67,10 @@ def test_an_expression_is_not_rounded_before_it_is_read(ks):
         ("histogram", {"bins": 2, "range": [1, 0]}, "range: .* 1.0 is above 0.0"),
         ("histogram", {"bins": 2, "range": [0, np.inf]}, "range: must be finite"),
         ("histogram", {"bins": 2, "out_dtype": "int32"}, "out_dtype has no meaning"),
-        ("histogram", {"bins": 2, "fast": True}, "fast has no meaning"),
         ("quantile", {"q": 50}, "q: must be from 0 to 1, got 50"),
         ("quantile", {"q": [0.5, np.nan]}, "q: must be from 0 to 1, got nan"),
         ("quantile", {"q": [0.5] * 33}, "q: 33 quantiles are too many"),
         ("quantile", {"q": 0.5, "method": "nearest"}, "method: must be 'linear', 'lower' or"),
-        ("quantile", {"q": 0.5, "acc_dtype": "float64"}, "acc_dtype has no meaning"),
         ("quantile", {"q": 0.5, "out_dtype": "int32"}, "out_dtype is int32"),
         ("quantile", {"q": 0.5, "axes": 1}, "axes"),
     ],

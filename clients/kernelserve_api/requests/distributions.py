@@ -57,16 +57,7 @@ Shares = Annotated[
 QuantileMethod = Literal["linear", "lower", "higher"]
 
 
-class _ExactRequest(SlicesRequest):
-    def _check(self) -> None:
-        super()._check()
-        for field in ("acc_dtype", "fast"):
-            if getattr(self, field):
-                message = f"{field} has no meaning for {self.operation}, which is always exact"
-                raise InvalidRequest(message, field=field)
-
-
-class HistogramRequest(_ExactRequest):
+class HistogramRequest(SlicesRequest):
     """How many elements fall in each of some bins of equal width."""
 
     operation = "histogram"
@@ -96,7 +87,7 @@ class HistogramRequest(_ExactRequest):
             raise InvalidRequest(message, field="out_dtype")
 
 
-class QuantileRequest(_ExactRequest):
+class QuantileRequest(SlicesRequest):
     """The value that a share of the elements lie below."""
 
     operation = "quantile"

@@ -19,6 +19,7 @@ def histogram(
     range: Sequence[float] | None = None,
     axes: Axes | None = None,
     keepdims: bool = False,
+    acc_dtype: str | None = None,
     fast: bool = False,
 ) -> dict[str, Expected]:
     rows, shape = _slices(x, axes, keepdims)
@@ -45,6 +46,7 @@ def quantile(
     method: str = "linear",
     nan_propagation: Any = NanPropagation.PROPAGATE_NAN,
     out_dtype: str | None = None,
+    acc_dtype: str | None = None,
     fast: bool = False,
 ) -> dict[str, Expected]:
     dtype = DType(out_dtype or DType.of(x.dtype).as_float)
