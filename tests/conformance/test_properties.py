@@ -13,9 +13,11 @@ import pytest
 from kernelserve import IndicesType, InvalidRequest, NanPropagation, ReduceTensorOp, lazy
 from kernelserve_api.dtypes import DType
 from kernelserve_api.formulas import ARITY, FLOAT_FUNCTIONS
+from kernelserve_api.quantization import Quantization
 from kernelserve_cli.check import data
 from kernelserve_cli.check.case import Case
 from kernelserve_cli.check.cases.expressions import edges
+from kernelserve_cli.check.cases.quantize import QUANTIZED, hard_values
 from kernelserve_cli.check.cases.reduce import EXTREMES, FLOAT_KINDS
 
 SEEDS = range(int(os.environ.get("KERNELSERVE_TEST_EXAMPLES", "10")))
@@ -101,6 +103,43 @@ def random_normalization(probe):
         probe.check(operation, kind, x=slicing.arrange(rows, dtype), **fields)
 
 
+def any_quantization(rng, shape, axes):
+    fields = {
+        "out_dtype": pick(rng, QUANTIZED),
+        "axes": axes,
+        **some(rng, qmax=pick(rng, [7, 6.3])),
+    }
+    if rng.random() < 0.4:
+        fields |= {"axes": (-1,), "group_size": pick(rng, [1, 3, 4, 16, 32, 100, 128, 2**40])}
+    if rng.random() < 0.4:
+        spanned = [shape[axis] for axis in sorted(axis % len(shape) for axis in fields["axes"])]
+        broadcast = [pick(rng, [1, length]) for length in shape]
+        smooth = rng.uniform(-1, 1, pick(rng, [spanned, broadcast]))
+        fields["smooth_scale"] = smooth.astype(pick(rng, data.FLOATS).numpy)
+    if rng.random() < 0.3:
+        full = Quantization(**fields).scale_shape(shape)
+        lengths = [pick(rng, [1, length, length]) for length in full][pick(rng, [0, 0, 1]) :]
+        fields["scale"] = np.asarray(rng.uniform(0.01, 1, lengths), pick(rng, data.FLOATS).numpy)
+    return fields
+
+
+def random_quantization(probe):
+    rng = probe.rng
+    slicing, dtype = any_slicing(rng, min_axes=1), pick(rng, data.FLOATS)
+    operation = pick(rng, ["quantize", "quantize", "layernorm", "rmsnorm"])
+    fields = any_quantization(rng, slicing.shape, any_spelling(rng, slicing))
+    kinds = hard_values
+    if operation != "quantize":
+        kinds = data.for_norms
+        axes = pick(rng, [fields["axes"], fields["axes"], slicing.axes])
+        slicing = data.Slicing(slicing.shape, tuple(sorted(a % len(slicing.shape) for a in axes)))
+        gamma, residual = (data.normal(rng, s, dtype) for s in (slicing.slice_shape, slicing.shape))
+        fields = {"axes": axes, "quantize": fields, **some(rng, gamma=gamma, residual=residual)}
+    fields |= some(rng, acc_dtype="float64")
+    for kind, rows in kinds(rng, slicing.rows, dtype):
+        probe.check(operation, kind, x=slicing.arrange(rows, dtype), **fields)
+
+
 def any_tensor(rng, shape):
     """Of any type, with edge values, and often broadcast."""
     dtype = pick(rng, [*DType, *data.FLOATS])
@@ -140,6 +179,8 @@ def random_expression(probe):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("body", [random_reduction, random_normalization, random_expression])
+@pytest.mark.parametrize(
+    "body", [random_reduction, random_normalization, random_quantization, random_expression]
+)
 def test_any_request_is_within_its_bound(passes, body, seed):
     passes(Case(f"{body.__name__}/{seed}", body))

@@ -17,6 +17,7 @@ cases = Group("quantize")
 
 INT8, E4M3, E5M2 = DType.INT8, DType.FLOAT8_E4M3FN, DType.FLOAT8_E5M2
 E4M3UZ, E5M2UZ = DType.FLOAT8_E4M3FNUZ, DType.FLOAT8_E5M2FNUZ
+QUANTIZED = (INT8, E4M3, E5M2, E4M3UZ, E5M2UZ)
 
 
 def hard_values(rng: Generator, shape: tuple[int, int], dtype: DType) -> data.Kinds:
@@ -130,9 +131,8 @@ def given_scales(probe: Probe) -> None:
 @cases.case
 def known_codes(probe: Probe) -> None:
     def check(to: DType, codes: str, rows: list[list[float]], **fields: Any) -> None:
-        y = probe.check("quantize", x=np.array(rows, np.float32), out_dtype=to, **fields).outputs[
-            "y"
-        ]
+        x = np.array(rows, np.float32)
+        y = probe.check("quantize", x=x, out_dtype=to, **fields).outputs["y"]
         wanted = np.frombuffer(bytes.fromhex(codes), to.numpy).reshape(y.shape)
         probe.same_bits(f"{rows} as {to}", y, wanted)
 
