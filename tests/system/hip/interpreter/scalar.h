@@ -17,8 +17,8 @@ void scalar_test(const string& name, auto f) {
   define("s_" + name, [=](Wave& w) { w.scc = evaluate(f, w, 0); });
 }
 
-// `f` works in 64 bits, and SCC says whether its result did not fit.
-template <class T> void scalar_sum(const string& name, i64 (*f)(i64 a, i64 b, bool scc)) {
+// `f(a, b, scc)` works in 64 bits, and SCC says whether its result did not fit.
+template <class T> void scalar_sum(const string& name, auto f) {
   define("s_" + name + suffix<T>(), [=](Wave& w) {
     const i64 sum = f(w.scalar<T>(1), w.scalar<T>(2), w.scc);
     w.set_scalar(0, T(sum)), w.scc = sum != T(sum);
@@ -122,6 +122,10 @@ inline void define_scalar() {
   scalar_sum<u32>("addc", [](i64 a, i64 b, bool carry) { return a + b + carry; });
   scalar_sum<u32>("subb", [](i64 a, i64 b, bool borrow) { return a - b - borrow; });
   scalar_sum<i32>("addk", [](i64 a, i64 b, bool) { return a + i16(b); });
+  for (int by : {1, 2, 3, 4}) {
+    const string name = "lshl" + std::to_string(by) + "_add";
+    scalar_sum<u32>(name, [=](i64 a, i64 b, bool) { return (a << by) + b; });
+  }
   scalar("movk_i32", UNCHANGED, [](i16 x) -> i32 { return x; });
   scalar("mulk_i32", UNCHANGED, [](i32 a, i16 b) { return a * b; });
   scalar("mul_i32", UNCHANGED, [](i32 a, i32 b) { return a * b; });

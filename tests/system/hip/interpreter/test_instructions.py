@@ -143,6 +143,8 @@ EXAMPLES = [
     (scalar("s_movk_i32 s8, 0xfff0; s_addk_i32 s8, 0xffff; s_mulk_i32 s8, 0xfffe"), [], 34),
     (scalar("s_bfe_i32 s8, 0xf00, 0x40008"), [], -1),
     (scalar("s_mov_b32 s8, 1; s_bitset1_b32 s8, 33"), [], 3),
+    (scalar("s_lshl4_add_u32 s8, 3, 5"), [], 53),
+    (scc("s_lshl1_add_u32 s8, 0x80000000, 0"), [], 1),
     (scalar("s_bfm_b32 s8, 35, 4"), [], 0x70),
     # Memory
     ("global_store_short_d16_hi v9, v2, s[0:1]; global_load_sshort v1, v9, s[0:1]", [-2 << 16], -2),
