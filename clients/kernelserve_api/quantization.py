@@ -1,12 +1,13 @@
 """How values are rounded to 8 bits: the fields of `quantize`, alone or within a norm."""
 
+from contextlib import suppress
 from typing import Annotated
 
 import ml_dtypes
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from kernelserve_api.dtypes import DType
-from kernelserve_api.errors import InvalidRequest
+from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.fields import Axes, Finite, Model, integer
 from kernelserve_api.tensors import Tensor
 from kernelserve_api.views import Lengths, resolve_axes
@@ -23,9 +24,10 @@ _RANGES = {DType.INT8: (1.0, 127.0)} | {
 
 
 def _quantized_type(value: object) -> DType:
-    if (dtype := DType.parse(value)) not in _RANGES:
-        raise InvalidRequest(f"must be one of {', '.join(_RANGES)}, got {dtype}")
-    return dtype
+    with suppress(InvalidRequest):
+        if (dtype := DType.parse(value)) in _RANGES:
+            return dtype
+    raise InvalidRequest(f"must be one of {', '.join(_RANGES)}, got {brief(value)}")
 
 
 QuantizedType = Annotated[

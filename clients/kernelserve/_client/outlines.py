@@ -85,6 +85,8 @@ class Output(Ref):
 
     def outline(self) -> Outline:
         request, name, x = self.step.request, self.name.partition(".")[2], self.step.x()
+        if name == "scale" and (given := request.operands().get(name)):  # It is returned as it is.
+            return outline_of(given, name)
         return Outline(
             None if x.dtype is None else request.output_dtype(name, x.dtype),
             None if x.shape is None else request.output_shape(name, x.shape),

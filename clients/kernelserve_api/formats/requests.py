@@ -132,6 +132,7 @@ def _validate(
     if model is BatchRequest:
         _add_inputs(fields, tensors, limits)
     elif tensors:
+        fields = model.flattened(fields)
         referred = _resolve_refs(fields, model.tensor_fields, tensors, "{}") if fields else set()
         _add_tensors(fields, _by_field(model, fields, tensors, referred), referred)
     request = model(**fields)

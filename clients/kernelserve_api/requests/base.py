@@ -44,6 +44,11 @@ class Request(Model):
     example: ClassVar[dict[str, Any]]
     """A JSON body that every device accepts."""
 
+    @classmethod
+    def flattened(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """The fields as given, but with any tensor within one moved out to a field of its own."""
+        return fields
+
     def operands(self) -> dict[str, Operand]:
         """The tensors that were given, by field."""
         fields = self.__dict__

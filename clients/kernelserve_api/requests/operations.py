@@ -15,7 +15,7 @@ from kernelserve_api.quantization import SCALES, Quantization, QuantizedType
 from kernelserve_api.replies import Instance
 from kernelserve_api.requests.base import Keep, Request, check_names
 from kernelserve_api.tensors import Encoding, Name, Operand, Tensor
-from kernelserve_api.views import Lengths, resolve_axes, view_shape
+from kernelserve_api.views import Lengths, resolve_axes
 
 MAX_INSTANCE_NAME_LENGTH = 1024
 
@@ -45,20 +45,6 @@ def _instance(value: object) -> str | LayernormInstance:
 def _quantization(value: object) -> Quantization:
     is_object = isinstance(value, Mapping | Quantization)
     return Quantization.parse(value) if is_object else Quantization(out_dtype=value)
-
-
-def _with_scales_lifted(fields: dict[str, Any]) -> dict[str, Any]:
-    """A request's tensors are all fields of its own, so those within `quantize` move out."""
-    given = fields["quantize"]
-    if isinstance(given, Quantization):
-        given = {name: getattr(given, name) for name in given.model_fields_set}
-    if not isinstance(given, Mapping):
-        return fields
-    scales = {name: given[name] for name in SCALES if given.get(name) is not None}
-    for name in scales:
-        if fields.get(name) is not None:
-            raise InvalidRequest(f"{name} is given both within quantize and beside it", field=name)
-    return fields | scales | {"quantize": {k: v for k, v in given.items() if k not in SCALES}}
 
 
 _ACCUMULATORS = (DType.FLOAT32, DType.FLOAT64)
@@ -181,7 +167,21 @@ class _WithStatistics(_AlongAxes):
     """The `smooth_scale` of `quantize`, which may also stand there."""
 
     def __init__(self, /, **fields: Any) -> None:
-        super().__init__(**_with_scales_lifted(fields) if "quantize" in fields else fields)
+        super().__init__(**self.flattened(fields))
+
+    @classmethod
+    def flattened(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        given = fields.get("quantize")
+        if isinstance(given, Quantization):
+            given = {name: getattr(given, name) for name in given.model_fields_set}
+        if not isinstance(given, Mapping):
+            return fields
+        scales = {name: given[name] for name in SCALES if given.get(name) is not None}
+        for name in scales:
+            if fields.get(name) is not None:
+                message = f"{name} is given both within quantize and beside it"
+                raise InvalidRequest(message, field=name)
+        return fields | scales | {"quantize": {k: v for k, v in given.items() if k not in SCALES}}
 
     @property
     def output_names(self) -> tuple[str, ...]:
@@ -191,14 +191,14 @@ class _WithStatistics(_AlongAxes):
 
     def output_shape(self, name: str, x_shape: Lengths) -> Lengths:
         if self.quantize and name == "scale":
-            return scale_shape(self.quantize, self.scale, x_shape)
+            return self.quantize.scale_shape(x_shape)
         return _without(x_shape, self.axes) if name in self.statistics else x_shape
 
     def output_dtype(self, name: str, x: DType) -> DType:
         if name in self.statistics:
             return self.accumulator(x)
         if self.quantize and name != "sum":
-            return scale_dtype(self.scale) if name == "scale" else self.quantize.out_dtype
+            return DType.FLOAT32 if name == "scale" else self.quantize.out_dtype
         return x if name == "sum" else super().output_dtype(name, x)
 
     def _check(self) -> None:
@@ -347,22 +347,6 @@ class MapRequest(OperationRequest):
     def _check_chain(self, field: str, chain: tuple[Function, ...]) -> None:
         if (count := sum(function.fn == "sincos" for function in chain)) > 1:
             raise InvalidRequest(f"{field}: sincos may stand once, not {count} times", field=field)
-
-
-def scale_shape(quantization: Quantization, given: Operand | None, x_shape: Lengths) -> Lengths:
-    if given is None:
-        return quantization.scale_shape(x_shape)
-    return view_shape(_stated(given, "shape"), given.view, "scale")
-
-
-def scale_dtype(given: Operand | None) -> DType:
-    return DType.FLOAT32 if given is None else DType.parse(_stated(given, "dtype"))
-
-
-def _stated(scale: Operand, what: str) -> Any:
-    if (fact := getattr(scale.source, what, None)) is None:
-        raise InvalidRequest(f"scale is returned as it is given, and its {what} is not known here")
-    return fact
 
 
 def _without(shape: Lengths, axes: Lengths | None) -> Lengths:

@@ -4,12 +4,7 @@ from typing import Any, ClassVar
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.quantization import Quantization
-from kernelserve_api.requests.operations import (
-    NormInstance,
-    OperationRequest,
-    scale_dtype,
-    scale_shape,
-)
+from kernelserve_api.requests.operations import NormInstance, OperationRequest
 from kernelserve_api.views import Lengths
 
 
@@ -27,7 +22,7 @@ class QuantizeRequest(Quantization, OperationRequest):
         return ("y", "scale")
 
     def output_shape(self, name: str, x_shape: Lengths) -> Lengths:
-        return scale_shape(self, self.scale, x_shape) if name == "scale" else x_shape
+        return self.scale_shape(x_shape) if name == "scale" else x_shape
 
     def output_dtype(self, name: str, x: DType) -> DType:
-        return scale_dtype(self.scale) if name == "scale" else self.out_dtype
+        return DType.FLOAT32 if name == "scale" else self.out_dtype

@@ -33,6 +33,7 @@ def _normalize(
     total = _sum_written_first(work)
     problem = normalization(norm, request, work, axes, quantize and quantize.out_dtype, total)
     if quantize:
+        resolve_axes(quantize.axes, len(x.shape), "quantize.axes")  # The norm has `axes` too.
         problem = replace(problem, quantizer=quantizer(quantize, work))
     statistics = {
         name: work.output(name, problem.acc, request.output_shape(name, x.shape))

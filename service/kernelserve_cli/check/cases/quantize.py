@@ -9,6 +9,7 @@ from kernelserve_api.dtypes import DType
 from kernelserve_cli.check import data
 from kernelserve_cli.check.case import Group
 from kernelserve_cli.check.cases.common import SLICINGS, check_repeatable
+from kernelserve_cli.check.cases.expressions import fn
 from kernelserve_cli.check.data import BF16, F16, F32, F64, Slicing, normal
 from kernelserve_cli.check.probe import Probe
 from kernelserve_kernels.reference.estimates import limits
@@ -146,6 +147,14 @@ def known_codes(probe: Probe) -> None:
 def views_and_integers(probe: Probe) -> None:
     x = probe.put(probe.rng.integers(-30_000, 30_000, (40, 50), np.int16))
     probe.check("quantize", x=x.view(lambda t: t[::-2, 3:].T), out_dtype=INT8)
+
+
+@cases.case
+def expressions(probe: Probe) -> None:
+    x, row = normal(probe.rng, SLICINGS["rows"].shape), normal(probe.rng, (96,))
+    shifted, smooth, scale = fn("add", x, 2), fn("add", row, 1), fn("add", row[:37], 9)
+    probe.check("quantize", x=shifted, out_dtype=E4M3UZ, smooth_scale=smooth, group_size=64)
+    probe.check("rmsnorm", x=x, gamma=smooth, residual=shifted, quantize=INT8, scale=scale)
 
 
 @cases.case
