@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kernelserve import Batch, InvalidRequest, QuantizeRequest, RmsnormRequest
+from kernelserve import Batch, InvalidRequest, QuantizeRequest, RmsnormRequest, lazy
 from kernelserve_api.dtypes import DType
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.operations import plan_request
@@ -84,6 +84,6 @@ def test_rows_and_their_groups_take_one_kernel(device, group_size, length):
 def test_a_step_knows_the_outline_of_its_scale():
     batch, x = Batch(None), np.ones((3, 10), np.float16)
     y, computed = batch.quantize(x, "int8", group_size=4)
-    _, given = batch.rmsnorm(x, quantize=INT8 | {"scale": computed[:, 0] * np.ones(3)})
+    _, given = batch.rmsnorm(x, quantize=INT8 | {"scale": lazy(computed[:, 0]) * np.ones(3)})
     assert (y.dtype, computed.dtype, computed.shape) == ("int8", "float32", (3, 3))
     assert (given.dtype, given.shape) == ("float64", (3,))
