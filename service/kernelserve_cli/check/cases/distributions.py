@@ -1,6 +1,7 @@
 """Histograms and quantiles. Only a new type costs a compile, so each is tried in many shapes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -101,13 +102,13 @@ def beside_infinity(probe: Probe) -> None:
         probe.same_bits(f"quantiles {q} of {x[:3]}", y, np.array(wanted, np.float64))
 
 
-def empty_and_tiny(probe: Probe, operation: str, **fields: object) -> None:
+def empty_and_tiny(probe: Probe, operation: str, **fields: Any) -> None:
     for shape, axes in [((0,), 0), ((3, 0), 1), ((3, 0), 0), ((), None), ((2, 3), ())]:
         x = data.normal(probe.rng, shape)
         probe.check(operation, x=x, axes=axes, keepdims=axes == 1, **fields)
 
 
-def views(probe: Probe, operation: str, **fields: object) -> None:
+def views(probe: Probe, operation: str, **fields: Any) -> None:
     x = probe.put(data.normal(probe.rng, (3, 1, 1400)))
     repeated = x.broadcast_to((2, 3, 5, 1400))
     for view, axes in [
@@ -120,12 +121,9 @@ def views(probe: Probe, operation: str, **fields: object) -> None:
         probe.check(operation, x=view, axes=axes, **fields)
 
 
-for _group, _fields in [
-    (histograms, {"operation": "histogram", "bins": 5, "range": (-1, 1)}),
-    (quantiles, {"operation": "quantile", "q": [0.1, 0.75]}),
-]:
-    _group.add("empty-and-tiny", empty_and_tiny, **_fields)
-    _group.add("views", views, **_fields)
+for _name, _case in [("empty-and-tiny", empty_and_tiny), ("views", views)]:
+    histograms.add(_name, _case, "histogram", bins=5, range=(-1, 1))
+    quantiles.add(_name, _case, "quantile", q=[0.1, 0.75])
 histograms.add("range-of-little", empty_and_tiny, "histogram", bins=3)
 
 
