@@ -4,6 +4,7 @@ Outputs are allocated already, contiguous and never empty.
 """
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from math import prod
 
 from kernelserve_api.dtypes import DType
@@ -32,6 +33,14 @@ class Problem:
         return None
 
 
+class Statistic(Enum):
+    """The reducers that have an operation of their own."""
+
+    LOGSUMEXP = auto()
+    DESCRIBE = auto()
+    COMPARE = auto()
+
+
 @dataclass(frozen=True, slots=True)
 class Reduction(Problem):
     """`y = alpha * post(op(pre(x, *others))) + beta * prior` over `axes`, which ascend.
@@ -41,7 +50,7 @@ class Reduction(Problem):
     `acc` is a float type, which integer values ignore.
     """
 
-    op: ReduceTensorOp
+    op: ReduceTensorOp | Statistic
     x: Descriptor
     y: Descriptor
     axes: tuple[int, ...]
@@ -55,6 +64,8 @@ class Reduction(Problem):
     post: Formula = Formula()
     others: tuple[Descriptor, ...] = ()
     """The further arguments of `pre`, in the shape of `x`. Kernels follow the layout of `x`."""
+    outputs: tuple[tuple[str, Descriptor], ...] = ()
+    """All those of DESCRIBE or COMPARE, by name. `y` and `indices` are among them."""
 
     @property
     def operands(self) -> tuple[Descriptor, ...]:

@@ -1,12 +1,13 @@
-"""How a reduction is spelled in `common/reducers.h` and `common/reduce_output.h`."""
+"""How a reduction is spelled in `common/`: in reducers.h, statistics.h and reduce_output.h."""
 
 from typing import NamedTuple
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.enums import ReduceTensorOp as Op
-from kernelserve_kernels.ir.descriptor import cpp_type
+from kernelserve_kernels.ir.descriptor import ceil_div, cpp_type
+from kernelserve_kernels.ir.facts import Family
 from kernelserve_kernels.ir.plan import Fields, Parameter
-from kernelserve_kernels.ir.problems import Reduction
+from kernelserve_kernels.ir.problems import Reduction, Statistic
 
 _ARITHMETIC = {
     Op.ADD: "Add",
@@ -25,15 +26,25 @@ class Reducer(NamedTuple):
     op: str
     acc: str
     total: str
+    fields: int = 1
+    """How many a `Partial` has of its own type, which is `acc` or `total`."""
+    doubles: int = 0
+    """How many more it has of f64."""
+    takes_long_runs: bool = False
+    """Whether `acc` stays accurate over thousands of terms."""
 
-    @property
-    def value_bytes(self) -> int:
-        """The size of a `Partial` of `acc`, without its index."""
-        return int(self.acc[1:]) // 8 * (3 if self.op == "RangedNorm2" else 1)
+    def state_bytes(self, held: str, index_bytes: int) -> int:
+        """The size of a `Partial` of the type `held`."""
+        size = int(held[1:]) // 8
+        alignment = max(size, index_bytes, 8 if self.doubles else 0)
+        used = self.fields * size + self.doubles * 8 + index_bytes
+        return ceil_div(used, alignment) * alignment
 
 
-def reducer(problem: Reduction) -> Reducer:
+def reducer(problem: Reduction, family: Family) -> Reducer:
     op, dtype, acc = problem.op, problem.dtype, cpp_type(problem.acc)
+    if isinstance(op, Statistic):
+        return _statistic(problem, family)
     if not dtype.is_signed:
         op = {Op.AMAX: Op.MAX, Op.NORM1: Op.ADD}.get(op, op)
     if op in _EXTREMES:
@@ -48,8 +59,23 @@ def reducer(problem: Reduction) -> Reducer:
         return Reducer(name, "i32" if is_small_sum else "u64", "u64")
     if op is Op.NORM2 and dtype is not DType.FLOAT16 and dtype.itemsize > 1:
         # The squares need twice the exponent range of the values.
-        return Reducer("RangedNorm2" if dtype is DType.FLOAT64 else name, "f64", "f64")
+        is_ranged = dtype is DType.FLOAT64
+        return Reducer("RangedNorm2", "f64", "f64", 3) if is_ranged else Reducer(name, "f64", "f64")
+    if op is Op.AVG and problem.acc is (DType.FLOAT32 if dtype is DType.BFLOAT16 else dtype):
+        return Reducer(f"RangedAverage<{acc}>", acc, "f64", 2)
     return Reducer(name, acc, acc if op in (Op.MUL, Op.MUL_NO_ZEROS) else "f64")
+
+
+def _statistic(problem: Reduction, family: Family) -> Reducer:
+    if problem.op is Statistic.LOGSUMEXP:
+        return Reducer("LogSumExp", cpp_type(problem.acc), "f64", 2)
+    is_ranged = problem.dtype is DType.FLOAT64
+    ranged = str(is_ranged).lower()
+    # A CPU's vectors have as many lanes in every field.
+    acc = "f64" if family == "cpu" or problem.dtype.as_float is DType.FLOAT64 else "f32"
+    if problem.op is Statistic.DESCRIBE:
+        return Reducer(f"Describe<{ranged}>", acc, "f64", 4, 3, not is_ranged)
+    return Reducer(f"Compare<{ranged}>", acc, "f64", 2, 10 if is_ranged else 5, True)
 
 
 def output_parameters(problem: Reduction) -> dict[str, Parameter]:
@@ -65,6 +91,8 @@ def output_parameters(problem: Reduction) -> dict[str, Parameter]:
 
 
 def output_fields(problem: Reduction) -> Fields:
+    if problem.outputs:
+        return {**dict(problem.outputs), "count": problem.length}
     tensors: Fields = {"y": problem.y, "indices": problem.indices, "prior": problem.prior}
     scales: Fields = {"alpha": float(problem.alpha), "beta": float(problem.beta)}
     return {**tensors, "count": problem.length, **scales, "post": problem.post.fields}

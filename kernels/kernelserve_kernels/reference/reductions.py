@@ -59,18 +59,16 @@ def reduce(
     dtype = given.dtype.as_float if is_float else DType.FLOAT64
     acc = held(dtype, DType(acc_dtype or DType.FLOAT32))
     reduced = ascending(range(x.ndim) if axes is None else axes, x.ndim)
-    shape = [1 if axis in reduced else size for axis, size in enumerate(x.shape)]
-    if not keepdims:
-        shape = [size for axis, size in enumerate(shape) if axis not in reduced]
+    shape = reduced_shape(x, reduced, keepdims)
     indexed = ReduceTensorIndices(indices) is ReduceTensorIndices.FLATTENED_INDICES
-    rows, rivals = _as_rows(x, reduced), None
+    rows, rivals = as_rows(x, reduced), None
 
     if not is_float and op not in (Op.AVG, Op.NORM2):
         values, where = _of_integers(rows, op)
         y = Expected(DType.of(values.dtype), values.reshape(shape))
     else:
         errors = given.tolerance
-        errors = errors if isinstance(errors, float) else _as_rows(errors, reduced)
+        errors = errors if isinstance(errors, float) else as_rows(errors, reduced)
         terms = with_steps(Value(given.dtype, rows, errors), pre, fast, acc)
         if op in _EXTREMES:
             propagate = NanPropagation(nan_propagation) is NanPropagation.PROPAGATE_NAN
@@ -93,7 +91,12 @@ def reduce(
     return {"y": y, "indices": Expected(index_type, where.reshape(shape), rivals=rivals)}
 
 
-def _as_rows(x: Array, reduced: tuple[int, ...]) -> Array:
+def reduced_shape(x: Array, reduced: tuple[int, ...], keepdims: bool) -> list[int]:
+    shape = [1 if axis in reduced else size for axis, size in enumerate(x.shape)]
+    return [size for axis, size in enumerate(shape) if keepdims or axis not in reduced]
+
+
+def as_rows(x: Array, reduced: tuple[int, ...]) -> Array:
     """One row for each slice, in the order that indices count."""
     kept = [axis for axis in range(x.ndim) if axis not in reduced]
     count, length = (prod(x.shape[axis] for axis in axes) for axes in (kept, reduced))

@@ -17,7 +17,7 @@ class Group(list[Case]):
     """Collects a module's cases, under names such as `reduce/empty`."""
 
     def __init__(self, name: str) -> None:
-        self._name = name
+        self.name = name
 
     def case(self, body: Callable[[Probe], None]) -> Callable[[Probe], None]:
         """A decorator for a case with no parameters, which takes its function's name."""
@@ -26,4 +26,4 @@ class Group(list[Case]):
 
     def add(self, name: str, body: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         """`body` takes a probe, and then these arguments."""
-        self.append(Case(f"{self._name}/{name}", lambda probe: body(probe, *args, **kwargs)))
+        self.append(Case(f"{self.name}/{name}", lambda probe: body(probe, *args, **kwargs)))

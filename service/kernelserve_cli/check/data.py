@@ -132,6 +132,15 @@ def for_sums(rng: Generator, shape: tuple[int, int], dtype: DType) -> Kinds:
     yield from non_finite(rng, noise)
 
 
+def for_means(rng: Generator, shape: tuple[int, int], dtype: DType) -> Kinds:
+    largest = float(limits(dtype).max)
+    yield from for_sums(rng, shape, dtype)
+    yield "the sum overflows", rng.choice([0, -largest], shape)
+    yield "the sum overflows both ways", rng.uniform(-1, 1, shape) * largest
+    yield "the sum overflows in some rows", planted(rng, np.ones(shape), *[largest / 1.5] * 3)
+    yield "huge and infinite", planted(rng, np.full(shape, largest / 2), -np.inf)
+
+
 def for_norm2(rng: Generator, shape: tuple[int, int], dtype: DType) -> Kinds:
     info, noise = limits(dtype), rng.uniform(-1, 1, shape)
     yield from for_sums(rng, shape, dtype)

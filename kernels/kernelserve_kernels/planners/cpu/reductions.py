@@ -9,7 +9,7 @@ from kernelserve_api.dtypes import DType
 from kernelserve_kernels.ir.descriptor import Axis, ceil_div, cpp_type, merge_axes, split_axes
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.plan import Kernel, Plan, tuple_fields, tuple_type
-from kernelserve_kernels.ir.problems import Reduction
+from kernelserve_kernels.ir.problems import Reduction, Statistic
 from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.planners import reducers
 from kernelserve_kernels.planners.cpu import tasks
@@ -32,8 +32,9 @@ _NARROWEST_TILE = 32
 _STREAMS = 4  # as in reduce_interleaved.cpp
 _BEST_PACKED = 128
 _FOLDED_WIDTH = 512
-_PARTIAL_WORDS = 3
-_BYTES_PER_PARTIAL = 1024  # of input, which holds scratch memory under 2.5% of it
+_LEAST_PARTIAL_WORDS = 3
+_BYTES_PER_PARTIAL = 1024  # of input, for each three words: that holds scratch under 2.5% of it
+_STATISTIC_EFFORT = 4
 _MOST_FLOAT64_STEPS = 2**19  # in a part, to bound the error of a sum that cannot be widened
 
 
@@ -125,8 +126,8 @@ def _add_launches(plan: Plan, problem: Reduction, method: str, split: bool) -> N
     parts = max(parts, _fewest_parts(problem, traversal))
     part_length = ceil_div(traversal.steps, parts)
     parts = ceil_div(traversal.steps, part_length) if part_length else 1  # so that none is empty
-    shape = (parts, slices, _PARTIAL_WORDS)
-    partials = plan.allocate("partials", DType.INT64, shape) if parts > 1 else None
+    words = _partial_words(problem)
+    partials = plan.allocate("partials", DType.INT64, (parts, slices, words)) if parts > 1 else None
     kernel = _kernel(problem, traversal)
     sizes = [operand.dtype.itemsize for operand in problem.operands]
     kept, reduced = (
@@ -154,14 +155,14 @@ def _add_launches(plan: Plan, problem: Reduction, method: str, split: bool) -> N
         )
 
     part_bytes = problem.length * problem.element_bytes // parts
-    plan.expect_slowness(traversal.lanes_per_element)
+    plan.expect_slowness(_slowness(problem, traversal))
     effort = _slice_effort(problem, traversal) // parts + problem.post.effort
     fewest = traversal.fewest_slices
     tile = min(traversal.tile, max(tasks.MOST_EFFORT // (effort * fewest), 1) * fewest)
     launch(False, tasks.slices_per_task(slices, part_bytes, effort, tile))
     if parts > 1:
-        effort = parts * _PARTIAL_WORDS + problem.post.effort
-        launch(True, tasks.slices_per_task(slices, parts * _PARTIAL_WORDS * 8, effort))
+        effort = parts * words + problem.post.effort
+        launch(True, tasks.slices_per_task(slices, parts * words * 8, effort))
 
 
 def _axes(problem: Reduction) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
@@ -217,12 +218,24 @@ def _parts(problem: Reduction, traversal: _Traversal, least: int) -> int:
     wanted = min(tasks.TASKS, problem.x.size * problem.element_bytes // tasks.TASK_BYTES) // tiles
     if traversal.source == "columns":
         wanted = min(wanted, traversal.steps // 128)
-    affordable = problem.length * problem.element_bytes // _BYTES_PER_PARTIAL
+    least_bytes = _BYTES_PER_PARTIAL * _partial_words(problem) // _LEAST_PARTIAL_WORDS
+    affordable = problem.length * problem.element_bytes // least_bytes
     return max(1, min(max(wanted, least), affordable, traversal.steps))
 
 
+def _partial_words(problem: Reduction) -> int:
+    reducer = reducers.reducer(problem, "cpu")
+    state_bytes = reducer.state_bytes(reducer.total, 8 if problem.indices else 0)
+    return max(state_bytes // 8, _LEAST_PARTIAL_WORDS)
+
+
+def _slowness(problem: Reduction, traversal: _Traversal) -> int:
+    reducing = _STATISTIC_EFFORT if isinstance(problem.op, Statistic) else 1
+    return traversal.lanes_per_element * reducing
+
+
 def _slice_effort(problem: Reduction, traversal: _Traversal) -> int:
-    return problem.length * traversal.lanes_per_element * problem.pre.effort
+    return problem.length * _slowness(problem, traversal) * problem.pre.effort
 
 
 def _fewest_parts(problem: Reduction, traversal: _Traversal) -> int:
@@ -234,7 +247,8 @@ def _fewest_parts(problem: Reduction, traversal: _Traversal) -> int:
 
 
 def _kernel(problem: Reduction, traversal: _Traversal) -> Kernel:
-    reducer = reducers.reducer(problem)
+    reducer = reducers.reducer(problem, "cpu")
+    value = problem.dtype if problem.dtype.itemsize >= 4 else DType.INT32
     return Kernel.of(
         f"cpu/reduce_{traversal.source}.cpp",
         Operands=tuple_type(
@@ -245,7 +259,8 @@ def _kernel(problem: Reduction, traversal: _Traversal) -> Kernel:
         Acc=reducer.acc,
         Total=reducer.total,
         Pre=problem.pre.cpp_type,
-        Value=problem.dtype if problem.dtype.itemsize >= 4 else DType.INT32,
+        Value="Pair<f64>" if problem.op is Statistic.COMPARE else value,
+        STATE_BYTES=8 * _partial_words(problem),
         INDEXED=problem.indices is not None,
         **reducers.output_parameters(problem),
     )

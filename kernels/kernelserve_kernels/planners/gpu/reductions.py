@@ -10,7 +10,7 @@ from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.plan import Fields, Kernel, Parameter, Plan, tuple_fields, tuple_type
 from kernelserve_kernels.ir.problems import Reduction
 from kernelserve_kernels.planners.gpu import schedules
-from kernelserve_kernels.planners.gpu.geometry import BLOCK, MAX_TERMS, Layout, divisor
+from kernelserve_kernels.planners.gpu.geometry import BLOCK, MAX_TERMS, Layout, clamp, divisor
 from kernelserve_kernels.planners.gpu.schedules import ColumnSchedule, RowSchedule, SlabSchedule
 from kernelserve_kernels.planners.gpu.tiles import ALONG_K, ALONG_M
 from kernelserve_kernels.planners.gpu.traversals import (
@@ -54,14 +54,19 @@ class GpuReductions(Planner[Reduction]):
 class _Launches:
     def __init__(self, plan: Plan, problem: Reduction) -> None:
         self._plan, self._problem = plan, problem
-        self._reducer = reducer(problem)
+        self._reducer = reducer(problem, "gpu")
         # Threads past a slice's end count positions too, so an i32 needs room to spare.
         is_narrow = problem.indices is None or problem.length < 2**30
         self._position = DType.INT32 if is_narrow else DType.INT64
+        index_bytes = self._position.itemsize if problem.indices else 0
+        self._state_bytes = self._reducer.state_bytes(self._reducer.acc, index_bytes)
+        self._longest_run = _MAX_ROW_TERMS if self._reducer.takes_long_runs else MAX_TERMS
 
     def reduce_rows(self, schedule: RowSchedule, rows: RowTraversal) -> None:
         vector = schedule.vector(rows)
-        most_steps = min(_MAX_ROW_STEPS, _MAX_ROW_TERMS // (vector * schedule.unroll))
+        # Describe and compare add all of a thread's terms in one run.
+        most_terms = self._longest_run if self._problem.outputs else _MAX_ROW_TERMS
+        most_steps = clamp(most_terms // (vector * schedule.unroll), 1, _MAX_ROW_STEPS)
         parts, part_steps = _divide(schedule.steps(rows), schedule.parts, most_steps)
         partials = self._allocate_partials(parts)
         operands, fields = self._operands(rows, ALONG_K, vector, is_peeled=vector > rows.vector)
@@ -91,7 +96,7 @@ class _Launches:
         self._combine(partials)
 
     def reduce_columns(self, schedule: ColumnSchedule, columns: ColumnTraversal) -> None:
-        most_steps = MAX_TERMS // schedule.unroll
+        most_steps = self._longest_run // schedule.unroll
         parts, part_steps = _divide(schedule.steps(columns), schedule.parts, most_steps)
         partials = self._allocate_partials(parts * columns.interleave)
         kept, slices, members = columns.kept, columns.slices, columns.members
@@ -107,7 +112,7 @@ class _Launches:
             VECTOR=columns.vector,
             SPLIT=partials is not None,
             RAGGED=columns.is_ragged,
-            PACKED_OUTPUT=slices.axes == ((kept.size, 1),),
+            PACKED_OUTPUT=slices.axes == ((kept.size, 1),) and not self._problem.outputs,
         )
         tiles = schedule.groups(columns)
         self._plan.launch(
@@ -169,10 +174,7 @@ class _Launches:
     def _allocate_partials(self, parts: int) -> Descriptor | None:
         if parts == 1:
             return None
-        state_bytes = self._reducer.value_bytes
-        if self._problem.indices is not None:
-            state_bytes = 2 * max(state_bytes, self._position.itemsize)
-        shape = (self._problem.y.size, parts, state_bytes)
+        shape = (self._problem.y.size, parts, self._state_bytes)
         return self._plan.allocate("partials", DType.UINT8, shape)
 
     def _first_pass(self, name: str, block: int, **parameters: Parameter) -> Kernel:
@@ -186,6 +188,7 @@ class _Launches:
             Op=self._reducer.op,
             Acc=self._reducer.acc,
             Position=self._position,
+            STATE_BYTES=self._state_bytes,
             INDEXED=self._problem.indices is not None,
             **output_parameters(self._problem),
             **parameters,

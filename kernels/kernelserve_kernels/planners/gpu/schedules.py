@@ -9,7 +9,7 @@ from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_kernels.ir.descriptor import ceil_div
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.formulas import LONG_FORMULA
-from kernelserve_kernels.ir.problems import Reduction
+from kernelserve_kernels.ir.problems import Reduction, Statistic
 from kernelserve_kernels.planners.gpu.geometry import BLOCK, VECTOR_BYTES, ceil_power_of_two, clamp
 from kernelserve_kernels.planners.gpu.traversals import ColumnTraversal, RowTraversal, SlabTraversal
 
@@ -154,14 +154,15 @@ def _row_schedules(problem: Reduction, rows: RowTraversal, facts: Facts) -> Iter
     vectors = max(problem.length // vector, 1)
     loads = _loads_in_flight(problem, vector)
     smallest_team = vector if vector > rows.vector else 1
-    # Indices make a team's last step costly, so each thread takes more before it.
-    team = ceil_power_of_two(ceil_div(vectors, 4 if problem.indices is None else 16))
+    # Indices and statistics make a team's last step costly, so each thread takes more before it.
+    is_plain = problem.indices is None and not isinstance(problem.op, Statistic)
+    team = ceil_power_of_two(ceil_div(vectors, 4 if is_plain else 32 if problem.outputs else 16))
     # Eight neighbours cover a cache line with each load.
     team = clamp(team, max(smallest_team, 8 if vectors > 4 else 1), BLOCK)
 
     def schedule(team: int, loads: int, blocks_per_unit: int) -> RowSchedule:
         unroll = min(loads, ceil_power_of_two(ceil_div(vectors, team)))
-        whole = RowSchedule(team, unroll, min(loads // unroll, 4))
+        whole = RowSchedule(team, unroll, 1 if problem.outputs else min(loads // unroll, 4))
         return _split(whole, whole.groups(rows), whole.steps(rows), blocks_per_unit, facts)
 
     yield schedule(team, loads, _ROW_BLOCKS_PER_UNIT)

@@ -11,7 +11,7 @@ from kernelserve_kernels.ir.problems import Reduction
 from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.planners.gpu.geometry import MAX_TERMS, VECTOR_BYTES, Layout
 
-_MAX_COLUMN_VECTOR = 8  # each column takes registers of its own
+_MAX_COLUMN_VECTOR = 8  # each column takes registers of its own: many, in describe and compare
 _MIN_ROWS_PER_PARTIAL = 128  # which keeps the partials under 5% of the input
 _SHORT_RUN_BYTES = 128
 _MAX_SLAB_BYTES = 1024
@@ -74,7 +74,7 @@ class ColumnTraversal(Traversal):
             Axis(x.shape[axis], (*(each.strides[axis] for each in problem.operands), stride, 0))
             for axis, stride in zip(kept, slice_strides, strict=True)
         ]
-        full = min(_full_vector(problem), _MAX_COLUMN_VECTOR)
+        full = min(_full_vector(problem), _MAX_COLUMN_VECTOR // (2 if problem.outputs else 1))
         plain = cls(_in_memory_order(axes), _reduced_axes(problem), full, x.offset)
         return plain._defer_short_run(x.dtype.itemsize)._fold()
 

@@ -1,15 +1,29 @@
 // Each reduction's identity, term, combine and finish, for the GPU and the CPU alike.
 //
 // `T` is a scalar or, on the CPU, a compiler vector, so conditions use `&`, `|` and `?:` alone.
-// The CPU declares `magnitude` for its vectors before it includes this file.
+// The CPU declares `magnitude` and `all_lanes` for its vectors before it includes this file.
 #pragma once
-#include "common/numbers.h"
+#include "common/tuple.h"
 
 template <class T> KS_FN auto lane_of(T vector, int) -> decltype(+vector[0]);
 template <class T> KS_FN T lane_of(T scalar, long);
 template <class T> using Lane = decltype(lane_of(T{}, 0));
 
-struct Add {
+template <class T> KS_ALWAYS auto is_finite(T x) { return magnitude(x) < infinity<Lane<T>>(); }
+
+// Whether a condition holds in every lane, as it nearly always does.
+template <class Mask> KS_ALWAYS bool as_usual(Mask mask) {
+  if constexpr (sizeof mask <= sizeof(int)) return __builtin_expect(mask != 0, true);
+  else return __builtin_expect(all_lanes(mask), true);
+}
+
+struct Reducer {
+  static constexpr bool FINISHES_LANES = false;   // whether `finish` takes vectors
+  static constexpr bool TAKES_LONG_RUNS = false;  // whether it stays accurate over them
+};
+
+struct Add : Reducer {
+  static constexpr bool FINISHES_LANES = true;
   template <class T> using Value = T;
   template <class T> static KS_FN T identity() { return T{}; }
   template <class T> static KS_FN T term(T x) { return x; }
@@ -21,6 +35,38 @@ struct Average : Add {
   template <class T> static KS_FN T finish(T total, i64 count) { return total / Lane<T>(count); }
 };
 
+// The mean of values of type Acc fits that type where their sum may not. So they are also summed
+// scaled down. What underflows there is nothing beside a sum that overflowed.
+template <class T> struct Sums { T plain, shrunk; };
+
+template <class A, class B, class Visit>
+KS_ALWAYS void each_field(Sums<A>& a, const Sums<B>& b, Visit visit) {
+  visit(a.plain, b.plain), visit(a.shrunk, b.shrunk);
+}
+
+template <class Acc> struct RangedAverage : Add {
+  static constexpr Acc DOWN = 0x1p-48;
+  static constexpr Acc LARGEST = is_same<Acc, f32> ? 0x1.fffffep127 : 0x1.fffffffffffffp1023;
+
+  template <class T> using Value = Sums<T>;
+  template <class T> static KS_FN Sums<T> identity() { return {T{}, T{}}; }
+  template <class T> static KS_FN Sums<T> term(T x) { return {x, x * DOWN}; }
+
+  template <class T> static KS_FN Sums<T> combine(Sums<T> a, Sums<T> b) {
+    return {a.plain + b.plain, a.shrunk + b.shrunk};
+  }
+
+  template <class T> static KS_FN T finish(Sums<T> sums, i64 count) {
+    using S = Lane<T>;
+    const auto fits = is_finite(sums.plain);
+    const T mean = (fits ? sums.plain : sums.shrunk) / S(count);
+    if (as_usual(fits)) return mean;
+    // Rounding may carry it past the largest value.
+    const T grown = mean * S(1 / DOWN), end = mean < 0 ? T{} - S(LARGEST) : T{} + S(LARGEST);
+    return fits ? mean : (is_finite(mean) & (magnitude(grown) > S(LARGEST))) ? end : grown;
+  }
+};
+
 struct Norm1 : Add {
   template <class T> static KS_FN T term(T x) { return magnitude(x); }
 };
@@ -29,13 +75,19 @@ struct Norm1 : Add {
 struct Norm2 : Add {
   template <class T> static KS_FN T term(T x) { return x * x; }
   template <class T> static KS_FN T finish(T total, i64) { return square_root(total); }
+  static KS_FN f64 ratio(f64 above, f64 below) { return square_root(above / below); }
 };
 
 // No type can hold the square of every f64. So the squares are summed in three ranges, each
 // with its own scale (Blue's algorithm).
 template <class T> struct Squares { T small, medium, large; };
 
-struct RangedNorm2 {
+template <class A, class B, class Visit>
+KS_ALWAYS void each_field(Squares<A>& a, const Squares<B>& b, Visit visit) {
+  visit(a.small, b.small), visit(a.medium, b.medium), visit(a.large, b.large);
+}
+
+struct RangedNorm2 : Reducer {
   static constexpr f64 UP = 0x1p600, DOWN = 0x1p-600;
 
   template <class T> using Value = Squares<T>;
@@ -52,10 +104,20 @@ struct RangedNorm2 {
     return {a.small + b.small, a.medium + b.medium, a.large + b.large};
   }
 
-  static KS_FN f64 finish(Squares<f64> sums, i64) {
-    if (sums.large != 0) return square_root(sums.large + sums.medium * DOWN * DOWN) * UP;
-    if (sums.medium != 0) return square_root(sums.medium + sums.small * DOWN * DOWN);
-    return square_root(sums.small) * DOWN;
+  struct Scaled { f64 root, scale; };
+
+  static KS_FN Scaled norm(Squares<f64> sums) {
+    if (sums.large != 0) return {square_root(sums.large + sums.medium * DOWN * DOWN), UP};
+    if (sums.medium != 0) return {square_root(sums.medium + sums.small * DOWN * DOWN), 1};
+    return {square_root(sums.small), DOWN};
+  }
+
+  static KS_FN f64 finish(Squares<f64> sums, i64) { return norm(sums).root * norm(sums).scale; }
+
+  // Of two norms, which need not fit an f64 themselves.
+  static KS_FN f64 ratio(Squares<f64> above, Squares<f64> below) {
+    const Scaled a = norm(above), b = norm(below);
+    return a.root / b.root * (a.scale / b.scale);
   }
 };
 
@@ -136,6 +198,12 @@ template <class Op, class T> struct Partial<Op, T, NoIndex> {
   typename Op::template Value<T> value;
 
   static KS_FN Partial identity() { return {Op::template identity<T>()}; }
-  template <class Position> KS_FN void add(T x, Position) { merge({Op::term(x)}); }
-  KS_FN void merge(Partial other) { value = Op::combine(value, other.value); }
+  template <class Position> KS_ALWAYS void add(T x, Position) { merge({Op::term(x)}); }
+  KS_ALWAYS void merge(Partial other) { value = Op::combine(value, other.value); }
 };
+
+template <class Op, class A, class I, class B, class J, class Visit>
+KS_ALWAYS void each_field(Partial<Op, A, I>& a, const Partial<Op, B, J>& b, Visit visit) {
+  each_field(a.value, b.value, visit);
+  if constexpr (!is_same<I, NoIndex>) visit(a.index, b.index);
+}

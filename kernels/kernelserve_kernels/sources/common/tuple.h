@@ -25,6 +25,12 @@ KS_ALWAYS void for_each(Visit visit, T& tuple, Others&... others) {
   if constexpr (T::size > 1) for_each(visit, tuple.rest, others.rest...);
 }
 
+// Calls `visit(field of a, field of b)` for every field of two states of one kind. A struct has its
+// own overload.
+template <class A, class B, class Visit> KS_ALWAYS void each_field(A& a, const B& b, Visit visit) {
+  visit(a, b);
+}
+
 // Calls `function` with the same lane of each vector.
 template <class Function, class Vectors, class Index, class... Lanes>
 KS_ALWAYS auto call_on_lane(const Function& function, const Vectors& vectors, Index lane,

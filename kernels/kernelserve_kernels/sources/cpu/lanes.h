@@ -1,11 +1,7 @@
 // Merging across lanes. A state is a struct of vectors with `merge`, and an `each_field` overload.
 #pragma once
+#include "common/tuple.h"
 #include "cpu/vectors.h"
-
-// Calls `visit(field of a, field of b)` for every field of two states of one kind.
-template <class A, class B, class Visit> KS_INLINE void each_field(A& a, const B& b, Visit visit) {
-  visit(a, b);
-}
 
 // Takes the first `count` lanes of `state` from `changed`.
 template <class V, class State>

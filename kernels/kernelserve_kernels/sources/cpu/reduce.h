@@ -1,6 +1,6 @@
 // What the reduction kernels share: their arguments, their states, and how results leave them.
-// Parameters: Operands (a tuple of them), Pre and its result Value, Acc, Total, and those of
-// common/reduce_output.h.
+// Parameters: Operands (a tuple of them), Pre and its result Value, Acc, Total, STATE_BYTES, and
+// those of common/reduce_output.h.
 #pragma once
 #include "cpu/axes.h"
 #include "cpu/formulas.h"
@@ -13,7 +13,8 @@ template <class T, int POSITION, int STEP> struct Operand {
   const T* data;
 };
 
-// After the vectors' `magnitude`, which the reducers use.
+// After the functions that the reducers use.
+using functions::exponential;
 #include "common/reduce_output.h"
 
 // An address in each operand, or a distance in each. Both count bytes, as the axes' strides do.
@@ -61,7 +62,7 @@ constexpr int PREFETCH_BYTES = 2048;
 // `Running` has a short run in each lane, with indices from the run's start. `Summed` is a total.
 using Running = Partial<Op, V, Choose<INDEXED, Positions, NoIndex>>;
 using Summed = Partial<Op, Total, Choose<INDEXED, i64, NoIndex>>;
-static_assert(sizeof(Summed) <= 24, "the planner allows this much for each partial");
+static_assert(sizeof(Summed) <= STATE_BYTES, "the planner allows this much for each partial");
 
 template <class Reducer> constexpr auto selects(int) -> decltype(Reducer::beats(0, 0), true) {
   return true;
@@ -70,17 +71,6 @@ template <class Reducer> constexpr bool selects(long) { return false; }
 
 // The terms that a lane takes before it is added to a total. Comparing loses no accuracy.
 constexpr int RUN = selects<Op>(0) ? 1 << 16 : 128;
-
-template <class A, class B, class Visit>
-KS_INLINE void each_field(Squares<A>& a, const Squares<B>& b, Visit visit) {
-  visit(a.small, b.small), visit(a.medium, b.medium), visit(a.large, b.large);
-}
-
-template <class A, class I, class B, class J, class Visit>
-KS_INLINE void each_field(Partial<Op, A, I>& a, const Partial<Op, B, J>& b, Visit visit) {
-  each_field(a.value, b.value, visit);
-  if constexpr (INDEXED) visit(a.index, b.index);
-}
 
 // The identity in every lane.
 KS_INLINE Running no_terms() {
@@ -113,30 +103,34 @@ KS_INLINE void prefetch(const Args& args, const Place& place, i64 bytes_ahead) {
 template <class Of> using Loaded =
     Choose<Pre::length == 0, V, Vec<Wide<typename Of::Element>, LANES>>;
 
-template <class Count = Whole>
-KS_INLINE V read(const Args& args, const Place& from, const Place& steps, Count count = {}) {
+// What is read for a vector of elements.
+using Terms = Choose<is_same<Value, Pair<f64>>, Pair<V>, V>;
+
+template <class Count = Whole, class Result = Value>
+KS_INLINE auto read(const Args& args, const Place& from, const Place& steps, Count count = {}) {
   Operands::Each<Loaded> loaded;
   const auto load_vector = [&](auto& vector, auto x) KS_LAMBDA {
     const auto* first = decltype(x.data)(from.of[x.AT]);
     vector = load<decltype(+vector), x.step>(first, count, steps.of[x.AT] / x.SIZE);
   };
   for_each(load_vector, loaded, args.operands);
-  if constexpr (Pre::length == 0) return V(loaded.first);
-  else return cast<Acc>(apply<Vec<Value, LANES>>(args.pre, loaded));
+  if constexpr (Pre::length == 0) return loaded.first;
+  else if constexpr (is_same<Result, Pair<f64>>) return apply<Terms>(args.pre, loaded);
+  else return cast<Acc>(apply<Vec<Result, LANES>>(args.pre, loaded));
 }
 
-KS_INLINE void add_first(Running& state, V x, Positions positions, int count) {
+KS_INLINE void add_first(Running& state, Terms x, Positions positions, int count) {
   Running changed = state;
   changed.add(x, positions);
   update_first<V>(state, changed, count);
 }
 
 // Writes the results of `count` neighbouring slices, which are complete in the lanes of `state`.
-template <class State>
-KS_INLINE void write_lanes(const Output& output, i64 slice, const State& state, int count) {
+template <class Out, class State>
+KS_INLINE void write_lanes(const Out& output, i64 slice, const State& state, int count) {
   constexpr bool IS_PLAIN = is_real<Acc> && Post::length == 0 && !SCALED && !HAS_PRIOR;
-  if constexpr (IS_PLAIN && sizeof(state.value) == sizeof(V)) {
-    store_first(output.y + slice, Op::finish(state.value, output.count), count);
+  if constexpr (IS_PLAIN && Op::FINISHES_LANES) {
+    store_first(output.y + slice, output.reduced(state), count);
     if constexpr (INDEXED) store_first(output.indices + slice, state.index, count);
   } else {
     for (int lane = 0; lane < count; ++lane) output.write(slice + lane, lane_of_state(state, lane));

@@ -39,7 +39,7 @@ struct Streams {
     if (left > 0) {
 #pragma GCC unroll 4
       for (int stream = 0; stream < STREAMS; ++stream) {
-        const V x = read(args, origins[stream] + offset, stride, left);
+        const Terms x = read(args, origins[stream] + offset, stride, left);
         add_first(running[stream], x, positions, left);
       }
     }

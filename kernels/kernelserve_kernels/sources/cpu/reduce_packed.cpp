@@ -33,12 +33,12 @@ struct Rows {
   }
 
   // Gives each row a lane from the start, which is cheaper for the shortest.
-  KS_INLINE Running reduce_transposed(Place first) const {
+  template <class Row> KS_INLINE Running reduce_transposed(Place first) const {
     const Place stride = args.steps(args.reduced().last().strides);
     Running state = no_terms();
     for (int at = 0; at < length; at += LANES, first += LANES * stride) {
       const int used = smaller<int>(length - at, LANES);
-      V square[LANES];
+      Row square[LANES];
 #pragma GCC unroll 16
       for (int row = 0; row < LANES; ++row) {
         if (row % 2 == 0) prefetch(args, first + starts[row], PREFETCH_BYTES);
@@ -54,6 +54,13 @@ struct Rows {
     }
     return state;
   }
+
+  template <class Row = Terms> KS_INLINE Running reduce(Place first) const {
+    if constexpr (is_same<Row, V>) {
+      if (length <= LONGEST_TRANSPOSED) return reduce_transposed<Row>(first);
+    }
+    return reduce_along(first);
+  }
 };
 
 extern "C" void kernel(const Args* arguments, i64 task) {
@@ -67,9 +74,7 @@ extern "C" void kernel(const Args* arguments, i64 task) {
     for (i64 done = 0; done < count; done += LANES, from += LANES * spacing) {
       const int used = smaller<i64>(count - done, LANES);
       if (done == 0 || used < LANES) rows.arrange(used, spacing);
-      const bool is_tiny = rows.length <= LONGEST_TRANSPOSED;
-      const Running state = is_tiny ? rows.reduce_transposed(from) : rows.reduce_along(from);
-      write_lanes(args.output, slice + done, state, used);
+      write_lanes(args.output, slice + done, rows.reduce(from), used);
     }
   });
 }

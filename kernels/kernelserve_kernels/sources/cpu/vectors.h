@@ -64,6 +64,9 @@ template <class Mask> KS_INLINE bool all_lanes(Mask mask) {
 #if defined(__AVX2__)
   if constexpr (sizeof mask == 32) return __builtin_ia32_movmskps256(Vec<f32, 8>(mask)) == 0xff;
 #endif
+#if defined(__AVX512DQ__)
+  if constexpr (sizeof mask == 64) return __builtin_ia32_cvtd2mask512(Vec<i32, 16>(mask)) == 0xffff;
+#endif
   const auto words = Vec<i64, sizeof(Mask) / 8>(mask);
   i64 all = -1;
   for (int word = 0; word < int(sizeof(Mask) / 8); ++word) all &= words[word];

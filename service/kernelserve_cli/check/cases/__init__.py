@@ -49,6 +49,9 @@ QUICK = (
     "quantize/odd-rows-*",
     "histogram/split-rows-float32",
     "quantile/split-rows-float32",
+    "describe/split-rows-*",
+    "logsumexp/odd-rows-*",
+    "compare/split-rows-*",
     "map/fast-chain",
     "views/pad",
 )

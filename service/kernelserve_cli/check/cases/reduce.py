@@ -21,9 +21,10 @@ INDEXED: dict[str, Any] = {"indices": ReduceTensorIndices.FLATTENED_INDICES}
 SKIPPING_NAN: dict[str, Any] = {"nan_propagation": NanPropagation.NOT_PROPAGATE_NAN}
 
 FLOAT_KINDS = {
-    **dict.fromkeys([Op.ADD, Op.AVG, Op.NORM1], data.for_sums),
+    **dict.fromkeys([Op.ADD, Op.NORM1], data.for_sums),
     **dict.fromkeys([Op.MUL, Op.MUL_NO_ZEROS], data.for_products),
     **dict.fromkeys(EXTREMES, data.for_extremes),
+    Op.AVG: data.for_means,
     Op.NORM2: data.for_norm2,
 }
 
@@ -103,6 +104,15 @@ def lengths_around_powers_of_two(probe: Probe) -> None:
         x = probe.rng.integers(1, 9, (5, length)).astype(np.float32)
         probe.check("reduce", x=x, op=Op.ADD, axes=1)
         probe.check("reduce", x=x.T, op=Op.ADD, axes=0)
+
+
+@cases.case
+def avg_of_the_limits(probe: Probe) -> None:
+    """The bound alone would let the mean of the very largest values be infinite."""
+    lowest = np.finfo(np.float32).min
+    for x, mean in [([0, 0, lowest, lowest], -1.7014117e38), ([lowest] * 1000, lowest)]:
+        y = float(probe.check("reduce", x=np.array(x, np.float32), op=Op.AVG).outputs["y"])
+        probe.require(abs(y / float(mean) - 1) < 1e-5, f"the mean is {y}, and not {mean}")
 
 
 @cases.case

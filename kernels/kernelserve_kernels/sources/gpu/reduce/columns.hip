@@ -24,7 +24,9 @@ struct Args {
 };
 
 using States = Array<State, VECTOR>;
-constexpr int COLUMN_REGISTERS = (sizeof(States) + UNROLL * sizeof(Vectors)) / 4 + 16;
+constexpr int WORKING_REGISTERS = Op::TAKES_LONG_RUNS ? 32 + sizeof(State) / 4 : 16;
+constexpr int COLUMN_REGISTERS =
+    (sizeof(States) + UNROLL * sizeof(Vectors)) / 4 + WORKING_REGISTERS;
 
 // Adds UNROLL rows. Those from `rows_left` on do not exist, and load the first row instead: the
 // compiler would delay a conditional load until its use, so it could not overlap the others.
@@ -74,22 +76,22 @@ KS_FN void write_partials(const Args& args, i64 column, i64 part, const States& 
   }
 }
 
-template <class S>
-KS_FN void write_results(const Args& args, i64 column, const Array<S, VECTOR>& states) {
+template <class Out, class S> KS_FN void write_results(const Out& output, const Slices& slices,
+                                                       i64 column, const Array<S, VECTOR>& states) {
   if constexpr (PACKED_OUTPUT) {
     Array<Y, VECTOR> results;
     KS_UNROLL for (int at = 0; at < VECTOR; ++at) {
-      results[at] = args.output.result(column + at, states[at]);
+      results[at] = output.result(column + at, states[at]);
     }
-    store(args.output.y + column, Pack<Y, VECTOR>::of(results));
+    store(output.y + column, Pack<Y, VECTOR>::of(results));
     if constexpr (INDEXED) {
       Array<Index, VECTOR> indices;
       KS_UNROLL for (int at = 0; at < VECTOR; ++at) indices[at] = Index(states[at].index);
-      store(args.output.indices + column, Pack<Index, VECTOR>::of(indices));
+      store(output.indices + column, Pack<Index, VECTOR>::of(indices));
     }
   } else {
     KS_UNROLL for (int at = 0; at < VECTOR; ++at) {
-      args.output.write(args.slices.offset(column + at), states[at]);
+      output.write(slices.offset(column + at), states[at]);
     }
   }
 }
@@ -110,5 +112,5 @@ extern "C" __global__ void KS_BOUNDS(BLOCK, COLUMN_REGISTERS) kernel(Args args) 
   Readers::reduce<false>(states, [](State a, State b) { return merged(a, b); });
   if (!leads) return;
   if constexpr (SPLIT) write_partials(args, column, part, states);
-  else write_results(args, column, states);
+  else write_results(args.output, args.slices, column, states);
 }

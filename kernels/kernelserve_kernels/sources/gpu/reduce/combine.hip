@@ -4,7 +4,7 @@
 
 using Readers = Team<TEAM, 1>;
 using Sum = StateOf<Total>;
-constexpr int UNROLL = 4;
+constexpr int UNROLL = sizeof(State) <= 40 ? 4 : 1;  // as registers allow
 
 struct Args {
   Output output;
@@ -12,9 +12,10 @@ struct Args {
   const State* partials;
 };
 
-template <class S> KS_FN Sum widened(S state) {
-  if constexpr (is_same<S, Sum>) return state;
-  else return {Total(state.value)};
+KS_FN Sum widened(State state) {
+  Sum sum;
+  each_field(sum, state, [](auto& wide, auto narrow) KS_INLINE { wide = narrow; });
+  return sum;
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK) kernel(Args args) {

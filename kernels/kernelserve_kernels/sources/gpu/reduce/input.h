@@ -42,7 +42,9 @@ struct Input {
     for_each(read_one, loaded, operands);
   }
 
-  template <class Loaded> KS_FN Acc value(const Loaded& loaded, int at = 0) const {
-    return convert<Acc>(call_on_lane(pre, loaded, at));
+  template <class Loaded> KS_FN auto value(const Loaded& loaded, int at = 0) const {
+    const auto result = call_on_lane(pre, loaded, at);
+    if constexpr (is_same<decltype(result), const Pair<f64>>) return result;
+    else return convert<Acc>(result);
   }
 };

@@ -55,7 +55,7 @@ struct Ends {
   }
 };
 
-// Each step is summed by itself, and then added to the total, so no chain of additions is long.
+// Unless the reducer takes long runs, each step is summed by itself, and then added to the total.
 KS_FN void take_step(const Input& input, const Array<Slice, ROWS>& slices, i64 first_vector,
                      Array<State, ROWS>& totals) {
   const i64 own = first_vector + Readers::rank();
@@ -71,6 +71,16 @@ KS_FN void take_step(const Input& input, const Array<Slice, ROWS>& slices, i64 f
     }
   }
   KS_UNROLL for (int row = 0; row < ROWS; ++row) {
+    const i64 first = slices[row].head + own * VECTOR;
+    if constexpr (Op::TAKES_LONG_RUNS) {
+      KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
+        if (u * TEAM >= left[row]) break;
+        KS_UNROLL for (int at = 0; at < VECTOR; ++at) {
+          totals[row].add(input.value(packs[row][u], at), Position(first) + u * TEAM * VECTOR + at);
+        }
+      }
+      continue;
+    }
     State step = State::identity();
     KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
       State further = step;
@@ -79,7 +89,7 @@ KS_FN void take_step(const Input& input, const Array<Slice, ROWS>& slices, i64 f
       }
       if (u * TEAM < left[row]) step = further;
     }
-    step = relocated(step, 1, slices[row].head + own * VECTOR);
+    step = relocated(step, 1, first);
     totals[row] = LOOP || PEEL ? merged(totals[row], step) : step;
   }
 }

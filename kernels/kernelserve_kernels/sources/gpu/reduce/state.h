@@ -1,5 +1,5 @@
 // What the reduction kernels share: the state that they carry, and where it ends up.
-// Parameters: Op, Acc, Position, INDEXED.
+// Parameters: Op, Acc, Position, INDEXED, STATE_BYTES.
 #pragma once
 // The layouts come first, because the parameters name them.
 #include "gpu/layout.h"
@@ -8,6 +8,7 @@
 
 template <class T> using StateOf = Partial<Op, T, Choose<INDEXED, Position, NoIndex>>;
 using State = StateOf<Acc>;
+static_assert(sizeof(State) <= STATE_BYTES, "the planner allows this much for each partial");
 
 template <class S> KS_FN S merged(S a, S b) {
   a.merge(b);
