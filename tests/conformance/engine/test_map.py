@@ -31,9 +31,11 @@ def test_every_function_in_one_chain(node, fast):
     steps = [
         *("exp", "log", "exp10", "log10", "square", "sqrt", "neg", "abs", "rsqrt", "sqrt_rd"),
         *("sqrt_ru", "sqrt_rz", {"fn": "pow", "base": 2}, "log2", "sin", "tan", "sincos", "cos"),
-        *("sigmoid", "swish"),
+        *("sigmoid", "swish", "silu", "tanh", "erf", "gelu", "gelu_tanh", "log1p", "expm1", "relu"),
+        "reciprocal",
     ]
-    assert {step if isinstance(step, str) else step["fn"] for step in steps} == {*FUNCTION_NAMES}
+    unused = {*FUNCTION_NAMES} - {step if isinstance(step, str) else step["fn"] for step in steps}
+    assert unused == {"round", "floor", "ceil", "sign"}, "only these would hide the others' errors"
     check(node, "map", x=np.linspace(1, 2, 5000, dtype=np.float32), steps=steps, fast=fast)
 
 

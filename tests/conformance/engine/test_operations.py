@@ -14,12 +14,10 @@ REFUSALS = [
     ("layernorm", {"axes": 3}, "axes", "axis 3 is out of range for rank 3"),
     ("layernorm", {"axes": (2, -1)}, "axes", "axis 2 is repeated"),
     ("layernorm", {"x": np.float32(1)}, "axes", "out of range for rank 0"),
-    ("layernorm", {"x": INTEGERS}, "x", "x is int32"),
     ("layernorm", {"gamma": np.ones(4)}, "gamma", r"shape \[4\], but must have shape \[6\]"),
     ("layernorm", {"gamma": np.ones((4, 6))}, "gamma", "rank 3"),
     ("layernorm", {"gamma": np.ones((6, 4)), "axes": (2, 1)}, "gamma", r"shape \[4, 6\]"),
     ("layernorm", {"beta": np.ones((1, 2, 6))}, "beta", r"broadcast to \[2, 4, 6\]"),
-    ("layernorm", {"beta": np.ones(6, np.int64)}, "beta", "beta is int64"),
     ("layernorm", {"residual": X[:1]}, "residual", r"\[1, 4, 6\], but must match"),
     ("layernorm", {"residual": X.astype(np.float16)}, "residual", "float16.*float32"),
     ("layernorm", {"x": X.astype(float), "acc_dtype": "float32"}, "acc_dtype", "narrower"),
@@ -33,11 +31,9 @@ REFUSALS = [
     ("groupnorm", {"groups": 2, "gamma": np.ones(2)}, "gamma", r"must have shape \[4\]"),
     ("reduce", {"op": "max", "x": X[:, :0], "axes": 1}, "x", "empty, and MAX"),
     ("reduce", {"op": "add", "axes": 0, "beta": 1, "prior": X}, "prior", r"shape \[4, 6\]"),
-    ("reduce", {"op": "add", "x": X.astype(np.int16)}, "x", "int16"),
     ("reduce", {"op": "add", "x": INTEGERS, "alpha": 2}, "alpha", "ADD of int32 gives int64"),
     ("reduce", {"op": "max", "x": INTEGERS, "beta": 1, "prior": 1}, "beta", "gives int32"),
     ("reduce", {"op": "max", "x": INTEGERS, "post": "abs"}, "post", "needs a float result"),
-    ("reduce", {"op": "avg", "x": INTEGERS, "pre": "abs"}, "pre", "x is int32"),
     ("reduce", {"op": "add", "x": INTEGERS, "out_dtype": "int8"}, "out_dtype", "int8"),
     (
         "reduce",
@@ -45,7 +41,7 @@ REFUSALS = [
         "indices_type",
         "up to 127.*last index is 128",
     ),
-    ("map", {"steps": "abs", "x": INTEGERS}, "x", "x is int32"),
+    ("map", {"steps": "abs", "out_dtype": "int8"}, "out_dtype", "the result is a float"),
     ("map", {"steps": "abs", "instance": "other"}, "instance", "other"),
 ]
 

@@ -100,7 +100,7 @@ def test_patches_are_for_transposes_that_fill_them(engine):
     def input_of(shape, *view):
         run = engine.prepare_copy(Operand(np.zeros(shape), parse_view(view)))
         (kernel,) = run.graph.steps[0].routine.kernels
-        return dict(kernel.parameters)["Input"].partition("<")[0]
+        return dict(kernel.parameters)["Inputs"].split("<")[1]
 
     assert input_of((99, 99), TRANSPOSE) == "Transposed"
     assert input_of((99, 99), TRANSPOSE, {"reshape": [-1]}) == "Transposed"
