@@ -113,9 +113,7 @@ class OperationRequest(Request):
 
     def accumulator(self, x: DType) -> DType:
         """The float type to compute in."""
-        least = DType.FLOAT64 if x.as_float is DType.FLOAT64 else DType.FLOAT32
-        # A narrower choice is an error for a float, and means nothing for an integer.
-        return (self.acc_dtype or least) if x.is_float or least is DType.FLOAT32 else least
+        return DType.FLOAT64 if x.as_float is DType.FLOAT64 else self.acc_dtype or DType.FLOAT32
 
     def _check(self) -> None:
         if isinstance(self.keep, tuple):

@@ -9,13 +9,10 @@ _FLOATS = ", ".join(dtype for dtype in DType if dtype.is_float)
 
 def accumulator(request: OperationRequest, x: DType) -> DType:
     """The float type to compute in."""
-    acc = request.accumulator(x)
-    if acc.itemsize >= x.as_float.itemsize:
-        return acc
-    if x.is_float:
-        message = f"acc_dtype is {acc}, which is narrower than x, which is {x}"
+    if x is DType.FLOAT64 and request.acc_dtype is DType.FLOAT32:
+        message = f"acc_dtype is {request.acc_dtype}, which is narrower than x, which is {x}"
         raise InvalidRequest(message, field="acc_dtype")
-    return x.as_float
+    return request.accumulator(x)
 
 
 def float_result(request: OperationRequest, default: DType) -> DType:
