@@ -50,7 +50,7 @@ def compare(request: CompareRequest, work: Workspace) -> Reduction:
     atol = atol if request.atol is None else float(request.atol)
 
     held = DType.FLOAT64 if DType.FLOAT64 in (x.held, expected.held) else DType.FLOAT32
-    terms = (*x.terms, *expected.terms, rtol, atol, Call("paired", arity=4, effort=1))
+    terms = (*x.terms, *expected.terms, rtol, atol, Call("sides", arity=4, effort=1))
     pairs, outputs = Expression(terms, x.shape, held, held), _outputs(request, work)
     problem = _reduction(Statistic.COMPARE, request, work, pairs, outputs["bias"])
     return replace(problem, indices=outputs["worst"], outputs=tuple(outputs.items()))

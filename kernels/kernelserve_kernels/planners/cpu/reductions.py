@@ -248,7 +248,6 @@ def _fewest_parts(problem: Reduction, traversal: _Traversal) -> int:
 
 def _kernel(problem: Reduction, traversal: _Traversal) -> Kernel:
     reducer = reducers.reducer(problem, "cpu")
-    value = problem.dtype if problem.dtype.itemsize >= 4 else DType.INT32
     return Kernel.of(
         f"cpu/reduce_{traversal.source}.cpp",
         Operands=tuple_type(
@@ -259,7 +258,7 @@ def _kernel(problem: Reduction, traversal: _Traversal) -> Kernel:
         Acc=reducer.acc,
         Total=reducer.total,
         Pre=problem.pre.cpp_type,
-        Value="Pair<f64>" if problem.op is Statistic.COMPARE else value,
+        Value=problem.dtype if problem.dtype.itemsize >= 4 else DType.INT32,
         STATE_BYTES=8 * _partial_words(problem),
         INDEXED=problem.indices is not None,
         **reducers.output_parameters(problem),

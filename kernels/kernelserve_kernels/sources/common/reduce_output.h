@@ -64,7 +64,7 @@ template <bool RANGED> struct OutputOf<Compare<RANGED>> {
   template <class State> KS_FN void write(i64 slice, State state) const {
     mismatches[slice] = i64(state.mismatches);
     worst[slice] = state.mismatches != 0 ? i64(state.index) : -1;
-    max_abs_error[slice] = state.largest_error;
+    max_abs_error[slice] = magnitude(state.largest_error);
     const f64 ratio = State::Norm::ratio(state.error_norm.value, state.expected_norm.value);
     const f64 mean = State::Mean::finish(state.errors.value, count - i64(state.skipped));
     rel_l2_error[slice] = state.largest_error != 0 ? ratio : 0;

@@ -39,6 +39,9 @@ struct SumsInF64 : Reducer { static constexpr bool TAKES_LONG_RUNS = true; };
 template <bool RANGED> struct Describe : SumsInF64 {};
 template <bool RANGED> struct Compare : SumsInF64 {};
 
+template <class Op> constexpr bool compares =
+    is_same<Op, Compare<false>> || is_same<Op, Compare<true>>;
+
 template <class T> using Doubles = Choose<is_same<T, f32>, f64, T>;
 
 template <class T, class Mask> KS_ALWAYS T one_if(Mask mask) { return mask ? T{} + 1 : T{}; }
@@ -86,20 +89,29 @@ template <bool RANGED, class T> struct Partial<Describe<RANGED>, T, NoIndex> {
     }
   }
 
-  template <class Position> KS_ALWAYS void add(T x, Position) {
-    D scaled = D(x) * scale();
-    if (!as_usual(fits(x, scaled) & (count != 0))) {
-      const auto is_counted = is_finite(x);
-      nans += one_if<T>(x != x);
-      x = is_counted ? x : T{} + not_a_number<Lane<T>>();
-      if constexpr (RANGED) extend_range(x, x), scaled = x * scale();
-      centre = (is_counted & (count == 0)) ? scaled : centre;
-      scaled = is_counted ? scaled : centre;
-      count -= one_if<T>(!is_counted);
-    }
-    const D distance = scaled - centre;
+  KS_ALWAYS auto is_ordinary(T x) const {
+    if constexpr (RANGED) return (magnitude(x * scale()) < LARGE) & (count != 0);
+    else return is_finite(x) & (count != 0);
+  }
+
+  KS_ALWAYS void add_ordinary(T x) {
+    add_distance(D(x) * scale() - centre);
     count += 1, low = lowered(low, x), high = raised(high, x);
-    sum += distance, squares = multiply_add(distance, distance, squares);
+  }
+
+  template <class Position> KS_ALWAYS void add(T x, Position) {
+    if (as_usual(is_ordinary(x))) add_ordinary(x);
+    else add_any(x);
+  }
+
+  KS_ALWAYS void add_any(T x) {
+    const auto is_counted = is_finite(x);
+    const T number = is_counted ? x : T{} + not_a_number<Lane<T>>();
+    extend_range(number, number);
+    const D scaled = D(x) * scale();
+    centre = (is_counted & (count == 0)) ? scaled : centre;
+    add_distance(is_counted ? scaled - centre : D{});
+    count += one_if<T>(is_counted), nans += one_if<T>(x != x);
   }
 
   KS_ALWAYS void merge(Partial other) {
@@ -113,9 +125,8 @@ template <bool RANGED, class T> struct Partial<Describe<RANGED>, T, NoIndex> {
   }
 
  private:
-  static KS_ALWAYS auto fits([[maybe_unused]] T x, [[maybe_unused]] D scaled) {
-    if constexpr (RANGED) return magnitude(scaled) < LARGE;
-    else return is_finite(x);
+  KS_ALWAYS void add_distance(D distance) {
+    sum += distance, squares = multiply_add(distance, distance, squares);
   }
 
   KS_ALWAYS void move_centre(D to) {
@@ -131,23 +142,31 @@ KS_ALWAYS void each_field(Partial<Describe<RANGED>, A, NoIndex>& a,
   visit(a.centre, b.centre), visit(a.sum, b.sum), visit(a.squares, b.squares);
 }
 
-// What compare reduces. Its formula ends with a call of `paired`.
-template <class D> struct Pair { D x, expected, error, allowed; };
+// Compare's formula ends with a call of `sides`.
+template <class A, class B> struct Sides { A x; B expected; f64 rtol, atol; };
 
-template <class A, class B, class Visit>
-KS_ALWAYS void each_field(Pair<A>& a, const Pair<B>& b, Visit visit) {
-  visit(a.x, b.x), visit(a.expected, b.expected);
-  visit(a.error, b.error), visit(a.allowed, b.allowed);
+template <class A, class B> KS_FN auto sides(A x, B expected, f64 rtol, f64 atol) {
+  return Sides<decltype(+x), decltype(+expected)>{x, expected, rtol, atol};
 }
 
-template <class A, class B> KS_FN Pair<f64> paired(A x, B expected, f64 rtol, f64 atol) {
-  f64 error = f64(x) - f64(expected);
-  if constexpr (!is_real<A> && !is_real<B> && sizeof(x + expected) == 8) {
-    // An f64 cannot tell large integers apart, but their halves subtract exactly.
-    const f64 high = f64((x + i64()) >> 32) - f64((expected + i64()) >> 32);
-    error = high * 0x1p32 + (f64(u32(x)) - f64(u32(expected)));
+// What compare reduces. `excess` is how far the error is beyond the tolerance.
+template <class D> struct Pair { D x, expected, error, excess; };
+
+template <class A, class B, class ToDoubles>
+KS_ALWAYS auto paired(Sides<A, B> given, ToDoubles doubles) {
+  const auto [a, b, rtol, atol] = given;
+  using D = decltype(doubles(a));
+  const D x = doubles(a), expected = doubles(b);
+  D error = x - expected, share;
+  if constexpr (!is_real<Lane<A>> && !is_real<Lane<B>> && sizeof(Lane<A>() + Lane<B>()) == 8) {
+    // An f64 cannot tell large integers apart, but it holds their high bits and their low ones.
+    const D high = doubles(a - (a & 0xffff)) - doubles(b - (b & 0xffff));
+    error = high + (doubles(a & 0xffff) - doubles(b & 0xffff));
   }
-  return {f64(x), f64(expected), error, atol + arithmetic::mul(rtol, magnitude(f64(expected)))};
+  // The product is rounded by itself, so that every device finds the same mismatches.
+  if constexpr (is_real<D>) share = arithmetic::mul(rtol, magnitude(expected));
+  else share = multiply_add(rtol - D{}, magnitude(expected), D{});
+  return Pair<D>{x, expected, error, magnitude(error) - (atol + share)};
 }
 
 template <bool RANGED, class T, class Index> struct Partial<Compare<RANGED>, T, Index> {
@@ -156,7 +175,7 @@ template <bool RANGED, class T, class Index> struct Partial<Compare<RANGED>, T, 
   using Norm = Choose<RANGED, RangedNorm2, Norm2>;
 
   T mismatches, skipped;  // a pair that is not finite is left out of the errors
-  D worst_excess, largest_error;
+  D worst_excess, largest_error;  // the latter may have its sign
   Partial<Mean, D, NoIndex> errors;
   Partial<Norm, D, NoIndex> error_norm, expected_norm;
   Index index;  // of the worst mismatch, if there is one
@@ -164,8 +183,7 @@ template <bool RANGED, class T, class Index> struct Partial<Compare<RANGED>, T, 
   static KS_FN Partial identity() { return {}; }
 
   KS_ALWAYS void add(Pair<D> pair, Index position) {
-    auto [x, expected, error, allowed] = pair;
-    D excess = magnitude(error) - allowed;
+    auto [x, expected, error, excess] = pair;
     if (!as_usual(excess <= 0)) {
       const auto is_counted = is_finite(x) & is_finite(expected);
       const auto is_alike = (x == expected) | ((x != x) & (expected != expected));
@@ -175,7 +193,7 @@ template <bool RANGED, class T, class Index> struct Partial<Compare<RANGED>, T, 
       index = excess > worst_excess ? position : index;
       worst_excess = raised(worst_excess, excess);
     }
-    largest_error = raised(largest_error, magnitude(error));
+    largest_error = magnitude(error) > magnitude(largest_error) ? error : largest_error;
     errors.add(error, 0), error_norm.add(error, 0), expected_norm.add(expected, 0);
   }
 
@@ -184,7 +202,7 @@ template <bool RANGED, class T, class Index> struct Partial<Compare<RANGED>, T, 
     const auto wins = (other.worst_excess > worst_excess) | (is_tie & (other.index < index));
     index = wins ? other.index : index;
     worst_excess = raised(worst_excess, other.worst_excess);
-    largest_error = raised(largest_error, other.largest_error);
+    largest_error = raised(magnitude(largest_error), magnitude(other.largest_error));
     mismatches += other.mismatches, skipped += other.skipped, errors.merge(other.errors);
     error_norm.merge(other.error_norm), expected_norm.merge(other.expected_norm);
   }

@@ -6,14 +6,10 @@
 // What an element is loaded as, so that every lane has at least 32 bits. It loses nothing.
 template <class T> using Wide = Choose<is_narrow_float<T>, f32, Choose<(sizeof(T) < 4), i32, T>>;
 
-// `V` is a vector, or a struct of them.
 template <class V, class Formula, class Vectors>
 KS_INLINE V apply_inline(const Formula& formula, const Vectors& arguments) {
   V results;
-  for (int lane = 0; lane < lanes<decltype(arguments.first)>; ++lane) {
-    const auto set_lane = [lane](auto& all, auto one) KS_LAMBDA { all[lane] = one; };
-    each_field(results, call_on_lane(formula, arguments, lane), set_lane);
-  }
+  for (int lane = 0; lane < lanes<V>; ++lane) results[lane] = call_on_lane(formula, arguments, lane);
   return results;
 }
 

@@ -104,19 +104,38 @@ template <class Of> using Loaded =
     Choose<Pre::length == 0, V, Vec<Wide<typename Of::Element>, LANES>>;
 
 // What is read for a vector of elements.
-using Terms = Choose<is_same<Value, Pair<f64>>, Pair<V>, V>;
+using Terms = Choose<compares<Op>, Pair<V>, V>;
 
-template <class Count = Whole, class Result = Value>
+// One side of compare's formula, since a loop over lanes vectorises best with one result.
+template <bool IS_X> struct Side {
+  static constexpr int length = Pre::length;
+  const Pre& pre;
+
+  template <class... X> KS_FLAT auto operator()(X... x) const {
+    if constexpr (IS_X) return pre(x...).x;
+    else return pre(x...).expected;
+  }
+};
+
+template <class Vectors> KS_INLINE auto pairs_of(const Pre& pre, const Vectors& loaded) {
+  const auto first = call_on_lane(pre, loaded, 0);
+  const auto x = apply<Vec<decltype(first.x), LANES>>(Side<true>{pre}, loaded);
+  const auto expected = apply<Vec<decltype(first.expected), LANES>>(Side<false>{pre}, loaded);
+  const auto doubles = [](auto vector) KS_LAMBDA { return cast<f64>(vector); };
+  return paired(sides(x, expected, first.rtol, first.atol), doubles);
+}
+
+template <class Count = Whole, class Vectors = Operands::Each<Loaded>>
 KS_INLINE auto read(const Args& args, const Place& from, const Place& steps, Count count = {}) {
-  Operands::Each<Loaded> loaded;
+  Vectors loaded;
   const auto load_vector = [&](auto& vector, auto x) KS_LAMBDA {
     const auto* first = decltype(x.data)(from.of[x.AT]);
     vector = load<decltype(+vector), x.step>(first, count, steps.of[x.AT] / x.SIZE);
   };
   for_each(load_vector, loaded, args.operands);
   if constexpr (Pre::length == 0) return loaded.first;
-  else if constexpr (is_same<Result, Pair<f64>>) return apply<Terms>(args.pre, loaded);
-  else return cast<Acc>(apply<Vec<Result, LANES>>(args.pre, loaded));
+  else if constexpr (compares<Op>) return pairs_of(args.pre, loaded);
+  else return cast<Acc>(apply<Vec<Value, LANES>>(args.pre, loaded));
 }
 
 KS_INLINE void add_first(Running& state, Terms x, Positions positions, int count) {

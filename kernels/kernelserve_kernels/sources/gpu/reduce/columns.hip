@@ -36,6 +36,13 @@ KS_FN void take_step(const Input& input, i64 column, i64 row, int rows_left, Sta
     const int below = u * DEPTH < rows_left ? u * DEPTH : 0;
     input.read<ALONG_M, DEPTH != 1>(packs[u], column, row + below);
   }
+  if (Op::TAKES_LONG_RUNS && rows_left == STEP) {
+    KS_UNROLL for (int at = 0; at < VECTOR; ++at) {
+      const auto value = [&](int u) KS_INLINE { return input.value(packs[u], at); };
+      add_all<UNROLL>(states[at], value, Position(row), DEPTH);
+    }
+    return;
+  }
   KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
     KS_UNROLL for (int at = 0; at < VECTOR; ++at) {
       State further = states[at];

@@ -44,7 +44,7 @@ struct Input {
 
   template <class Loaded> KS_FN auto value(const Loaded& loaded, int at = 0) const {
     const auto result = call_on_lane(pre, loaded, at);
-    if constexpr (is_same<decltype(result), const Pair<f64>>) return result;
+    if constexpr (compares<Op>) return paired(result, [](auto x) KS_INLINE { return f64(x); });
     else return convert<Acc>(result);
   }
 };

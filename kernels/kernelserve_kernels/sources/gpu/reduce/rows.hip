@@ -75,9 +75,8 @@ KS_FN void take_step(const Input& input, const Array<Slice, ROWS>& slices, i64 f
     if constexpr (Op::TAKES_LONG_RUNS) {
       KS_UNROLL for (int u = 0; u < UNROLL; ++u) {
         if (u * TEAM >= left[row]) break;
-        KS_UNROLL for (int at = 0; at < VECTOR; ++at) {
-          totals[row].add(input.value(packs[row][u], at), Position(first) + u * TEAM * VECTOR + at);
-        }
+        const auto value = [&](int at) KS_INLINE { return input.value(packs[row][u], at); };
+        add_all<VECTOR>(totals[row], value, Position(first) + u * TEAM * VECTOR, 1);
       }
       continue;
     }
