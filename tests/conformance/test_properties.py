@@ -16,6 +16,7 @@ from kernelserve_api.formulas import ARITY, FLOAT_FUNCTIONS
 from kernelserve_api.quantization import Quantization
 from kernelserve_cli.check import data
 from kernelserve_cli.check.case import Case
+from kernelserve_cli.check.cases import statistics
 from kernelserve_cli.check.cases.expressions import edges
 from kernelserve_cli.check.cases.quantize import QUANTIZED, hard_values
 from kernelserve_cli.check.cases.reduce import EXTREMES, FLOAT_KINDS
@@ -140,6 +141,21 @@ def random_quantization(probe):
         probe.check(operation, kind, x=slicing.arrange(rows, dtype), **fields)
 
 
+def random_statistic(probe):
+    rng = probe.rng
+    slicing, dtype = any_slicing(rng, min_axes=0), pick(rng, [*DType, *data.FLOATS * 4])
+    operation = pick(rng, ["describe", "logsumexp", "compare"])
+    options = some(rng, keepdims=True, acc_dtype="float64")
+    if operation == "compare":
+        options |= some(rng, rtol=rng.random() ** 8, atol=rng.random())
+    statistics.hard_data(probe, operation, slicing, dtype, **options)
+    if operation == "compare":
+        x = probe.put(np.broadcast_to(any_tensor(rng, slicing.shape), slicing.shape).copy())
+        expected = any_tensor(rng, slicing.shape)
+        backwards = x.view(lambda tensor: tensor[::-1])
+        probe.check(operation, x=backwards, expected=expected, axes=slicing.axes, **options)
+
+
 def any_tensor(rng, shape):
     """Of any type, with edge values, and often broadcast."""
     dtype = pick(rng, [*DType, *data.FLOATS])
@@ -180,7 +196,14 @@ def random_expression(probe):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(
-    "body", [random_reduction, random_normalization, random_quantization, random_expression]
+    "body",
+    [
+        random_reduction,
+        random_normalization,
+        random_quantization,
+        random_statistic,
+        random_expression,
+    ],
 )
 def test_any_request_is_within_its_bound(passes, body, seed):
     passes(Case(f"{body.__name__}/{seed}", body))
