@@ -8,7 +8,7 @@ import typer
 
 from kernelserve_api.errors import KernelServeError
 from kernelserve_cli import cache, check, files, profile, serve
-from kernelserve_cli.terminal import escaped_lines
+from kernelserve_cli.terminal import error_line
 
 
 def build_app() -> typer.Typer:
@@ -31,7 +31,7 @@ def main() -> None:
     try:
         build_app()(prog_name="kernelserve")
     except KernelServeError as error:
-        sys.exit(escaped_lines(f"error: {error}"))
+        sys.exit(error_line(error))
 
 
 def _show_version(asked: bool) -> None:

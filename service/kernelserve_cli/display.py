@@ -1,8 +1,8 @@
-"""Arrays and transfers, on a terminal."""
+"""Arrays, tables and transfers, on a terminal."""
 
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -12,7 +12,7 @@ from rich.console import Console
 from kernelserve import Transfer
 from kernelserve_api.dtypes import DType
 from kernelserve_api.tensors import Array
-from kernelserve_cli.terminal import Terminal
+from kernelserve_cli.terminal import Terminal, escaped
 
 MAX_PRINTED_ELEMENTS = 1000
 QUIET_SECONDS = 0.3
@@ -26,8 +26,8 @@ def heading(dtype: object, shape: tuple[int, ...]) -> str:
 def print_arrays(arrays: Mapping[str, Array]) -> None:
     """Each float has the digits that tell it from its neighbours."""
     for name, array in arrays.items():
-        values = array.astype(np.float32) if array.dtype == DType.BFLOAT16.numpy else array
-        print(f"{name}: {heading(array.dtype, array.shape)}")
+        values = array if DType.of(array.dtype).is_in_numpy else array.astype(np.float32)
+        print(f"{escaped(name)}: {heading(array.dtype, array.shape)}")
         print(
             np.array2string(
                 values, 100, separator=", ", floatmode="unique", threshold=MAX_PRINTED_ELEMENTS
@@ -35,6 +35,20 @@ def print_arrays(arrays: Mapping[str, Array]) -> None:
         )
     if any(array.size > MAX_PRINTED_ELEMENTS for array in arrays.values()):
         print("Only the edges are shown; -o FILE writes everything.", file=sys.stderr)
+
+
+def figure(value: float, digits: int = 6) -> str:
+    return str(value) if isinstance(value, int) else f"{value:.{digits}g}"
+
+
+def print_table(left: Sequence[str], right: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Columns that align left, and then those that align right. No row is cut or folded."""
+    lines = [[escaped(cell) for cell in row] for row in ((*left, *right), *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    pads = [str.ljust] * len(left) + [str.rjust] * len(right)
+    for line in lines:
+        cells = (pad(cell, width) for pad, cell, width in zip(pads, line, widths, strict=True))
+        print("  ".join(cells).rstrip())
 
 
 def counting_bar(console: Console, *, transient: bool = False) -> bars.Progress:

@@ -14,6 +14,13 @@ from kernelserve_api.requests import OperationRequest
 
 _NOT_FLAGS = {"x", "keep", "encoding"}
 _CHAIN_HELP = "As in cos,exp,pow:base=2."
+_SPELLINGS = {
+    "axes": ("AXES", "As in 1 or 0,-1."),
+    "q": ("SHARES", "As in 0.5 or 0.5,0.9."),
+    "range": ("LOW,HIGH", "As in -1,1."),
+    "quantize": ("TYPE", """As in int8, or '{"out_dtype": "int8", "group_size": 128}'."""),
+}
+"""The placeholder for a field's text, and an example of it."""
 
 
 def flags_of(model: type[OperationRequest]) -> list[Parameter]:
@@ -53,8 +60,9 @@ def _flag(model: type[OperationRequest], name: str, field: FieldInfo) -> Paramet
         metavar = "FILE"
     elif name in model.chain_fields:
         help, metavar = f"{help} {_CHAIN_HELP}", "STEPS"
-    elif name == "axes":
-        help += " As in 1 or 0,-1."
+    elif name in _SPELLINGS:
+        metavar, example = _SPELLINGS[name]
+        help = f"{help} {example}"
     elif name == "indices":
         help = "Also give the position of each result, for min, max and amax."
     elif isinstance(field.annotation, type) and issubclass(field.annotation, Option):
@@ -68,10 +76,16 @@ def _flag(model: type[OperationRequest], name: str, field: FieldInfo) -> Paramet
         help=help,
         metavar=None if is_switch else metavar,
         show_default=not is_switch and default is not None and (shown or False),
+        hidden=name == "out_dtype" and not field.is_required() and _has_fixed_types(model),
     )
     # Keep every repeat of a flag. A list joins its repeats, and any other field refuses them.
     annotation = bool if is_switch else str | None if metavar == "FILE" else list[str] | None
     return Parameter(name, Parameter.KEYWORD_ONLY, default=option, annotation=annotation)
+
+
+def _has_fixed_types(model: type[OperationRequest]) -> bool:
+    """Every request has `out_dtype`, but it is of use only for a `y`."""
+    return "y" not in model.parse(model.example).output_names
 
 
 def _function(step: str) -> str | dict[str, Any]:

@@ -18,6 +18,10 @@ def escaped_lines(text: str) -> str:
     return escaped(text, keep="\n\t")
 
 
+def error_line(error: Exception) -> str:
+    return escaped_lines(f"error: {error}")
+
+
 class Terminal(Console):
     """A console that reads no markup, and sends no escape sequences but its own."""
 

@@ -27,6 +27,8 @@ _MAX_NAMES_SHOWN = 8
 class TensorFile:
     path: str
     entries: Entries
+    is_picked: bool = False
+    """Whether the command named one tensor, which is then the only entry."""
 
     @classmethod
     def open(cls, spec: str, dtype: str | None = None) -> Self:
@@ -38,10 +40,10 @@ class TensorFile:
                 raise InvalidRequest("it holds no tensor")
             if name is not None and name not in entries:
                 raise _no_such(name, entries)
-            return cls(path, entries if name is None else {name: entries[name]})
+            return cls(path, entries) if name is None else cls(path, {name: entries[name]}, True)
 
     def load(self, name: str) -> Operand:
-        with _blaming(self._place(name)):
+        with _blaming(self.place(name)):
             operand = to_operand(self.entries[name].load())
             if not isinstance(operand.source, np.ndarray):
                 raise InvalidRequest("it names a tensor that is held elsewhere, and has no data")
@@ -50,7 +52,7 @@ class TensorFile:
     def heading(self, name: str) -> str:
         """A tensor's type and shape, or why it cannot be used."""
         try:
-            with _blaming(self._place(name)):
+            with _blaming(self.place(name)):
                 stated = self.entries[name].stated
             if stated is None:
                 array = np.asarray(self.load(name).source)
@@ -60,15 +62,18 @@ class TensorFile:
         return heading(*stated) + ("" if stated[0] in list(DType) else ", unsupported")
 
     def only(self) -> Operand:
+        return self.load(self.only_name())
+
+    def only_name(self) -> str:
         first, *others = self.entries
         if others:
             raise InvalidRequest(
                 f"{self.path} holds {_some(self.entries)}: "
                 f"pick one, as in {self.path}:{escaped(first)}"
             )
-        return self.load(first)
+        return first
 
-    def _place(self, name: str) -> str:
+    def place(self, name: str) -> str:
         return f"{self.path}:{escaped(name)}" if name else self.path
 
 

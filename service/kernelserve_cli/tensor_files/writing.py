@@ -9,7 +9,7 @@ from kernelserve_api.errors import InvalidRequest
 from kernelserve_api.formats import npy
 from kernelserve_api.formats.media import Format
 from kernelserve_api.formats.replies import write_reply
-from kernelserve_api.replies import Result
+from kernelserve_api.replies import BatchResult, Result
 
 FORMATS = ".npy, .npz, .safetensors or .json"
 
@@ -26,16 +26,17 @@ def check_writable(path: Path, output_names: tuple[str, ...]) -> None:
         )
 
 
-def write(file: BinaryIO, path: Path, result: Result) -> None:
+def write(file: BinaryIO, path: Path, result: Result | BatchResult) -> None:
     """Write a result in the format of `path`. JSON and safetensors are as the service's replies."""
     extension, outputs = path.suffix.lower(), result.outputs
     if extension in (".json", ".safetensors"):
         format = Format.JSON if extension == ".json" else Format.SAFETENSORS
-        file.writelines(write_reply(outputs, result.run, format, "data").parts)
+        run = result.run if isinstance(result, Result) else result.runs
+        file.writelines(write_reply(outputs, run, format, "data").parts)
     elif lacking := [array.dtype.name for array in outputs.values() if not npy.can_hold(array)]:
         raise InvalidRequest(
             f"cannot write {path}: {extension} has no {lacking[0]}; "
-            "use .safetensors or .json, or --out-dtype float32"
+            "use .safetensors or .json, or another --out-dtype"
         )
     elif extension == ".npy":
         file.writelines(npy.write(outputs["y"]))

@@ -150,7 +150,7 @@ def test_show_all_goes_on_past_a_tensor_that_it_cannot_use(cli):
     np.savez("x.npz", words=np.array(["a"]), **layers)
     done = process(f"show x.npz --all --url {cli.url}")
     assert (done.returncode, done.stderr) == (1, "error: 1 of 7 tensors could not be summarized\n")
-    assert done.stdout.startswith("words: not summarized")
+    assert done.stdout.splitlines()[-1].startswith("words: not summarized")
     assert done.stdout.count("float64 [2, 3]") == 6
 
 

@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from typer.testing import CliRunner
 
 from kernelserve_api.requests import OPERATIONS
 from kernelserve_cli import display
@@ -38,6 +39,15 @@ COMMANDS = {
     "groupnorm": (f"--groups 3 {WEIGHTS}", {"groups": 3, "gamma": GAMMA, "beta": BETA}),
     "softmax": ("--log", {"log": True}),
     "map": ("--steps pow:base=2,sincos", {"steps": [{"fn": "pow", "base": 2}, "sincos"]}),
+    "describe": ("--axes 1 --keepdims", {"axes": 1, "keepdims": True}),
+    "logsumexp": ("--axes 1", {"axes": 1}),
+    "compare": ("--expected r.npy --atol 1", {"expected": RESIDUAL, "atol": 1}),
+    "histogram": ("--bins 5 --range -1,2.5", {"bins": 5, "range": (-1, 2.5)}),
+    "quantile": ("--q 0.5,0.9,1 --axes 1", {"q": (0.5, 0.9, 1), "axes": 1}),
+    "quantize": (
+        "--out-dtype int8 --smooth-scale w.safetensors:ln.weight",
+        {"out_dtype": "int8", "smooth_scale": GAMMA},
+    ),
 }
 
 
@@ -54,6 +64,11 @@ def process(line, *, env=None, **options):
     return subprocess.run(
         command, env=clean_environment(env), capture_output=True, text=True, timeout=120, **options
     )
+
+
+def outcome(cli, line):
+    """A command's status and streams, however it ends."""
+    return CliRunner().invoke(cli.app, line, env={"KERNELSERVE_URL": cli.url})
 
 
 def read_json(path):
@@ -136,6 +151,25 @@ def test_printing_keeps_values_and_says_when_it_elides(cli):
     assert "-o FILE" in cli("map - --steps neg", stdin=str(list(range(2000))))
 
 
+def test_8_bit_floats_are_printed_and_written_and_a_scale_is_read_back(cli):
+    fp8 = "quantize - --out-dtype float8_e4m3fn"
+    printed = cli(fp8, stdin="[[896, -1, 0]]").splitlines()
+    assert printed == [
+        "y: float8_e4m3fn [1, 3]",
+        "[[448. ,  -0.5,   0. ]]",
+        "scale: float32 [1]",
+        "[2.]",
+    ]
+    cli(f"{fp8} -o q.safetensors", stdin="[[896, -1, 0]]")
+    assert "float8_e4m3fn [1, 3]" in cli("show q.safetensors:y")
+    assert "[[4., 3.]]" in cli(f"{fp8} --scale q.safetensors:scale", stdin="[[8, 6]]")
+
+
+def test_help_leaves_out_the_flags_that_an_operation_refuses(cli):
+    assert "--out-dtype" in cli("logsumexp --help")
+    assert "--out-dtype" not in cli("histogram --help")
+
+
 def test_a_repeated_flag_adds_to_a_list_and_is_refused_otherwise(cli):
     grid = "[[1, 5], [9, 4]]"
     assert cli("reduce - --op max --axes 0 --axes 1", stdin=grid) == "y: float64 []\n9.\n"
@@ -150,10 +184,10 @@ def test_show_summarizes_a_few_tensors_and_lists_many(cli):
     assert cli("show w.safetensors").count("float32 [96] ") == 2
 
     layers = {f"h.{index}": X.astype(ml_dtypes.bfloat16) for index in range(5)}
-    save_file(layers | {"mask": np.ones(3, bool)}, "model.safetensors")
+    save_file(layers | {"wave": np.ones(3, np.complex64)}, "model.safetensors")
     assert sorted(cli("show model.safetensors").splitlines()) == [
         *(f"{name}   bfloat16 [9, 96]" for name in layers),
-        "mask  BOOL [3], unsupported",
+        "wave  C64 [3], unsupported",
     ]
 
 

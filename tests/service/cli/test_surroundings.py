@@ -14,7 +14,7 @@ from kernelserve import Client
 from kernelserve_cli import main
 from kernelserve_kernels.jit.disk import DiskCache
 from kernelserve_service import embedded
-from tests.service.cli.test_commands import process
+from tests.service.cli.test_commands import outcome, process
 from tests.service.sdk.scripted import Scripted
 from tests.service.support import request
 
@@ -77,6 +77,19 @@ def test_the_names_in_a_file(cli, refusal, count):
     for line in ("softmax x.safetensors", "softmax x.safetensors:other"):
         assert_harmless(refused := refusal(line))
         assert "\n" not in refused
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["describe x.npz", "describe x.npz --axes 0", "diff x.npz y.npz", "diff x.npz y.npz --json"],
+)
+def test_the_names_in_a_table(cli, line):
+    names = [f"{HOSTILE}\n{index}" for index in range(4)]
+    np.savez("x.npz", **dict(zip(names, [[[1.0]], [[1.0]], [[1.0]], ["unusable"]], strict=True)))
+    np.savez("y.npz", **dict(zip(names[1:], [[[2.0]], [1.0], [1.0]], strict=True)))
+    printed = outcome(cli, line).output
+    assert_harmless(printed)
+    assert all(f"\\n{index}" in printed for index in range(4))
 
 
 def test_what_the_cache_says_of_a_kernel(cli):
