@@ -161,8 +161,17 @@ def test_show_all_draws_a_bar_on_a_terminal(cli):
     assert done.stdout == cli("show x.npz")
 
 
-@pytest.mark.parametrize("suffix", ["safetensors", "npz", "pt"])
-def test_the_memory_of_show_all_follows_the_largest_tensor(cli, torch, tmp_path, suffix):
+@pytest.mark.parametrize(
+    "line",
+    [
+        "describe x.safetensors",
+        "diff x.safetensors x.safetensors",
+        "show --all x.npz",
+        "show --all x.pt",
+    ],
+)
+def test_memory_follows_the_largest_tensor(cli, torch, tmp_path, line):
+    suffix = line.rpartition(".")[2]
     report = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))"
     (tmp_path / "sitecustomize.py").write_text(report)
     save = {
@@ -176,8 +185,8 @@ def test_the_memory_of_show_all_follows_the_largest_tensor(cli, torch, tmp_path,
     def peak_mib(count):
         save(dict.fromkeys(map(str, range(count)), np.ones(1 << 20)), f"x.{suffix}")
         env = {"PYTHONPATH": ":".join([str(tmp_path), *sys.path])}
-        printed = process(f"show x.{suffix} --all --url {cli.url}", env=env).stdout
-        assert printed.count("min 1, max 1") == count
+        printed = process(f"{line} --url {cli.url}", env=env).stdout
+        assert printed.count("float64 [1048576]") == count
         return int(printed.partition("VmHWM:")[2].split()[0]) >> 10
 
     assert peak_mib(60) - peak_mib(20) < 40  # of 320 MiB more in the file
