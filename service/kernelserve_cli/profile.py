@@ -146,5 +146,5 @@ def print_report(console: Console, problem: str, report: Profile, *, wanted_savi
         console.out(f"Saved {report.saved} as the default for such problems.")
     elif wanted_saving:
         is_any_right = any(result.ok for result in report.results)
-        why = "this operation has no choice of instance" if is_any_right else "none was right"
+        why = "this operation keeps no tuned default" if is_any_right else "none was right"
         console.out(f"Nothing was saved: {why}.")
