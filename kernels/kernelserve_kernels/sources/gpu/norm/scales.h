@@ -49,15 +49,15 @@ struct Scales {
     }
   }
 
-  template <class Results, class Value>
-  KS_FN void fill(Results& results, int top, int left, Value value) const {
+  // Calls `write(quantize)`, where `quantize(i, j, value)` is what to store for an element.
+  template <class Write> KS_FN void apply(Write write) const {
     if (is_ordinary) {
-      results.fill(top, left, [&](int i, int j) {
-        return rounded_for<Y::Element>(value(i, j) * quantizers[place(i, j)].factor);
+      write([&](int i, int j, Acc value) {
+        return rounded_for<Y::Element>(value * quantizers[place(i, j)].factor);
       });
     } else {
-      results.fill(top, left, [&](int i, int j) {
-        return quantizers[place(i, j)].quantize<Y::Element>(value(i, j), Acc(problem.qmax));
+      write([&](int i, int j, Acc value) {
+        return quantizers[place(i, j)].quantize<Y::Element>(value, Acc(problem.qmax));
       });
     }
   }

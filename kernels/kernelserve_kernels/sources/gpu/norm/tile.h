@@ -81,34 +81,39 @@ struct Tile {
     u64 wanted = 0;
     KS_UNROLL for (int i = 0; i < ROWS; ++i) wanted |= u64(window.has_row(i)) << i;
     wanted &= ~skipped;
-    Scales scales{problem, window};
-    if constexpr (Scale::PRESENT) {
-      if constexpr (!GIVEN_SCALE) {
-        each_result(problem, transforms, [&](int top, int left, auto result) KS_INLINE {
-          scales.measure<STRIP>(top, left, result);
-        });
-      }
-      scales.settle(wanted);
-    }
-
     const Cursor<Y> y(problem.y, window);
     const Cursor<Sum> sum(problem.sum, window);
-    each_result(problem, transforms, [&](int top, int left, auto result) KS_INLINE {
+    const auto write_strip = [&](int top, int left, auto result) KS_INLINE {
       Fragment<Y, M_RUN, STRIP> results;
-      if constexpr (Scale::PRESENT) scales.fill(results, top, left, result);
-      else results.fill(top, left, result);
+      results.fill(top, left, result);
       results.write(y, top, left, wanted);
       if constexpr (Sum::PRESENT) {
         Fragment<Sum, M_RUN, STRIP> sums;
         sums.fill(top, left, [&](int i, int j) { return x(i, j); });
         sums.write(sum, top, left, wanted);
       }
-    });
+    };
+    if constexpr (!Scale::PRESENT) {
+      each_result(problem, transforms, write_strip);
+    } else {
+      Scales scales{problem, window};
+      if constexpr (!GIVEN_SCALE) {
+        each_result(problem, transforms, [&](int top, int left, auto result) KS_INLINE {
+          scales.measure<STRIP>(top, left, result);
+        });
+      }
+      scales.settle(wanted);
+      scales.apply([&](auto quantize) KS_INLINE {
+        each_result(problem, transforms, [&](int top, int left, auto result) KS_INLINE {
+          write_strip(top, left, [&](int i, int j) { return quantize(i, j, result(i, j)); });
+        });
+      });
+    }
   }
 
  private:
   // Calls `visit(top, left, result)` for each M_RUN by STRIP elements. `result(i, j)` is unrounded.
-  // Quantization works the results out twice, since holding them would halve a thread's slice.
+  // Quantization works the results out twice. Holding them takes registers, and is no faster.
   template <class Visit> KS_FN void each_result(
       const Problem& problem, const Array<Transform, ROWS>& transforms, Visit visit) {
     const Cursor<Gamma> gamma(problem.gamma, window);
