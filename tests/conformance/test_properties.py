@@ -16,10 +16,10 @@ from kernelserve_api.formulas import ARITY, FLOAT_FUNCTIONS
 from kernelserve_api.quantization import Quantization
 from kernelserve_cli.check import data
 from kernelserve_cli.check.case import Case
-from kernelserve_cli.check.cases import statistics
 from kernelserve_cli.check.cases.expressions import edges
 from kernelserve_cli.check.cases.quantize import QUANTIZED, hard_values
 from kernelserve_cli.check.cases.reduce import EXTREMES, FLOAT_KINDS
+from kernelserve_cli.check.cases.statistics import hard_tensors
 
 SEEDS = range(int(os.environ.get("KERNELSERVE_TEST_EXAMPLES", "10")))
 MAX_ELEMENTS = 100_000
@@ -146,9 +146,13 @@ def random_statistic(probe):
     slicing, dtype = any_slicing(rng, min_axes=0), pick(rng, [*DType, *data.FLOATS * 4])
     operation = pick(rng, ["describe", "logsumexp", "compare"])
     options = some(rng, keepdims=True, acc_dtype="float64")
+    if slicing.rows[0] <= 64:  # A simulator is slow to give each of many slices a block.
+        options |= some(rng, instance=pick(rng, probe.client.instances(operation)).name)
     if operation == "compare":
         options |= some(rng, rtol=rng.random() ** 8, atol=rng.random())
-    statistics.hard_data(probe, operation, slicing, dtype, **options)
+    kinds = list(hard_tensors(rng, operation, slicing, dtype))
+    for kind, tensors in (kinds[at] for at in rng.permutation(len(kinds))[:5]):
+        probe.check(operation, kind, axes=any_spelling(rng, slicing), **tensors, **options)
     if operation == "compare":
         x = probe.put(np.broadcast_to(any_tensor(rng, slicing.shape), slicing.shape).copy())
         expected = any_tensor(rng, slicing.shape)

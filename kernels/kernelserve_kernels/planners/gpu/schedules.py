@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TypeAlias, TypeVar
 
+from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_kernels.ir.descriptor import ceil_div
 from kernelserve_kernels.ir.facts import Facts
@@ -20,6 +21,7 @@ _NARROW_COLUMN_BYTES = 64
 # balance well. A column block writes hundreds, so there are only as many as can run at once.
 _ROW_BLOCKS_PER_UNIT = 32
 _COLUMN_BLOCKS_PER_UNIT = 4
+_COSTLY_ROW_BLOCKS_PER_UNIT = 8  # for describe and compare, whose merges are not cheap
 _ENOUGH_BLOCKS_PER_UNIT = 6
 
 
@@ -165,11 +167,12 @@ def _row_schedules(problem: Reduction, rows: RowTraversal, facts: Facts) -> Iter
         whole = RowSchedule(team, unroll, 1 if problem.outputs else min(loads // unroll, 4))
         return _split(whole, whole.groups(rows), whole.steps(rows), blocks_per_unit, facts)
 
-    yield schedule(team, loads, _ROW_BLOCKS_PER_UNIT)
+    per_unit = _COSTLY_ROW_BLOCKS_PER_UNIT if problem.outputs else _ROW_BLOCKS_PER_UNIT
+    yield schedule(team, loads, per_unit)
     for other_team in (team // 4, team // 2, team, team * 2, team * 4):
         for other_loads in (max(loads // 2, 1), loads, min(loads * 2, _MAX_LOADS)):
             if other_team >= smallest_team:
-                yield schedule(other_team, other_loads, _ROW_BLOCKS_PER_UNIT)
+                yield schedule(other_team, other_loads, per_unit)
     yield from (schedule(team, loads, blocks) for blocks in (4, 8, 16, 64))
 
 
@@ -179,6 +182,8 @@ def _column_schedules(
     rows = columns.reduced.size
     # Twice what a row kernel has in flight, since half as many blocks are resident.
     loads = min(2 * _loads_in_flight(problem, columns.vector), _MAX_LOADS, ceil_power_of_two(rows))
+    if isinstance(problem.op, Statistic):  # which needs the registers for its own work
+        loads = min(loads, 4 if problem.acc is DType.FLOAT64 else 8)
     width = min(ceil_power_of_two(columns.kept.run // columns.vector), _COLUMN_WIDTH)
     depth = min(BLOCK // width, ceil_power_of_two(ceil_div(rows, 2 * loads)))
 

@@ -7,11 +7,10 @@ from typing import Self
 
 from kernelserve_kernels.ir.descriptor import Axis, merge_axes, row_major_strides, split_axes
 from kernelserve_kernels.ir.formulas import is_broadcast
-from kernelserve_kernels.ir.problems import Reduction
+from kernelserve_kernels.ir.problems import Reduction, Statistic
 from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.planners.gpu.geometry import MAX_TERMS, VECTOR_BYTES, Layout
 
-_MAX_COLUMN_VECTOR = 8  # each column takes registers of its own: many, in describe and compare
 _MIN_ROWS_PER_PARTIAL = 128  # which keeps the partials under 5% of the input
 _SHORT_RUN_BYTES = 128
 _MAX_SLAB_BYTES = 1024
@@ -74,7 +73,7 @@ class ColumnTraversal(Traversal):
             Axis(x.shape[axis], (*(each.strides[axis] for each in problem.operands), stride, 0))
             for axis, stride in zip(kept, slice_strides, strict=True)
         ]
-        full = min(_full_vector(problem), _MAX_COLUMN_VECTOR // (2 if problem.outputs else 1))
+        full = min(_full_vector(problem), _most_columns(problem))
         plain = cls(_in_memory_order(axes), _reduced_axes(problem), full, x.offset)
         return plain._defer_short_run(x.dtype.itemsize)._fold()
 
@@ -155,6 +154,13 @@ def _full_vector(problem: Reduction) -> int:
     """As many elements as fill a load of the widest operand that is not broadcast."""
     streamed = [each for each in problem.others if not is_broadcast(View.of(each))]
     return VECTOR_BYTES // max(each.dtype.itemsize for each in (problem.x, *streamed))
+
+
+def _most_columns(problem: Reduction) -> int:
+    """That a thread can take. Each has registers of its own: the most in describe and compare."""
+    if problem.outputs and problem.x.dtype.itemsize > 1:
+        return 2
+    return 4 if isinstance(problem.op, Statistic) else 8
 
 
 def _in_memory_order(axes: Iterable[Axis]) -> tuple[Axis, ...]:

@@ -19,7 +19,7 @@ template <class Mask> KS_ALWAYS bool as_usual(Mask mask) {
 
 struct Reducer {
   static constexpr bool FINISHES_LANES = false;   // whether `finish` takes vectors
-  static constexpr bool TAKES_LONG_RUNS = false;  // whether it stays accurate over them
+  static constexpr bool TAKES_LONG_RUNS = false;  // whether a thread adds all its terms to one state
 };
 
 struct Add : Reducer {

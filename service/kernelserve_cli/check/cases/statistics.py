@@ -1,7 +1,6 @@
 """Describe, logsumexp and compare: each on every traversal, with the types spread among them."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -68,16 +67,21 @@ def for_compare(
     yield "nothing finite", np.full(shape, np.nan), noise
 
 
-def hard_data(probe: Probe, operation: str, slicing: Slicing, dtype: DType, **options: Any) -> None:
+def hard_tensors(
+    rng: Generator, operation: str, slicing: Slicing, dtype: DType
+) -> Iterator[tuple[str, dict[str, Array]]]:
+    """Each kind of data, as a request's tensors."""
     kinds = {"describe": for_describe, "logsumexp": for_logsumexp, "compare": for_compare}
-    requests = {}
-    for kind, *rows in kinds[operation](probe.rng, slicing.rows, dtype):
+    for kind, *rows in kinds[operation](rng, slicing.rows, dtype):
         tensors = (slicing.arrange(each, dtype) for each in rows)
-        requests[kind] = dict(zip(("x", "expected"), tensors, strict=False))
-        probe.check(operation, kind, axes=slicing.axes, **requests[kind], **options)
-    check_repeatable(
-        probe, operation, axes=slicing.axes, **next(iter(requests.values())), **options
-    )
+        yield kind, dict(zip(("x", "expected"), tensors, strict=False))
+
+
+def hard_data(probe: Probe, operation: str, slicing: Slicing, dtype: DType) -> None:
+    kinds = dict(hard_tensors(probe.rng, operation, slicing, dtype))
+    for kind, tensors in kinds.items():
+        probe.check(operation, kind, axes=slicing.axes, **tensors)
+    check_repeatable(probe, operation, axes=slicing.axes, **next(iter(kinds.values())))
 
 
 def add_hard_data(group: Group, types: dict[str, DType]) -> None:
