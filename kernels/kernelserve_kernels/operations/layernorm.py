@@ -30,8 +30,8 @@ def _normalize(
 ) -> Normalization | None:
     x = work.inputs["x"]
     axes, quantize = resolve_axes(request.axes, len(x.shape)), request.quantize
-    total = _sum_written_first(work)
-    problem = normalization(norm, request, work, axes, quantize and quantize.out_dtype, total)
+    total, out_dtype = _sum_written_first(work), quantize.out_dtype if quantize else None
+    problem = normalization(norm, request, work, axes, out_dtype, total)
     if quantize:
         resolve_axes(quantize.axes, len(x.shape), "quantize.axes")  # The norm has `axes` too.
         problem = replace(problem, quantizer=quantizer(quantize, work))

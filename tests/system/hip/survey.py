@@ -26,6 +26,7 @@ F16, BF16, F32, F64 = DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT6
 ARGMAX = {"op": "MAX", "indices": "FLATTENED_INDICES"}
 SKIP_NAN = {"nan_propagation": "NOT_PROPAGATE_NAN"}
 PER_CHANNEL = {"gamma": (320,), "beta": (320,)}
+FP8_GROUPS = {"quantize": {"out_dtype": "float8_e4m3fnuz", "group_size": 128}}
 LAST = {"channel_axis": -1}
 TRANSPOSED = [{"permute": [1, 0]}, {"reshape": [-1]}]
 EVERY_FUNCTION = [{"fn": "pow", "base": 2}, {"fn": "pow", "exponent": 3}]
@@ -49,6 +50,7 @@ SAMPLES = {
     "odd layernorm": (affine("layernorm", 4096, 32767, "beta", "residual", stats=True), F16),
     "aligned cooperative softmax": (Typical("softmax", {"x": (64, 131072)}), F32),
     "aligned split rmsnorm": (affine("rmsnorm", 2, 1 << 25), F16),
+    "rmsnorm, quantized in groups": (affine("rmsnorm", 4096, 7168, "residual", **FP8_GROUPS), BF16),
     "groupnorm": (Typical("groupnorm", {"x": (2, 320, 64, 64)} | PER_CHANNEL, {"groups": 32}), F16),
     "groupnorm, channels last": (
         Typical("groupnorm", {"x": (2, 64, 64, 320)} | PER_CHANNEL, {"groups": 32, **LAST}),

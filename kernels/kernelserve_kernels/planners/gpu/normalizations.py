@@ -6,11 +6,10 @@ from math import gcd, inf, sqrt
 import numpy as np
 
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels.ir.descriptor import Descriptor, ceil_div
+from kernelserve_kernels.ir.descriptor import Descriptor, ceil_div, cpp_type
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.normalizations import Norm, Normalization
 from kernelserve_kernels.ir.plan import Argument, Fields, Kernel, Parameter, Plan
-from kernelserve_kernels.jit.source import cpp_type
 from kernelserve_kernels.planners.gpu import tiles
 from kernelserve_kernels.planners.gpu.geometry import BLOCK, Layout, divisor
 from kernelserve_kernels.planners.gpu.tiles import ALONG_K, ALONG_M, MAX_COOPERATING_BLOCKS, Tile
@@ -143,6 +142,7 @@ class _Launches:
     def _describe(self, *, vectorised: bool) -> tuple[dict[str, Parameter], Fields]:
         """The parameters of `problem.h`, and the fields of its `Problem`."""
         problem, tile, quantizer = self._problem, self._tile, self._problem.quantizer
+        smooth, scale = (quantizer.smooth, quantizer.scale) if quantizer else (None, None)
         operands = {
             "X": (problem.x, tile.dim, tile.x_vector),
             "Residual": (problem.residual, tile.dim, tile.x_vector),
@@ -150,8 +150,8 @@ class _Launches:
             "Gamma": (problem.gamma, tile.gamma_dim, tile.gamma_vector),
             "Beta": (problem.beta, tile.beta_dim, tile.beta_vector),
             "Y": (problem.y, tile.dim, tile.y_vector),
-            "Smooth": (quantizer and quantizer.smooth, tile.gamma_dim, tile.gamma_vector),
-            "Scale": (quantizer and quantizer.scale, ALONG_K, 1),
+            "Smooth": (smooth, tile.gamma_dim, tile.gamma_vector),
+            "Scale": (scale, ALONG_K, 1),
         }
         parameters: dict[str, Parameter] = {
             "WAVE": self._plan.facts.wave_size,

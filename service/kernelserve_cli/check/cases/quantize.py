@@ -159,8 +159,9 @@ def expressions(probe: Probe) -> None:
 
 @cases.case
 def empty(probe: Probe) -> None:
+    options: list[dict[str, Any]] = [{}, {"group_size": 4}, {"scale": np.array(2, np.float32)}]
     for shape in [(0, 8), (3, 0)]:
         x = np.zeros(shape, np.float32)
-        for more in [{}, {"group_size": 4}, {"scale": np.array(2, np.float32)}]:
+        for more in options:
             probe.check("quantize", x=x, out_dtype=INT8, **more)
             probe.check("rmsnorm", x=x, quantize={"out_dtype": INT8, **more}, stats=True)
