@@ -109,10 +109,10 @@ def lengths_around_powers_of_two(probe: Probe) -> None:
 @cases.case
 def avg_of_the_limits(probe: Probe) -> None:
     """The bound alone would let the mean of the very largest values be infinite."""
-    lowest = np.finfo(np.float32).min
+    lowest = float(np.finfo(np.float32).min)
     for x, mean in [([0, 0, lowest, lowest], -1.7014117e38), ([lowest] * 1000, lowest)]:
         y = float(probe.check("reduce", x=np.array(x, np.float32), op=Op.AVG).outputs["y"])
-        probe.require(abs(y / float(mean) - 1) < 1e-5, f"the mean is {y}, and not {mean}")
+        probe.require(abs(y / mean - 1) < 1e-5, f"the mean is {y}, and not {mean}")
 
 
 @cases.case

@@ -71,10 +71,16 @@ def hard_tensors(
     rng: Generator, operation: str, slicing: Slicing, dtype: DType
 ) -> Iterator[tuple[str, dict[str, Array]]]:
     """Each kind of data, as a request's tensors."""
-    kinds = {"describe": for_describe, "logsumexp": for_logsumexp, "compare": for_compare}
-    for kind, *rows in kinds[operation](rng, slicing.rows, dtype):
-        tensors = (slicing.arrange(each, dtype) for each in rows)
-        yield kind, dict(zip(("x", "expected"), tensors, strict=False))
+    if operation == "compare":
+        for kind, x, expected in for_compare(rng, slicing.rows, dtype):
+            yield (
+                kind,
+                {"x": slicing.arrange(x, dtype), "expected": slicing.arrange(expected, dtype)},
+            )
+    else:
+        kinds = for_describe if operation == "describe" else for_logsumexp
+        for kind, x in kinds(rng, slicing.rows, dtype):
+            yield kind, {"x": slicing.arrange(x, dtype)}
 
 
 def hard_data(probe: Probe, operation: str, slicing: Slicing, dtype: DType) -> None:
