@@ -198,7 +198,7 @@ class _Launches:
         self, axes: Traversal, dim: int, vector: int, *, is_peeled: bool = False
     ) -> tuple[str, Fields]:
         """The type of the operands, for vectors along `dim`, and the `input` and the `output`."""
-        problem, types, fields = self._problem, [], []
+        problem, types, fields = self._problem, list[str](), list[Fields]()
         for at, tensor in enumerate(problem.operands):
             kept, reduced = Layout.along(axes.kept_axes, at), Layout.along(axes.reduced_axes, at)
             along, across = (reduced, kept) if dim == ALONG_K else (kept, reduced)
