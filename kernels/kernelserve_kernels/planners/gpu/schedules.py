@@ -182,8 +182,11 @@ def _column_schedules(
     rows = columns.reduced.size
     # Twice what a row kernel has in flight, since half as many blocks are resident.
     loads = min(2 * _loads_in_flight(problem, columns.vector), _MAX_LOADS, ceil_power_of_two(rows))
-    if isinstance(problem.op, Statistic):  # which needs the registers for its own work
-        loads = min(loads, 4 if problem.acc is DType.FLOAT64 else 8)
+    # These need the registers for their own work.
+    if isinstance(problem.op, Statistic) and problem.acc is DType.FLOAT64:
+        loads = min(loads, 4)
+    elif problem.outputs:
+        loads = min(loads, 8)
     width = min(ceil_power_of_two(columns.kept.run // columns.vector), _COLUMN_WIDTH)
     depth = min(BLOCK // width, ceil_power_of_two(ceil_div(rows, 2 * loads)))
 
