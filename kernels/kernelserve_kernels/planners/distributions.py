@@ -26,7 +26,7 @@ class _Block(NamedTuple):
 
 
 _BLOCKS = {"gpu": _Block(256, 8192, 2**13, 2**18), "cpu": _Block(1, 65_536, 2**15, 2**20)}
-_BLOCKS_PER_UNIT = 12
+_BLOCKS_PER_UNIT = 24
 _ELEMENTS_PER_COUNTER = 16  # in a part of a slice, to repay adding its counters to the totals
 _ELEMENTS_PER_THREAD = 8
 _QUANTILES_PER_LAUNCH = 16  # whose counters fill a GPU's shared memory

@@ -25,19 +25,26 @@ template <class T> KS_FN T splat(T x) { return x; }
 template <class Function> KS_FN Value each_lane(Value x, Function function) { return function(x); }
 KS_FN Value read_group(const X* from, i64, int) { return convert<Value>(*from); }
 
-// `team` neighbouring threads share the run. Counting is slower than loading single elements, so
-// there is nothing to gain from aligned vectors.
+// `team` neighbouring threads share the run. They start at the aligned pack that holds its first
+// element, and only the batches that cross one of its ends are read element by element.
 template <class SlotsOf>
 KS_FN void count_slots(const X* run, int length, int team, u32* counters, u32 limit,
                        SlotsOf slots_of) {
-  KS_ROLLED for (int first = thread() & (team - 1); first < length; first += BATCH * team) {
+  constexpr int N = smaller<int>(16 / sizeof(X), BATCH);
+  const int start = (thread() & (team - 1)) * N - int(u64(run) / sizeof(X) % N);
+  KS_ROLLED for (int first = start; larger(first, 0) < length; first += BATCH * team) {
+    const auto place = [&](int i) { return first + i / N * N * team + i % N; };
     Value values[BATCH];
-    if (first + (BATCH - 1) * team < length) {
-      KS_UNROLL for (int i = 0; i < BATCH; ++i) values[i] = convert<Value>(run[first + i * team]);
+    if (first >= 0 && place(BATCH - 1) < length) {
+      KS_UNROLL for (int i = 0; i < BATCH; i += N) {
+        const auto pack = load<N>(run + place(i));
+        KS_UNROLL for (int j = 0; j < N; ++j) values[i + j] = convert<Value>(pack[j]);
+      }
     } else {
       KS_UNROLL for (int i = 0; i < BATCH; ++i) {
-        const Value value = convert<Value>(run[smaller(first + i * team, length - 1)]);
-        values[i] = first + i * team < length ? value : not_a_number<Value>();
+        const bool exists = u32(place(i)) < u32(length);
+        const Value value = convert<Value>(run[exists ? place(i) : 0]);
+        values[i] = exists ? value : not_a_number<Value>();
       }
     }
     Slots slots[BATCH];
