@@ -11,10 +11,10 @@ from benchmarks.kernels import analysis
 from benchmarks.kernels.cases import ANALYSIS, EPSILON, GROUPS, Case, Tensor, Tensors
 from benchmarks.kernels.timing import Timed
 from kernelserve_api.dtypes import DType
+from kernelserve_api.operands import Array, Operand, Resident
 from kernelserve_api.pytorch import from_torch
 from kernelserve_api.requests import OperationRequest, operation_named
 from kernelserve_api.requests.operations import MapRequest
-from kernelserve_api.tensors import Array, Operand, Resident
 from kernelserve_kernels.devices.base import Memory, Span
 from kernelserve_kernels.engine import Engine
 from kernelserve_kernels.engine.run import DeviceTensor, GraphRun

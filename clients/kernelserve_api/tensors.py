@@ -21,12 +21,7 @@ from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.expressions import expression_to_json, is_expression, read_expression
 from kernelserve_api.fields import MAX_RANK, NON_FINITE, DTypeField, Finite, Model, Shape, mapping
 from kernelserve_api.formulas import ARITY
-from kernelserve_api.operands import Array as Array
-from kernelserve_api.operands import Computed as Computed
-from kernelserve_api.operands import Handle as Handle
-from kernelserve_api.operands import Operand as Operand
-from kernelserve_api.operands import Ref as Ref
-from kernelserve_api.operands import Resident as Resident
+from kernelserve_api.operands import Array, Computed, Handle, Operand, Ref, Resident
 from kernelserve_api.pytorch import from_torch, is_torch
 from kernelserve_api.views import View, view_to_json
 

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import typer
 
 from kernelserve_api.errors import InvalidRequest
+from kernelserve_api.operands import Operand
 from kernelserve_api.replies import BatchResult, Result
 from kernelserve_api.requests import OperationRequest
-from kernelserve_api.tensors import Operand
 from kernelserve_cli.atomic import replacing
 from kernelserve_cli.flags import fields_of, flags_of
 from kernelserve_cli.tensor_files import writing

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from kernelserve import BatchResult, DescribeRequest, Description, Result, lazy
-from kernelserve_api.tensors import Operand, Ref
+from kernelserve_api.operands import Operand, Ref
 from kernelserve_cli import display
 from kernelserve_cli.arguments import (
     File,

@@ -10,7 +10,7 @@ import numpy as np
 import typer
 
 from kernelserve import Client, CompareRequest, KernelServeError, lazy
-from kernelserve_api.tensors import Operand, Ref
+from kernelserve_api.operands import Operand, Ref
 from kernelserve_cli.arguments import FILE_HELP, ListDType
 from kernelserve_cli.connection import CacheDir, Device, Token, Url, connect
 from kernelserve_cli.differences import Compared, Differences, Shapes, Worst

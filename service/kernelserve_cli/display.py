@@ -11,7 +11,7 @@ from rich.console import Console
 
 from kernelserve import Transfer
 from kernelserve_api.dtypes import DType
-from kernelserve_api.tensors import Array
+from kernelserve_api.operands import Array
 from kernelserve_cli.terminal import Terminal, escaped
 
 MAX_PRINTED_ELEMENTS = 1000

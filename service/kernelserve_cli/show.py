@@ -7,7 +7,7 @@ import typer
 
 from kernelserve import Client
 from kernelserve_api.errors import InvalidRequest
-from kernelserve_api.tensors import Operand
+from kernelserve_api.operands import Operand
 from kernelserve_cli import display
 from kernelserve_cli.arguments import File, ListDType
 from kernelserve_cli.connection import CacheDir, Device, Token, Url, connect

@@ -26,7 +26,7 @@ from kernelserve_api.formats.media import Format, reply_format, request_format
 from kernelserve_api.formats.query import fields_from_text
 from kernelserve_api.formats.replies import read_reply, write_reply
 from kernelserve_api.formats.requests import read_request, write_request
-from kernelserve_api.tensors import Resident
+from kernelserve_api.operands import Resident
 
 SHAPES = [(), (0,), (3,), (2, 0, 3), (3, 5), (2, 3, 4)]
 NPY_DTYPES = [dtype for dtype in DType if "float8" not in dtype and dtype != "bfloat16"]

@@ -25,7 +25,8 @@ from kernelserve._client import calls
 from kernelserve_api.dtypes import DType
 from kernelserve_api.formats import safetensors
 from kernelserve_api.formats.requests import write_request
-from kernelserve_api.tensors import Resident, operand_to_json, to_operand
+from kernelserve_api.operands import Resident
+from kernelserve_api.tensors import operand_to_json, to_operand
 
 VALUES = np.array([[1, 2, 3], [4, 5, 6]], np.int32)
 A, B = {"id": "a"}, {"id": "b"}

@@ -12,11 +12,11 @@ from kernelserve._client.outlines import Output, Step, known
 from kernelserve._client.viewable import Viewable
 from kernelserve_api.errors import InvalidRequest, KernelServeError, brief
 from kernelserve_api.fields import replaced
-from kernelserve_api.operands import memory_key
+from kernelserve_api.operands import Array, Handle, Operand, Ref, memory_key
 from kernelserve_api.pytorch import from_torch, is_torch
 from kernelserve_api.replies import BatchResult, Run
 from kernelserve_api.requests import BatchRequest, BatchStep, OperationRequest
-from kernelserve_api.tensors import Array, Handle, Operand, Ref, to_operand
+from kernelserve_api.tensors import to_operand
 
 Wanted: TypeAlias = "Placeholder | Sequence[Placeholder]"
 KeepWanted: TypeAlias = "bool | Wanted | None"

@@ -16,6 +16,7 @@ from kernelserve_api.formats import json_text, safetensors
 from kernelserve_api.formats.media import Body, Format
 from kernelserve_api.formats.replies import read_reply, resident_from_json
 from kernelserve_api.formats.requests import write_request
+from kernelserve_api.operands import Array, Handle, Operand, Ref, Resident
 from kernelserve_api.pytorch import to_torch
 from kernelserve_api.replies import (
     BatchResult,
@@ -29,7 +30,6 @@ from kernelserve_api.replies import (
     Summary,
 )
 from kernelserve_api.requests import BatchRequest, OperationRequest, ProfileRequest, PutRequest
-from kernelserve_api.tensors import Array, Handle, Operand, Ref, Resident
 from kernelserve_api.views import Transform, view_to_json
 
 T = TypeVar("T")

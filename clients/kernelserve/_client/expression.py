@@ -11,7 +11,8 @@ from kernelserve._client.outlines import Outline, computed, known, outline_of
 from kernelserve_api.errors import InvalidRequest
 from kernelserve_api.expressions import as_number, in_field, read_expression
 from kernelserve_api.formulas import ARITY, Apply, evaluate
-from kernelserve_api.tensors import Computed, Handle, Operand, Ref, to_operand
+from kernelserve_api.operands import Computed, Handle, Operand, Ref
+from kernelserve_api.tensors import to_operand
 
 _FIELD = "expression"
 _SHOWN_CHARACTERS = 200

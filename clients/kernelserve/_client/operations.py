@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from kernelserve_api.enums import IndicesType, NanPropagation, ReduceTensorIndices, ReduceTensorOp
 from kernelserve_api.instances import LayernormInstance
+from kernelserve_api.operands import Handle
 from kernelserve_api.replies import Instance
 from kernelserve_api.requests import OperationRequest
 from kernelserve_api.requests.distributions import HistogramRequest, QuantileRequest
@@ -21,7 +22,6 @@ from kernelserve_api.requests.operations import (
 )
 from kernelserve_api.requests.quantization import QuantizeRequest
 from kernelserve_api.requests.statistics import CompareRequest, DescribeRequest, LogsumexpRequest
-from kernelserve_api.tensors import Handle
 
 R = TypeVar("R")
 

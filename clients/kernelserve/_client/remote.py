@@ -11,8 +11,8 @@ from kernelserve._client.senders import AsyncSender, Sender
 from kernelserve._client.viewable import Viewable
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import KernelServeError, NotFound
+from kernelserve_api.operands import Array, Operand, Resident
 from kernelserve_api.replies import Summary
-from kernelserve_api.tensors import Array, Operand, Resident
 from kernelserve_api.views import Pad, Transform
 
 SenderT = TypeVar("SenderT", Sender, AsyncSender)

@@ -10,7 +10,7 @@ import numpy as np
 from kernelserve._client.expression import Operators
 from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.fields import at_most
-from kernelserve_api.tensors import Operand
+from kernelserve_api.operands import Operand
 from kernelserve_api.views import (
     MAX_VIEW_LENGTH,
     Broadcast,

@@ -11,7 +11,8 @@ import pydantic_core
 
 from kernelserve_api.errors import InvalidRequest, LimitExceeded, brief, unreadable
 from kernelserve_api.formulas import MAX_FUNCTIONS
-from kernelserve_api.tensors import Array, Buffer
+from kernelserve_api.operands import Array
+from kernelserve_api.tensors import Buffer
 
 DEFAULT_DEPTH = 64
 MAX_CONTAINERS = 1 << 22

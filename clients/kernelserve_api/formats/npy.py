@@ -14,7 +14,8 @@ import numpy as np
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest, brief, unreadable
 from kernelserve_api.fields import checked_shape
-from kernelserve_api.tensors import Array, Buffer, Part, bytes_of, dense
+from kernelserve_api.operands import Array
+from kernelserve_api.tensors import Buffer, Part, bytes_of, dense
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 65_535

@@ -11,17 +11,9 @@ from kernelserve_api.elements import elements_of
 from kernelserve_api.formats import npy, safetensors
 from kernelserve_api.formats.json_text import dumps
 from kernelserve_api.formats.media import Format
+from kernelserve_api.operands import Array, Resident
 from kernelserve_api.replies import Run
-from kernelserve_api.tensors import (
-    Array,
-    Buffer,
-    Encoding,
-    Part,
-    Resident,
-    bytes_of,
-    dense,
-    tensor_to_json,
-)
+from kernelserve_api.tensors import Buffer, Encoding, Part, bytes_of, dense, tensor_to_json
 
 # How much is spelled at a time, which takes about a millisecond.
 _SLICE_NUMBERS = 4 << 10

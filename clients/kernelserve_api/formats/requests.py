@@ -20,16 +20,9 @@ from kernelserve_api.formats import json_text, npy, safetensors
 from kernelserve_api.formats.media import Body, Format, sniff
 from kernelserve_api.formats.query import fields_from_text
 from kernelserve_api.functions import MAX_CHAIN_LENGTH
+from kernelserve_api.operands import Array, Computed, Operand, Ref
 from kernelserve_api.requests import BatchRequest, OperationRequest, ProfileRequest, Request
-from kernelserve_api.tensors import (
-    Array,
-    Buffer,
-    Computed,
-    Operand,
-    Ref,
-    operand_to_json,
-    to_operand,
-)
+from kernelserve_api.tensors import Buffer, operand_to_json, to_operand
 from kernelserve_api.views import parse_view, view_to_json
 
 RequestT = TypeVar("RequestT", bound=Request)

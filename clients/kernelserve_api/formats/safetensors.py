@@ -12,7 +12,8 @@ from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest, LimitExceeded, brief, unreadable
 from kernelserve_api.fields import checked_shape, printable
 from kernelserve_api.formats import json_text
-from kernelserve_api.tensors import Array, Buffer, Part, bytes_of, dense
+from kernelserve_api.operands import Array
+from kernelserve_api.tensors import Buffer, Part, bytes_of, dense
 
 MAX_HEADER_BYTES = 100_000_000
 """The format's own limit."""

@@ -8,7 +8,8 @@ from pydantic import BeforeValidator
 
 from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.fields import Model, sequence
-from kernelserve_api.tensors import Operand, Tensor
+from kernelserve_api.operands import Operand
+from kernelserve_api.tensors import Tensor
 
 
 def names(value: object) -> tuple[str, ...]:

@@ -7,18 +7,11 @@ from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
 
 from kernelserve_api.errors import InvalidRequest, KernelServeError, brief
 from kernelserve_api.fields import mapping, sequence
+from kernelserve_api.operands import Operand, Ref
 from kernelserve_api.requests.base import Keep, Request, check_names, names
 from kernelserve_api.requests.operations import OperationRequest
 from kernelserve_api.requests.table import OPERATIONS, operation_named
-from kernelserve_api.tensors import (
-    MAX_NAME_LENGTH,
-    Encoding,
-    Name,
-    Operand,
-    Ref,
-    Tensor,
-    to_operand,
-)
+from kernelserve_api.tensors import MAX_NAME_LENGTH, Encoding, Name, Tensor, to_operand
 
 MAX_STEP_NAME_LENGTH = MAX_NAME_LENGTH // 2
 

@@ -11,10 +11,11 @@ from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.fields import Axes, DTypeField, Finite, Flag, Integer, finite, integer
 from kernelserve_api.functions import Function, Functions
 from kernelserve_api.instances import LayernormInstance
+from kernelserve_api.operands import Operand
 from kernelserve_api.quantization import SCALES, Quantization, QuantizedType
 from kernelserve_api.replies import Instance
 from kernelserve_api.requests.base import Keep, Request, check_names
-from kernelserve_api.tensors import Encoding, Name, Operand, Tensor
+from kernelserve_api.tensors import Encoding, Name, Tensor
 from kernelserve_api.views import Lengths, resolve_axes
 
 MAX_INSTANCE_NAME_LENGTH = 1024

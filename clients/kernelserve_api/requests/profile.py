@@ -8,10 +8,10 @@ from pydantic import BeforeValidator, Field, WithJsonSchema
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.fields import DTypeField, Flag, Shape, at_most, finite, mapping, sequence
+from kernelserve_api.operands import Ref
 from kernelserve_api.requests.base import Request
 from kernelserve_api.requests.operations import NormInstance, OperationRequest
 from kernelserve_api.requests.table import OPERATIONS, operation_named
-from kernelserve_api.tensors import Ref
 
 MAX_PROFILED_INSTANCES = 1024
 

@@ -38,8 +38,11 @@ class CompareRequest(SlicesRequest):
     example: ClassVar[dict[str, Any]] = {"x": [1, 2, 3], "expected": [1, 2, 3.5]}
 
     expected: Tensor
+    """Shaped as x, or broadcast to it."""
     rtol: Epsilon | None = None
+    """The tolerance, as a share of |expected|. By default, that of the narrower type."""
     atol: Epsilon | None = None
+    """The tolerance that is added to that. By default, that of the narrower type."""
 
     @property
     def output_names(self) -> tuple[str, ...]:

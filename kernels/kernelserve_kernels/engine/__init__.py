@@ -4,10 +4,10 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Self
 
+from kernelserve_api.operands import Computed, Operand
 from kernelserve_api.replies import Instance
 from kernelserve_api.requests import OPERATIONS as MODELS
 from kernelserve_api.requests import BatchRequest, OperationRequest, operation_named
-from kernelserve_api.tensors import Computed, Operand
 from kernelserve_kernels.devices import open_device
 from kernelserve_kernels.devices.base import Device
 from kernelserve_kernels.devices.machine import thread_count

@@ -14,8 +14,8 @@ from cachetools.keys import hashkey
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest, KernelServeError, brief
 from kernelserve_api.formulas import Apply, Formula
+from kernelserve_api.operands import Array, Computed, Operand, Ref, Resident
 from kernelserve_api.requests import OPERATIONS, OperationRequest
-from kernelserve_api.tensors import Array, Computed, Operand, Ref, Resident
 from kernelserve_api.views import Transform, view_shape
 from kernelserve_kernels.engine.graph import Graph, GraphInput, Slot, Step, Value
 from kernelserve_kernels.engine.routines import Routine

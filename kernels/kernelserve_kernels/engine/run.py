@@ -8,7 +8,7 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 
 from kernelserve_api.dtypes import DType
-from kernelserve_api.tensors import Array
+from kernelserve_api.operands import Array
 from kernelserve_kernels.devices.base import Bytes, Completion, Device, Memory, Submission
 from kernelserve_kernels.engine.graph import Graph, Section
 from kernelserve_kernels.engine.programs import Programs

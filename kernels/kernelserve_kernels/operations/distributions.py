@@ -15,7 +15,6 @@ from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.operations.precision import float_result
 from kernelserve_kernels.operations.registry import operation
 from kernelserve_kernels.operations.workspace import Workspace
-from kernelserve_kernels.planners import distributions  # noqa: F401
 from kernelserve_kernels.planners.registry import solve
 
 

@@ -13,6 +13,7 @@ from kernelserve_kernels.operations.normalization import normalization, weights
 from kernelserve_kernels.operations.quantize import quantizer
 from kernelserve_kernels.operations.registry import operation
 from kernelserve_kernels.operations.workspace import Workspace
+from kernelserve_kernels.planners.gathers import fill
 
 
 @operation(LayernormRequest, Normalization, ("y", "scale", "mean", "inv_std", "sum"))
@@ -55,7 +56,7 @@ def _normalize(
     if problem.y.size:
         return problem
     for statistic in statistics.values():
-        work.fill(statistic, math.nan)  # as the AVG of an empty slice is
+        fill(work.plan, statistic, math.nan)  # as the AVG of an empty slice is
     return None
 
 

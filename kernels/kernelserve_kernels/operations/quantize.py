@@ -14,6 +14,7 @@ from kernelserve_kernels.operations.normalization import weights
 from kernelserve_kernels.operations.precision import accumulator
 from kernelserve_kernels.operations.registry import operation
 from kernelserve_kernels.operations.workspace import Workspace
+from kernelserve_kernels.planners.gathers import fill
 from kernelserve_kernels.planners.quantization import plain_quantizations
 from kernelserve_kernels.planners.registry import solve
 
@@ -39,7 +40,7 @@ def quantizer(fields: Quantization, work: Workspace) -> Quantizer | None:
     smooth = weights(work, "smooth_scale", axes)
     if 0 in shape:
         if not is_given:
-            work.fill(scale, 0)
+            fill(work.plan, scale, 0)
         return None
 
     # An axis that the scale lacks, or has once, gets a stride of 0.

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.enums import ReduceTensorOp as Op
+from kernelserve_api.operands import Array
 from kernelserve_api.printing import format_number
 from kernelserve_api.replies import Summary
-from kernelserve_api.tensors import Array
 from kernelserve_kernels.ir.arithmetic import Arithmetic
 from kernelserve_kernels.ir.formulas import Expression
 from kernelserve_kernels.ir.plan import Plan

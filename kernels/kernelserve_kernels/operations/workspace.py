@@ -2,18 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from kernelserve_api.dtypes import DType
 from kernelserve_api.formulas import evaluate
-from kernelserve_api.tensors import Computed, Operand
+from kernelserve_api.operands import Computed, Operand
 from kernelserve_kernels.ir.arithmetic import Arithmetic
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.formulas import Expression, Formula
 from kernelserve_kernels.ir.plan import Plan
 from kernelserve_kernels.ir.problems import Map
-from kernelserve_kernels.ir.transforms import bits_of
 from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.planners.gathers import gather, strided
 from kernelserve_kernels.planners.registry import solve
@@ -85,9 +82,3 @@ class Workspace:
         """Declare an output. Replies list the outputs in this order."""
         tensor = self.plan.outputs[name] = self.plan.allocate(name, dtype, shape)
         return tensor
-
-    def fill(self, tensor: Descriptor, value: float) -> None:
-        if tensor.size:
-            nothing = View.of(Descriptor.contiguous(tensor.buffer, tensor.dtype, (0,)))
-            bits = bits_of(np.array(value, tensor.dtype.numpy))
-            solve(self.plan, Map(nothing.pad([(0, tensor.size)], bits), tensor))

@@ -9,11 +9,10 @@ from kernelserve_api.requests.distributions import MAX_QUANTILES
 from kernelserve_kernels.ir.descriptor import Descriptor, ceil_div
 from kernelserve_kernels.ir.distributions import Histogram, Quantile
 from kernelserve_kernels.ir.plan import Fields, Kernel, Parameter, Plan
-from kernelserve_kernels.ir.problems import Map
 from kernelserve_kernels.ir.views import View
-from kernelserve_kernels.planners.gathers import gather
+from kernelserve_kernels.planners.gathers import fill, gather
 from kernelserve_kernels.planners.gpu.geometry import ceil_power_of_two, clamp
-from kernelserve_kernels.planners.registry import SingleInstancePlanner, register, solve
+from kernelserve_kernels.planners.registry import SingleInstancePlanner, register
 
 
 class _Block(NamedTuple):
@@ -106,7 +105,7 @@ class Histograms(SingleInstancePlanner[Histogram]):
         team = min(ceil_power_of_two(max(by_length, by_room)), block.threads)
         slices = slices.shared_out(plan, min(bins, block.counters), block.threads // team)
         if slices.parts > 1:
-            _clear(plan, problem.counts)
+            fill(plan, problem.counts, 0)
         low, high = problem.range
         is_found = isinstance(low, Descriptor)
         plan.expect_slowness(8 * windows)
@@ -171,7 +170,7 @@ def _select(plan: Plan, problem: Quantile, slices: _Slices) -> None:
     totals, launches = None, [slices]
     if slices.parts > 1:
         totals = plan.allocate("totals", DType.INT64, (slices.count, passes, counters))
-        _clear(plan, totals)
+        fill(plan, totals, 0)
         launches = [slices] * passes + [replace(slices, parts=1)]
     for number, shared in enumerate(launches):
         fields: Fields = {"slices": shared.fields, "totals": totals, "pass": number}
@@ -214,8 +213,3 @@ def _kernel(plan: Plan, name: str, x: DType, value: DType, **parameters: Paramet
     threads = _BLOCKS[plan.facts.family].threads
     sizes = {"THREADS": threads, "WAVE": min(plan.facts.wave_size, threads)}
     return Kernel.of(f"distribution/{name}.hip", X=x, Value=value, **sizes, **parameters)
-
-
-def _clear(plan: Plan, tensor: Descriptor) -> None:
-    nothing = View.of(Descriptor.contiguous(tensor.buffer, tensor.dtype, (0,)))
-    solve(plan, Map(nothing.pad([(0, tensor.size)], 0), tensor))

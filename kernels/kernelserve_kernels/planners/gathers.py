@@ -1,8 +1,11 @@
 """Views as tensors that kernels can read, copied where strides cannot describe them."""
 
+import numpy as np
+
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.plan import Plan
 from kernelserve_kernels.ir.problems import Map
+from kernelserve_kernels.ir.transforms import bits_of
 from kernelserve_kernels.ir.views import Stage, View
 from kernelserve_kernels.planners.inputs import CPU_PATCH_SIDE, read_input
 from kernelserve_kernels.planners.registry import solve
@@ -17,6 +20,14 @@ def gather(plan: Plan, view: View) -> Descriptor:
     if tensor.size:
         solve(plan, Map(view, tensor))
     return tensor
+
+
+def fill(plan: Plan, tensor: Descriptor, value: float) -> None:
+    """Gathers nothing but padding."""
+    if tensor.size:
+        nothing = View.of(Descriptor.contiguous(tensor.buffer, tensor.dtype, (0,)))
+        bits = bits_of(np.array(value, tensor.dtype.numpy))
+        solve(plan, Map(nothing.pad([(0, tensor.size)], bits), tensor))
 
 
 def strided(plan: Plan, view: View) -> Descriptor:

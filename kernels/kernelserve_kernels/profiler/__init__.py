@@ -20,7 +20,7 @@ from kernelserve_kernels.ir.problems import Map
 from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.operations import plan_views
 from kernelserve_kernels.operations.workspace import Workspace
-from kernelserve_kernels.planners.gathers import gather
+from kernelserve_kernels.planners.gathers import fill, gather
 from kernelserve_kernels.planners.registry import planner_for, solve
 from kernelserve_kernels.profiler.bench import Bench, Need, Steps
 from kernelserve_kernels.profiler.workload import Workload
@@ -179,7 +179,7 @@ class Profiler:
         """Pooled memory may hold the last candidate's answers, which would pass for this one's."""
         work = self._workspace({})
         for output in outputs.values():
-            work.fill(output, math.nan if output.dtype.is_float else 127)
+            fill(work.plan, output, math.nan if output.dtype.is_float else 127)
         return Routine(work.plan)
 
     def _workspace(self, tensors: Mapping[str, Descriptor]) -> Workspace:

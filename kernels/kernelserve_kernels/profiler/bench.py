@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias, TypeVar
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.enums import ReduceTensorOp
-from kernelserve_api.tensors import Array
+from kernelserve_api.operands import Array
 from kernelserve_kernels.devices.base import Completion, Dispatch, Memory, Submission
 from kernelserve_kernels.engine import Engine
 from kernelserve_kernels.engine.programs import Programs

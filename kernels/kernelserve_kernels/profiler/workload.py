@@ -5,11 +5,11 @@ from math import prod
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.enums import ReduceTensorOp as Op
+from kernelserve_api.operands import Array
 from kernelserve_api.quantization import SCALES, Quantization
 from kernelserve_api.requests import OperationRequest, ProfileRequest
 from kernelserve_api.requests.distributions import HistogramRequest
 from kernelserve_api.requests.operations import GroupnormRequest, ReduceRequest
-from kernelserve_api.tensors import Array
 from kernelserve_api.views import Lengths, resolve_axes, resolve_axis
 from kernelserve_kernels.engine.builder import count_functions
 from kernelserve_kernels.ir.arithmetic import Arithmetic

@@ -13,7 +13,7 @@ from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest
 from kernelserve_api.formats import json_text, npy, safetensors
 from kernelserve_api.formats.media import Format, sniff
-from kernelserve_api.tensors import Array
+from kernelserve_api.operands import Array
 from kernelserve_cli.tensor_files import pytorch, shards, tables
 from kernelserve_cli.tensor_files.entries import FORMATS, Entries, LazyTensor
 

@@ -8,8 +8,8 @@ from importlib import import_module
 from typing import Any
 
 from kernelserve_api.errors import InvalidRequest, brief
+from kernelserve_api.operands import Array
 from kernelserve_api.pytorch import from_torch, is_torch
-from kernelserve_api.tensors import Array
 from kernelserve_cli.tensor_files.entries import Entries, LazyTensor
 
 SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar")

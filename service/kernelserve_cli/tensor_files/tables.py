@@ -9,7 +9,7 @@ from typing import NamedTuple, NoReturn
 from kernelserve_api.dtypes import DType
 from kernelserve_api.elements import array_from_elements
 from kernelserve_api.errors import InvalidRequest, brief
-from kernelserve_api.tensors import Array
+from kernelserve_api.operands import Array
 from kernelserve_cli.tensor_files.entries import FORMATS
 from kernelserve_cli.tensor_files.numerals import COMMA, POINT, Notation, is_number
 

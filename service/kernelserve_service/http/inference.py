@@ -17,10 +17,11 @@ from kernelserve_api.formats.media import Format
 from kernelserve_api.formats.query import fields_from_text
 from kernelserve_api.formats.replies import ReplyBody, json_numbers
 from kernelserve_api.formats.requests import Limits, check_chains
+from kernelserve_api.operands import Array
 from kernelserve_api.replies import AnyNumber, Run
 from kernelserve_api.requests import OperationRequest
 from kernelserve_api.requests.base import check_names
-from kernelserve_api.tensors import Array, dense
+from kernelserve_api.tensors import dense
 
 HEADER_LENGTH = "inference-header-content-length"
 MODEL_VERSION = "1"

@@ -14,9 +14,9 @@ from time import perf_counter
 from typing import NamedTuple, TypeVar
 
 from kernelserve_api.errors import DeviceError, NotFound, Unavailable
+from kernelserve_api.operands import Array, Computed, Resident
 from kernelserve_api.replies import Profile, ProfileProgress, ProfileResult
 from kernelserve_api.requests import BatchRequest, OperationRequest, ProfileRequest
-from kernelserve_api.tensors import Array, Computed, Resident
 from kernelserve_kernels import reference
 from kernelserve_kernels.devices.base import Bytes
 from kernelserve_kernels.engine import Engine

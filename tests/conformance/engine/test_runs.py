@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from kernelserve import InvalidRequest, MapRequest
+from kernelserve_api.operands import Operand
 from kernelserve_api.requests import BatchRequest
-from kernelserve_api.tensors import Operand
 from kernelserve_api.views import parse_view
 from kernelserve_kernels.engine import Engine, builder, graph
 from kernelserve_kernels.engine.graph import IDLE_BYTES

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kernelserve import InvalidRequest, LayernormRequest, MapRequest
-from kernelserve_api.tensors import Operand
+from kernelserve_api.operands import Operand
 from kernelserve_api.views import parse_view
 from kernelserve_kernels.planners.elementwise import MAX_DEPTH
 from tests.conformance.engine.checks import assert_same_bits, check, random_view

@@ -1,6 +1,5 @@
 """Expressions. A formula costs a compile, so each of these has many functions."""
 
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -65,8 +64,9 @@ for first, second in ((F32, F32), (F64, F16), (DType.INT8, DType.INT8), (DType.I
 @cases.case
 def integers_compare_exactly(probe: Probe) -> None:
     signed, unsigned, small = (edges(DType(name)) for name in ("int64", "uint64", "uint8"))
-    pairs = [(signed[:, None], unsigned), (unsigned, signed[:, None]), (unsigned, 2**64 - 2)]
-    pairs += [(unsigned, -1), (2**63, signed[:, None]), (small, 300), (small, -1), (small, 2**70)]
+    pairs: list[tuple[Any, Any]] = [(signed[:, None], unsigned), (unsigned, signed[:, None])]
+    pairs += [(unsigned, 2**64 - 2), (unsigned, -1), (2**63, signed[:, None])]
+    pairs += [(small, 300), (small, -1), (small, 2**70)]
     probe.check("map", x=any_of(*(fn(name, *pair) for pair in pairs for name in ("lt", "eq"))))
 
 
@@ -129,9 +129,9 @@ def reduction(probe: Probe, name: str, dtype: DType, **fields: Any) -> None:
     probe.check("reduce", x=x, axes=axes, **fields)
 
 
+FIELDS: list[Call] = [{"op": "add"}, {"op": "amax", "indices": 1}, {"op": "norm2", "pre": ["neg"]}]
 for at, name in enumerate(SLICINGS):
-    fields = [{"op": "add"}, {"op": "amax", "indices": 1}, {"op": "norm2", "pre": ["neg"]}][at % 3]
-    cases.add(f"reduce-{name}", reduction, name, (F32, BF16)[at % 2], **fields)
+    cases.add(f"reduce-{name}", reduction, name, (F32, BF16)[at % 2], **FIELDS[at % 3])
 
 
 @cases.case
@@ -149,7 +149,9 @@ def counts_of_a_pair(probe: Probe) -> None:
 def largest(probe: Probe) -> None:
     tensors = [normal(probe.rng, (3, 333)) for _ in range(MAX_TENSORS)]
     steps = [("mul", 0.75), *(("add", tensor) for tensor in tensors)] * MAX_FUNCTIONS
-    x = reduce(lambda x, step: fn(step[0], x, step[1]), steps[:MAX_FUNCTIONS], tensors[0])
+    x: Any = tensors[0]
+    for name, argument in steps[:MAX_FUNCTIONS]:
+        x = fn(name, x, argument)
     probe.check("map", x=x)
     probe.check("reduce", x=x, op="max", axes=1)
 

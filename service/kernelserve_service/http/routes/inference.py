@@ -9,9 +9,10 @@ from fastapi import APIRouter, Response
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import NotFound, brief, unreadable
+from kernelserve_api.operands import Array
 from kernelserve_api.quantization import SCALES
 from kernelserve_api.replies import Run
-from kernelserve_api.tensors import Array, bytes_of
+from kernelserve_api.tensors import bytes_of
 from kernelserve_kernels.operations import OPERATIONS
 from kernelserve_kernels.operations.registry import Operation
 from kernelserve_service.http.body import check_json_size, read_body

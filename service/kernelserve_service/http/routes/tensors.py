@@ -12,9 +12,10 @@ from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.formats.media import Format
 from kernelserve_api.formats.replies import write_tensor
 from kernelserve_api.formats.requests import Limits
+from kernelserve_api.operands import Array, Operand, Resident
 from kernelserve_api.replies import Summary, TensorBase64, TensorData, TensorId
 from kernelserve_api.requests import PutRequest
-from kernelserve_api.tensors import Array, Encoding, Operand, Resident, tensor_to_json
+from kernelserve_api.tensors import Encoding, tensor_to_json
 from kernelserve_api.views import Lengths, Transform, parse_view, view_shape
 from kernelserve_kernels.operations.summary import assemble
 from kernelserve_service.http.exchange import Current, Exchange
