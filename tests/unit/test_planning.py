@@ -41,12 +41,20 @@ def powers(first):
     return [{"fn": "pow", "exponent": first + at / 64} for at in range(64)]
 
 
+def nested(first):
+    x = {"ref": "x"}
+    for at in range(256):
+        x = {"fn": "pow", "args": [x, first + at / 256]}
+    return x
+
+
 COSTLY = {
     "steps": lambda: batch(range(100), lambda n: {"name": f"{n:0100}", "stats": True}),
     "plans": lambda: batch(range(50), lambda n: {"epsilon": n + 1}),
     "views": lambda: batch(range(3), viewing),
     "chains": lambda: batch(range(10), lambda n: {"post": powers(n)}),
     "one chain": lambda: batch(range(10), lambda n: {"post": powers(0)}),
+    "expressions": lambda: batch(range(3), lambda n: {"x": nested(n)}),
     "inputs": lambda: batch([0], lambda n: {}, {str(n): np.ones(1) for n in range(1000)}),
 }
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 from kernelserve_kernels.devices.base import Dispatch, Memory
 from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.ir.formulas import Struct
 from kernelserve_kernels.ir.plan import Launch, Plan
 from kernelserve_kernels.ir.views import View
 from kernelserve_kernels.jit.cache import Program
@@ -44,14 +45,15 @@ def _format(word: object) -> str:
 
 
 def _bytes_of(launch: Launch) -> int:
-    return _LAUNCH_BYTES + 8 * len(launch.words) + len(launch.kernel.signature)
+    formulas = sum(len(each.body) for _, each in launch.kernel.parameters if type(each) is Struct)
+    return _LAUNCH_BYTES + 8 * len(launch.words) + len(launch.kernel.signature) + formulas
 
 
 class Routine:
     """Immutable, and so shared by all the requests and threads that have the same plan."""
 
     def __init__(self, plan: Plan, inputs: Mapping[str, View] = {}, functions: int = 0) -> None:
-        """`functions` is the number of device functions in its chains."""
+        """`functions` is the number of functions in its chains and expressions."""
         self._packers = tuple(map(_Packer.of, plan.launches))
         self.kernels = tuple(launch.kernel for launch in plan.launches)
         self.divisible = tuple(launch.is_divisible for launch in plan.launches)

@@ -28,6 +28,7 @@ SKIP_NAN = {"nan_propagation": "NOT_PROPAGATE_NAN"}
 PER_CHANNEL = {"gamma": (320,), "beta": (320,)}
 FP8_GROUPS = {"quantize": {"out_dtype": "float8_e4m3fnuz", "group_size": 128}}
 LAST = {"channel_axis": -1}
+PAIR = ("x", "expected")
 TRANSPOSED = [{"permute": [1, 0]}, {"reshape": [-1]}]
 EVERY_FUNCTION = [{"fn": "pow", "base": 2}, {"fn": "pow", "exponent": 3}]
 EVERY_FUNCTION += [name for name in FUNCTION_NAMES if name != "pow"]
@@ -60,6 +61,8 @@ SAMPLES = {
     "aligned split column reduction": (reduction((65536, 2048), 0, op="NORM2"), F32),
     "columns, skipping NaN": (reduction((8192, 4096), 0, op="MIN", **SKIP_NAN), BF16),
     "short slices": (reduction((1 << 20, 3), 1, op="ADD"), F64),
+    "described columns": (Typical("describe", {"x": (512, 65536)}, {"axes": 0}), BF16),
+    "aligned comparison": (Typical("compare", dict.fromkeys(PAIR, (4096, 2048)), {"axes": 1}), F32),
     "histogram": (Typical("histogram", {"x": (1 << 24,)}, {"bins": 2048, "range": (0, 1)}), F32),
     "sorted quantile": (Typical("quantile", {"x": (4096, 300)}, {"q": 0.5, "axes": 1}), F64),
     "selected quantile": (Typical("quantile", {"x": (1 << 24,)}, {"q": 0.5}), F64),
