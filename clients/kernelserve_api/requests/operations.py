@@ -198,7 +198,7 @@ class _WithStatistics(_AlongAxes):
             return self.accumulator(x)
         if self.quantize and name != "sum":
             return DType.FLOAT32 if name == "scale" else self.quantize.out_dtype
-        return x if name == "sum" else super().output_dtype(name, x)
+        return x.as_float if name == "sum" else super().output_dtype(name, x)
 
     def _check(self) -> None:
         super()._check()

@@ -86,11 +86,15 @@ class Arithmetic:
                 terms += (Call(f"arithmetic::wrap<{cpp_type(held)}>"),)
         return Expression(terms, shape, dtype, self._held(dtype))
 
-    def chain(self, x: Readable, steps: Iterable[Function]) -> Expression:
-        """Steps work on floats, whatever x is."""
+    def as_float(self, x: Readable) -> Expression:
+        """Unlike a cast, it leaves a float unrounded."""
         y = self.read(x)
         held = self._held(dtype := y.dtype.as_float)
-        y = Expression(_as(y, held), y.shape, dtype, held)
+        return Expression(_as(y, held), y.shape, dtype, held)
+
+    def chain(self, x: Readable, steps: Iterable[Function]) -> Expression:
+        """Steps work on floats, whatever x is."""
+        y = self.as_float(x)
         for step in steps:
             if step.fn != "pow":
                 y = self("cos" if step.fn == "sincos" else step.fn, y)

@@ -73,4 +73,5 @@ def _sum_written_first(work: Workspace) -> Descriptor | None:
         )
     if isinstance(x, View) and isinstance(residual, View) and x.dtype is x.dtype.as_float:
         return None
-    return work.write(work.arithmetic("add", x, residual), x.dtype)
+    floats = (work.arithmetic.as_float(term) for term in (x, residual))
+    return work.write(work.arithmetic("add", *floats), x.dtype.as_float)

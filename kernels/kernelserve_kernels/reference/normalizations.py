@@ -83,10 +83,8 @@ def _normalize(
     def weights(given: Array | None, default: float) -> Array | float:
         return default if given is None else per_element(given, x.shape, over, acc)
 
-    if residual is not None and not dtype.is_float:
-        x = x + residual
-    elif residual is not None:
-        x = round_to(x.astype(np.float64) + residual.astype(np.float64), dtype)
+    if residual is not None:
+        x = round_to(x.astype(np.float64) + residual.astype(np.float64), dtype.as_float)
     wide = deviations = widen(x, acc)
     if centered:
         # A mean far above the spread is rounded even in the wider type, so centre twice.
@@ -112,5 +110,5 @@ def _normalize(
         inv_std = inv_std.squeeze(over)
         outputs["inv_std"] = Estimate(inv_std, NORM_BOUND[acc] * inv_std).stored(acc, acc)
     if residual is not None:
-        outputs["sum"] = Expected(dtype, x)
+        outputs["sum"] = Expected(dtype.as_float, x)
     return outputs

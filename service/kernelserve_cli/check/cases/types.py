@@ -69,6 +69,15 @@ def any_byte_but_zero_is_true(probe: Probe) -> None:
     probe.same_bits("bytes as float32", y, (raw != 0).astype(np.float32))
 
 
+@cases.case
+def a_residual_is_added_as_a_float(probe: Probe) -> None:
+    """In the tensors' own types, these sums would wrap or saturate."""
+    for dtype, largest in [(DType.INT16, 30_000), (E4M3, 448)]:
+        x = probe.rng.choice([largest, -largest, 1], SLICINGS["rows"].shape).astype(dtype.numpy)
+        total = probe.check("layernorm", x=x, residual=x).outputs["sum"]
+        probe.same_bits(f"a sum of {dtype}", total, 2 * x.astype(np.float32))
+
+
 def reduced(probe: Probe, dtype: DType, name: str, **fields: Any) -> None:
     slicing = SLICINGS[name]
     for kind, rows in data.of_type(probe.rng, slicing.rows, dtype):
