@@ -117,7 +117,8 @@ struct RangedNorm2 : Reducer {
   // Of two norms, which need not fit an f64 themselves.
   static KS_FN f64 ratio(Squares<f64> above, Squares<f64> below) {
     const Scaled a = norm(above), b = norm(below);
-    return a.root / b.root * (a.scale / b.scale);
+    const f64 roots = a.root / b.root;
+    return a.scale == b.scale ? roots : roots * a.scale / b.scale;  // UP / DOWN would overflow
   }
 };
 

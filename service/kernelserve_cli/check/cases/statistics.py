@@ -61,6 +61,10 @@ def for_compare(
     yield "huge", rng.uniform(0, 0.5, shape) * float(info.max), np.full(shape, info.max / -2)
     yield "differences overflow", np.full(shape, info.max), np.full(shape, -info.max)
     yield "tiny", near * float(info.smallest_normal), noise * float(info.smallest_normal)
+    far = np.sqrt(float(info.max)) / 1000
+    lone = planted(rng, np.zeros(shape), far)
+    yield "tiny errors beside a huge value", np.where(lone, lone, noise / far), lone
+    yield "a huge error among tiny values", lone, noise / far
     odd = rng.choice([np.nan, np.inf, -np.inf, 0, 0], (2, *shape))
     yield "alike where not finite", near + odd[0], noise + odd[0]
     yield "unlike where not finite", near + odd[0], noise + odd[1]
