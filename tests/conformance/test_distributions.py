@@ -5,8 +5,12 @@ import warnings
 import numpy as np
 import pytest
 
-from kernelserve import InvalidRequest
+from kernelserve import InvalidRequest, QuantileRequest
+from kernelserve_api.dtypes import DType
+from kernelserve_kernels.ir.descriptor import Descriptor
+from kernelserve_kernels.operations import plan_request
 from tests.conformance.test_properties import SEEDS, any_slicing, any_spelling, pick
+from tests.unit.test_gpu_planner import FACTS
 
 
 def any_input(seed):
@@ -55,6 +59,14 @@ def test_an_expression_is_not_rounded_before_it_is_read(ks):
         assert ks.histogram(x - 2**-30, 2, (0, 2), acc_dtype="float64")[0].tolist() == [2, 0]
         y = ks.quantile(x * 2, 0.75)
     assert (y, y.dtype) == (4, np.float16)
+
+
+def test_an_expression_is_not_written_out_along_an_axis_that_it_only_repeats(ks):
+    request = QuantileRequest(x={"fn": "mul", "args": [{"id": "x"}, 2]}, q=0.5)
+    repeated = Descriptor("x", DType.FLOAT16, (2**30, 3), (0, 1))
+    assert sum(plan_request(FACTS, request, {"x[0]": repeated}).buffers.values()) < 100
+    with ks.put(np.float16([1, 1, 3])) as x:
+        assert ks.quantile(x.broadcast_to(1000, 3) * 2, 0.75) == 6
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 """Expressions as kernels take them: tensors, and a formula for one element of each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self, TypeAlias
+
+import numpy as np
 
 from kernelserve_api.dtypes import DType
 from kernelserve_kernels.ir.views import View
@@ -55,6 +57,12 @@ class Expression:
     """The type that it has for a caller."""
     held: DType
     """The type that its values are computed in, which for floats may be wider."""
+
+    def without_repeats(self) -> Self:
+        """The expression with each axis that all its tensors broadcast cut to length 1."""
+        terms = tuple(t.without_repeats() if isinstance(t, View) else t for t in self.terms)
+        shape = np.broadcast_shapes(*(term.shape for term in terms if isinstance(term, View)))
+        return replace(self, terms=terms, shape=shape)
 
 
 class Struct(NamedTuple):

@@ -50,7 +50,8 @@ class Workspace:
         """An input's values. An expression is written out first, with its floats unrounded."""
         x = self.inputs[field]
         if isinstance(x, Expression) and field not in self._written:
-            self._written[field] = View.of(self.write(x, x.held))
+            distinct = self.write(x.without_repeats(), x.held)
+            self._written[field] = View.of(distinct).broadcast(x.shape)
         return x if isinstance(x, View) else self._written[field]
 
     def write(self, x: View | Expression, dtype: DType) -> Descriptor:
