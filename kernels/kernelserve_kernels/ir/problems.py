@@ -87,13 +87,12 @@ class Reduction(Problem):
         return prod(self.x.shape[axis] for axis in self.axes)
 
     @property
-    def tuning_key(self) -> str | None:
-        if self.others:
-            return None
+    def tuning_key(self) -> str:
         indexed = "+indices" if self.indices else ""
+        others = "".join(f"+{other.dtype}" for other in self.others)
         slices = 1 << (self.y.size - 1).bit_length()
         described = describe_slices(self.x, self.axes, self.acc)
-        return f"{self.op.name.lower()}{indexed} {described} slices<={slices}"
+        return f"{self.op.name.lower()}{indexed}{others} {described} slices<={slices}"
 
 
 def describe_slices(x: Descriptor, axes: tuple[int, ...], acc: DType) -> str:

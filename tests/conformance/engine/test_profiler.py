@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from rich.console import Console
 
-from kernelserve import DeviceError, InvalidRequest, LayernormRequest, ReduceRequest
+from kernelserve import CompareRequest, DeviceError, InvalidRequest, LayernormRequest, ReduceRequest
 from kernelserve_api import replies
 from kernelserve_api.dtypes import DType
 from kernelserve_api.replies import ProfileResult
@@ -221,6 +221,23 @@ def test_tuning_survives_a_restart_and_the_clearing_of_the_cache(start_server, t
     with start_server(cache_dir=tmp_path).client() as ks:
         assert ks.run(LayernormRequest(x=x[:1])).run.instance == saved
         assert ks.run(LayernormRequest(x=x, instance=default)).run.instance == default
+
+
+def test_compare_saves_an_instance_for_its_two_types(engine, monkeypatch, tmp_path):
+    monkeypatch.setattr(engine, "tuning", Tuning(tmp_path, engine.device.facts))
+    x = np.ones((37, 96), np.float32)
+    request = ProfileRequest(
+        operation="compare", shape=x.shape, instances=["cpu_rows_split"], save=True
+    )
+    profile = Profiler(engine, request)
+    list(results(profile.steps()))
+    saved = profile.report().saved
+
+    def instance(expected):
+        prepared = engine.prepare(CompareRequest(x=x, expected=expected))
+        return prepared.graph.steps[0].routine.instance
+
+    assert instance(x + 1) == saved != instance(x.astype(np.float16))
 
 
 def test_a_tuned_instance_that_no_longer_exists_is_passed_over(engine, tmp_path):
