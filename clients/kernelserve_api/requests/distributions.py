@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, WithJsonSchema
 from kernelserve_api.dtypes import DType
 from kernelserve_api.enums import NanPropagation
 from kernelserve_api.errors import InvalidRequest, brief
-from kernelserve_api.fields import finite, integer, list_schema, number, sequence
+from kernelserve_api.fields import checked_shape, finite, integer, list_schema, number, sequence
 from kernelserve_api.requests.operations import SlicesRequest
 from kernelserve_api.views import Lengths
 
@@ -43,6 +43,14 @@ def _shares(value: object) -> float | tuple[float, ...]:
     return tuple(map(_share, value))
 
 
+def _extended(shape: Lengths, field: str) -> Lengths:
+    """A result with an axis of its own may be beyond the limits that x is within."""
+    try:
+        return checked_shape(shape)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{field} adds an axis to the result: {error}", field=field) from None
+
+
 _SHARE = {"type": "number", "minimum": 0, "maximum": 1}
 Range = Annotated[
     tuple[float, float],
@@ -75,7 +83,7 @@ class HistogramRequest(SlicesRequest):
     def output_shape(self, name: str, x_shape: Lengths) -> Lengths:
         if name == "edges":
             return (self.bins + 1,)
-        return (*super().output_shape(name, x_shape), self.bins)
+        return _extended((*super().output_shape(name, x_shape), self.bins), "bins")
 
     def output_dtype(self, name: str, x: DType) -> DType:
         return DType.FLOAT64 if name == "edges" else DType.INT64
@@ -100,4 +108,4 @@ class QuantileRequest(SlicesRequest):
     nan_propagation: NanPropagation = NanPropagation.PROPAGATE_NAN
 
     def output_shape(self, name: str, x_shape: Lengths) -> Lengths:
-        return (*np.shape(self.q), *super().output_shape(name, x_shape))
+        return _extended((*np.shape(self.q), *super().output_shape(name, x_shape)), "q")

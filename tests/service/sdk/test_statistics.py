@@ -1,0 +1,26 @@
+"""The fields of the statistics and distributions, as callers come by them."""
+
+import numpy as np
+import pytest
+
+from kernelserve import Client, InvalidRequest
+from kernelserve_api.fields import MAX_RANK
+
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+@pytest.fixture
+def ks(cpu_url):
+    with Client(cpu_url) as client:
+        yield client
+
+
+@pytest.mark.parametrize(
+    ("shape", "cause"), [((1,) * MAX_RANK, "highest rank"), ((0, 2**58, 1), "64-bit sizes")]
+)
+def test_a_result_that_no_tensor_could_hold_is_refused(ks, shape, cause):
+    x = np.empty(shape, np.float32)
+    with pytest.raises(InvalidRequest, match=f"bins adds an axis.*{cause}"):
+        ks.histogram(x, 32, axes=-1, keepdims=True)
+    with pytest.raises(InvalidRequest, match=f"q adds an axis.*{cause}"):
+        ks.quantile(x, [0.5] * 32, axes=-1, keepdims=True)
