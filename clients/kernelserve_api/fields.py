@@ -13,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, Wi
 
 from kernelserve_api.dtypes import ADDED_FLOATS, DType
 from kernelserve_api.errors import InvalidRequest, LimitExceeded, brief
+from kernelserve_api.pytorch import from_torch, is_torch
 
 ModelT = TypeVar("ModelT", bound="Model")
 
@@ -155,8 +156,15 @@ def mapping(value: object) -> Mapping[str, Any]:
     raise InvalidRequest(f"expected an object with named fields, got {brief(value)}")
 
 
+def unwrapped(value: Any) -> Any:
+    """One call's result may be the next one's field, so a tensor of rank 0 is its element."""
+    if is_torch(value):
+        value = from_torch(value)
+    return value[()] if isinstance(value, np.ndarray) and not value.ndim else value
+
+
 def sequence(value: object) -> Collection[Any]:
-    if isinstance(value, list | tuple | range) or (isinstance(value, np.ndarray) and value.ndim):
+    if isinstance(value, list | tuple | range) or isinstance(value := unwrapped(value), np.ndarray):
         return value
     raise InvalidRequest(f"expected a list, got {brief(value)}")
 
@@ -181,6 +189,7 @@ def per_axis(value: object) -> Collection[Any]:
 def integer(value: object) -> int:
     if type(value) is int:
         return value
+    value = unwrapped(value)
     # JSON does not tell 2.0 from 2.
     if isinstance(value, np.integer) or (isinstance(value, float) and value.is_integer()):
         return int(value)
@@ -194,6 +203,7 @@ def integers(value: object) -> tuple[int, ...]:
 def number(value: Any) -> float:
     if isinstance(value, str) and value in NON_FINITE:
         return NON_FINITE[value]
+    value = unwrapped(value)
     if isinstance(value, (float, Real, ADDED_FLOATS)) and not isinstance(value, bool):
         try:
             return float(value)
@@ -224,6 +234,7 @@ def checked_shape(value: object) -> tuple[int, ...]:
 
 
 def _axes(value: object) -> tuple[int, ...]:
+    value = unwrapped(value)
     return integers(value if isinstance(value, (list, tuple, range, np.ndarray)) else (value,))
 
 

@@ -8,7 +8,15 @@ from pydantic import BeforeValidator, Field, WithJsonSchema
 from kernelserve_api.dtypes import DType
 from kernelserve_api.enums import NanPropagation
 from kernelserve_api.errors import InvalidRequest, brief
-from kernelserve_api.fields import checked_shape, finite, integer, list_schema, number, sequence
+from kernelserve_api.fields import (
+    checked_shape,
+    finite,
+    integer,
+    list_schema,
+    number,
+    sequence,
+    unwrapped,
+)
 from kernelserve_api.requests.operations import SlicesRequest
 from kernelserve_api.views import Lengths
 
@@ -34,8 +42,7 @@ def _share(value: object) -> float:
 
 
 def _shares(value: object) -> float | tuple[float, ...]:
-    if isinstance(value, np.ndarray) and value.ndim == 0:
-        value = value[()]
+    value = unwrapped(value)
     if not isinstance(value, list | tuple | range | np.ndarray):
         return _share(value)
     if len(value) > MAX_QUANTILES:

@@ -24,3 +24,15 @@ def test_a_result_that_no_tensor_could_hold_is_refused(ks, shape, cause):
         ks.histogram(x, 32, axes=-1, keepdims=True)
     with pytest.raises(InvalidRequest, match=f"q adds an axis.*{cause}"):
         ks.quantile(x, [0.5] * 32, axes=-1, keepdims=True)
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_one_calls_results_are_the_next_ones_numbers(ks, library):
+    tensor = pytest.importorskip(library).asarray
+    x = tensor(X)
+    found = ks.describe(x)
+    counts, edges = ks.histogram(x, found.finite_count, (found.min, found.max), tensor([0, 1]))
+    assert (counts.tolist(), edges[-1]) == ([1] * 6, 5)
+    assert ks.quantile(x, tensor([0.0, 1.0]), tensor(1)).tolist() == [[0, 3], [2, 5]]
+    with pytest.raises(InvalidRequest, match="atol: expected a number"):
+        ks.compare(x, x, atol=tensor(True))
