@@ -9,7 +9,7 @@ from kernelserve_api.fields import printable
 from kernelserve_api.formats import json_text
 from kernelserve_api.requests import OPERATIONS
 
-_LISTS = {"axes", "pre", "post", "steps", "keep", "outputs", "shape"}
+_LISTS = {"axes", "pre", "post", "steps", "keep", "outputs", "shape", "range"}
 _FLAGS = {
     name
     for model in OPERATIONS.values()
@@ -30,11 +30,17 @@ def fields_from_text(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
             raise InvalidRequest(f"{printable(name)}: {error}", field=printable(name)) from None
         if name not in fields:
             fields[name] = value
+        elif name == "q":  # One alone stays a number, which adds no axis.
+            fields[name] = _listed(fields[name]) + _listed(value)
         elif name in _LISTS and isinstance(value, list) and isinstance(fields[name], list):
             fields[name] = fields[name] + value
         else:
             raise InvalidRequest(f"{brief(name)} is given twice", field=printable(name))
     return fields
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _value(name: str, text: str) -> Any:

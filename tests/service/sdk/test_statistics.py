@@ -1,5 +1,6 @@
 """The fields of the statistics and distributions, as callers come by them."""
 
+import httpx
 import numpy as np
 import pytest
 
@@ -36,3 +37,13 @@ def test_one_calls_results_are_the_next_ones_numbers(ks, library):
     assert ks.quantile(x, tensor([0.0, 1.0]), tensor(1)).tolist() == [[0, 3], [2, 5]]
     with pytest.raises(InvalidRequest, match="atol: expected a number"):
         ks.compare(x, x, atol=tensor(True))
+
+
+def test_a_query_gives_a_list_one_item_at_a_time(cpu_url):
+    def outputs(operation, **query):
+        x = {"x": {"dtype": "float32", "data": [1, 2, 3]}}
+        return httpx.post(f"{cpu_url}/v1/{operation}", params=query, json=x).json()["outputs"]
+
+    assert outputs("quantile", q=[1, 0, 0.5])["y"]["data"] == [3, 1, 2]
+    assert outputs("quantile", q=0.5)["y"]["shape"] == []
+    assert outputs("histogram", bins=2, range=[0, 4])["edges"]["data"] == [0, 2, 4]
