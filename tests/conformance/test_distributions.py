@@ -78,7 +78,7 @@ def test_an_expression_is_not_written_out_along_an_axis_that_it_only_repeats(ks)
         ("histogram", {"bins": 2, "range": [1]}, "range: expected two numbers"),
         ("histogram", {"bins": 2, "range": [1, 0]}, "range: .* 1.0 is above 0.0"),
         ("histogram", {"bins": 2, "range": [0, np.inf]}, "range: must be finite"),
-        ("histogram", {"bins": 2, "out_dtype": "int32"}, "out_dtype has no meaning"),
+        ("histogram", {"bins": 2, "out_dtype": "int32"}, "gives int64 and float64"),
         ("quantile", {"q": 50}, "q: must be from 0 to 1, got 50"),
         ("quantile", {"q": [0.5, np.nan]}, "q: must be from 0 to 1, got nan"),
         ("quantile", {"q": [0.5] * 33}, "q: 33 quantiles are too many"),

@@ -95,12 +95,6 @@ class HistogramRequest(SlicesRequest):
     def output_dtype(self, name: str, x: DType) -> DType:
         return DType.FLOAT64 if name == "edges" else DType.INT64
 
-    def _check(self) -> None:
-        super()._check()
-        if self.out_dtype:
-            message = "out_dtype has no meaning for histogram: counts are int64, and edges float64"
-            raise InvalidRequest(message, field="out_dtype")
-
 
 class QuantileRequest(SlicesRequest):
     """The value that a share of the elements lie below."""

@@ -271,6 +271,12 @@ class SlicesRequest(OperationRequest):
         reduced = resolve_axes(self.axes, len(x_shape))
         return tuple(1 if axis in reduced else length for axis, length in enumerate(x_shape))
 
+    def _check(self) -> None:
+        super()._check()
+        if self.out_dtype not in (None, DType.FLOAT64) and "y" not in self.output_names:
+            message = f"out_dtype is {self.out_dtype}, but {self.operation} gives int64 and float64"
+            raise InvalidRequest(message, field="out_dtype")
+
 
 _INDEX_TYPES = {
     IndicesType.INDICES_8BIT: DType.INT8,

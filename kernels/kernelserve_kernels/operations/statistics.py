@@ -65,9 +65,6 @@ def _reduction(
 
 
 def _outputs(request: SlicesRequest, work: Workspace) -> dict[str, Descriptor]:
-    if request.out_dtype not in (None, DType.FLOAT64):
-        message = f"out_dtype is {request.out_dtype}, but {request.operation} gives float64"
-        raise InvalidRequest(message, field="out_dtype")
     x = work.inputs["x"]
     return {
         name: work.output(

@@ -157,7 +157,12 @@ def test_describe_writes_every_tensor_that_it_can_use(cli):
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [("x.npz --axes one", "one"), ("x.npz:a --axes 5", "5"), ("x.npz --axes 5", "2 of 2")],
+    [
+        ("x.npz --axes one", "one"),
+        ("x.npz --out-dtype float16", "gives int64 and float64"),
+        ("x.npz:a --axes 5", "5"),
+        ("x.npz --axes 5", "2 of 2"),
+    ],
 )
 def test_describe_writes_nothing_if_it_has_nothing(cli, flags, cause):
     np.savez("x.npz", a=X, b=X)
