@@ -53,24 +53,28 @@ class ProfileRequest(Request):
     time_limit_s: Annotated[float, Field(gt=0), BeforeValidator(finite)] = 60.0
 
     @property
+    def _given(self) -> dict[str, Any]:
+        return operation_named(self.operation).flattened(self.fields)
+
+    @property
     def generated(self) -> tuple[str, ...]:
         """The tensors to make: those required or asked for, and gamma and beta unless refused."""
         model = OPERATIONS[self.operation]
         asked = {name: field.is_required() for name, field in model.model_fields.items()}
         asked |= {"gamma": True, "beta": True, "prior": bool(self.fields.get("beta"))}
-        asked |= {name: value for name, value in self.fields.items() if value is not None}
+        asked |= {name: value for name, value in self._given.items() if value is not None}
         return tuple(name for name in model.tensor_fields if asked[name])
 
     def request(self, tensors: Mapping[str, Any] | None = None, **more: Any) -> OperationRequest:
         """The request to time. A generated tensor that is not given is a `Ref` of its own name."""
         model = OPERATIONS[self.operation]
-        plain = {k: v for k, v in self.fields.items() if k not in model.tensor_fields}
+        plain = {k: v for k, v in self._given.items() if k not in model.tensor_fields}
         refs = {name: Ref(name) for name in self.generated}
         return model(**(plain | refs | dict(tensors or {}) | more))
 
     def _check(self) -> None:
         model = operation_named(self.operation)
-        for name, value in self.fields.items():
+        for name, value in self._given.items():
             if name in _NOT_PROFILED:
                 raise InvalidRequest(f"fields: a profile takes no {name}", field=name)
             if name in model.tensor_fields and not isinstance(value, bool | None):

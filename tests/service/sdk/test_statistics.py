@@ -6,6 +6,7 @@ import pytest
 
 from kernelserve import Client, InvalidRequest
 from kernelserve_api.fields import MAX_RANK
+from kernelserve_api.requests import ProfileRequest
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -47,3 +48,13 @@ def test_a_query_gives_a_list_one_item_at_a_time(cpu_url):
     assert outputs("quantile", q=[1, 0, 0.5])["y"]["data"] == [3, 1, 2]
     assert outputs("quantile", q=0.5)["y"]["shape"] == []
     assert outputs("histogram", bins=2, range=[0, 4])["edges"]["data"] == [0, 2, 4]
+
+
+def test_a_profile_makes_the_scales_within_quantize_too(ks):
+    def fields(scale):
+        return {"quantize": {"out_dtype": "int8", "scale": scale}}
+
+    profile = ProfileRequest(operation="rmsnorm", shape=(4, 8), fields=fields(True))
+    assert profile.generated == tuple(profile.request().operands()) == ("x", "gamma", "scale")
+    with pytest.raises(InvalidRequest, match="the node makes scale"):
+        ks.profile("rmsnorm", shape=(4, 8), **fields(0.5))
