@@ -5,14 +5,13 @@ from dataclasses import replace
 from difflib import get_close_matches
 from functools import cache
 from hashlib import blake2b
-from math import isfinite
 from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest, brief
-from kernelserve_api.fields import NON_FINITE, mapping, number, printable, unknown_field
+from kernelserve_api.fields import NON_FINITE, mapping, number, printable, strict, unknown_field
 from kernelserve_api.formulas import (
     ARITY,
     MAX_FUNCTIONS,
@@ -185,13 +184,7 @@ def expression_to_json(computed: Computed, tensors: Sequence[dict[str, Any]]) ->
     """`tensors` are the JSON forms of its tensors."""
 
     def nest(term: Apply, arguments: list[Any]) -> dict[str, Any]:
-        form = {"fn": term.fn, "args": list(map(_strict, arguments))}
+        form = {"fn": term.fn, "args": list(map(strict, arguments))}
         return form if term.dtype is None else form | {"dtype": term.dtype.value}
 
     return evaluate(computed.formula, tensors, nest, "")
-
-
-def _strict(argument: object) -> object:
-    if isinstance(argument, float) and not isfinite(argument):
-        return "Infinity" if argument > 0 else "-Infinity" if argument < 0 else "NaN"
-    return argument

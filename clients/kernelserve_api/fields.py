@@ -25,6 +25,13 @@ NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 """How strict JSON spells the values that it has no numbers for."""
 
 
+def strict(value: object) -> object:
+    """With its word in place of a float that is not finite."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return "Infinity" if value > 0 else "-Infinity" if value < 0 else "NaN"
+    return value
+
+
 def _allow_null(schema: dict[str, Any]) -> None:
     null = {"type": "null"}
     for name, field in schema["properties"].items():

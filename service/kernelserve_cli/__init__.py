@@ -1,7 +1,9 @@
 """The `kernelserve` program. A command imports the service and the kernels only when it runs."""
 
 import sys
+from contextlib import suppress
 from importlib.metadata import version
+from io import TextIOWrapper
 from typing import Annotated
 
 import typer
@@ -28,10 +30,24 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        # A name may be beyond the stream's encoding, and a full disk must show before the exit.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         build_app()(prog_name="kernelserve")
-    except KernelServeError as error:
+    except (KernelServeError, OSError) as error:
         sys.exit(error_line(error))
+    finally:
+        _drop_unwritten()
+
+
+def _drop_unwritten() -> None:
+    """Python would try again as it exits, and replace the command's status with its own."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        with suppress(OSError):
+            sys.stdout.close()
 
 
 def _show_version(asked: bool) -> None:

@@ -69,6 +69,8 @@ def _gathered(described: Mapping[str, _Described], count: int) -> Result | Batch
     """The results for a file of several tensors are named as a batch's: `tensor.output`."""
     if count == 1:
         return next(iter(described.values())).result
+    # No format can hold a name that has a lone surrogate.
+    described = {k.encode(errors="backslashreplace").decode(): v for k, v in described.items()}
     outputs = {
         f"{label}.{name}": array
         for label, each in described.items()

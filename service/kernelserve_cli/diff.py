@@ -49,7 +49,8 @@ def diff(
     except Exception as error:  # Python's own status would be 1, which says that the files differ.
         if not isinstance(error, KernelServeError | OSError):
             traceback.print_exc()
-        print(error_line(error), file=sys.stderr)
+        if not isinstance(error, BrokenPipeError):  # as in `diff A B | head`
+            print(error_line(error), file=sys.stderr)
         raise typer.Exit(TROUBLE) from None
     if not agree:
         raise typer.Exit(DIFFERENT)
@@ -71,7 +72,6 @@ def _diff(
     else:
         differences.print(a.path, b.path)
         sweep.print_failures()
-    sys.stdout.flush()  # so that a full disk is trouble too
     sweep.check()
     return differences.agree
 

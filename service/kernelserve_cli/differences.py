@@ -1,12 +1,13 @@
 """What `kernelserve diff` found, as a table and as JSON."""
 
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Self
 
-from pydantic_core import to_json
-
+from kernelserve_api.fields import strict
 from kernelserve_cli.display import figure, heading, print_table
 from kernelserve_cli.terminal import escaped
 
@@ -89,17 +90,18 @@ class Differences:
         return unmatched + sum(each.mismatches > 0 for each in self.tensors.values())
 
     def json(self) -> str:
+        fields = partial(asdict, dict_factory=lambda pairs: {k: strict(v) for k, v in pairs})
         report = {
             "agree": self.agree,
-            "tensors": [{"name": name, **asdict(each)} for name, each in self.tensors.items()],
+            "tensors": [{"name": name, **fields(each)} for name, each in self.tensors.items()],
             "only_in_a": self.only_in_a,
             "only_in_b": self.only_in_b,
             "different_shapes": [
-                {"name": n, **asdict(s)} for n, s in self.different_shapes.items()
+                {"name": n, **fields(s)} for n, s in self.different_shapes.items()
             ],
             "not_compared": [{"name": n, "error": cause} for n, cause in self.not_compared.items()],
         }
-        return to_json(report, indent=2, inf_nan_mode="strings", ensure_ascii=True).decode()
+        return json.dumps(report, indent=2)  # Pydantic's fails on a file's name that is not UTF-8.
 
     def print(self, a: str, b: str) -> None:
         if self.tensors:

@@ -28,6 +28,7 @@ _SAMPLED_BYTES = 1 << 16
 
 
 def read_entries(path: str, dtype: str | None) -> Entries:
+    wanted = DType.parse(dtype) if dtype else None
     if path != STDIN and Path(path).is_dir():
         path = str(shards.checkpoint_in(Path(path)))
     contents, suffix = _contents(path), Path(path).suffix.lower()
@@ -47,7 +48,10 @@ def read_entries(path: str, dtype: str | None) -> Entries:
             return entries
         if suffix in pytorch.SUFFIXES:
             return pytorch.read_entries(path, can_map=True)
-        raise InvalidRequest(f"it is a zip archive with no .npy file inside; expected {FORMATS}")
+        raise InvalidRequest(
+            "it is a zip archive with no .npy file inside: if PyTorch saved it, "
+            "it must be a file whose name ends in .pt"
+        )
     if contents[:1] == _PICKLE_MAGIC and suffix in pytorch.SUFFIXES:
         return pytorch.read_entries(path, can_map=False)
     if suffix == ".json" or (
@@ -56,14 +60,13 @@ def read_entries(path: str, dtype: str | None) -> Entries:
         return _json_entries(contents, path, dtype)
     if "\0" in _text(contents[:_SAMPLED_BYTES]):
         raise InvalidRequest(f"it is not in a format that kernelserve reads: {FORMATS}")
-    wanted = DType.parse(dtype) if dtype else None
     return {"": LazyTensor(partial(tables.read, _text(contents), wanted))}
 
 
 def _contents(path: str) -> memoryview:
     """Mapped, so that one tensor of a large checkpoint costs only its own size."""
     if path == STDIN:
-        return memoryview(sys.stdin.buffer.read())
+        return memoryview(sys.stdin.buffer.read() if sys.stdin else b"")
     with Path(path).open("rb") as file:
         try:
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))

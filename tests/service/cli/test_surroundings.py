@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +65,25 @@ def refusal(monkeypatch):
         return ended.value.code
 
     return run
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a full disk")
+def test_output_that_cannot_be_written(cli, refusal, capsys):
+    np.savez("x.npz", γ=[1.0])
+
+    def ending(command, stdout):
+        with open(stdout, "w", encoding="ascii") as stream, redirect_stdout(stream):
+            return refusal(f"{command} --url {cli.url}")
+
+    assert ending("diff x.npz x.npz", "out.txt") == 0
+    assert r"\u03b3" in Path("out.txt").read_text()
+    assert "No space left" in ending("describe x.npz", "/dev/full")
+    assert ending("diff x.npz x.npz", "/dev/full") == 2
+    assert "No space left" in capsys.readouterr().err
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert ending("diff x.npz x.npz", writer) == 2
+    assert not capsys.readouterr().err
 
 
 @pytest.mark.parametrize("count", [2, 5], ids=["summarized", "listed"])

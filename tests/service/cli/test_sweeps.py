@@ -108,6 +108,7 @@ def test_diff_pairs_what_can_only_be_meant_to_pair(cli, two_runs, arguments, sta
         ("x.npy x.npy --rtol -1", "rtol"),
         ("x.npy x.npy --atol nan", "atol"),
         ("x.npy x.npy --url ftp://localhost", "ftp"),
+        ("x.npy x.npy --dtype float23", "float23"),
         ("x.npy words.npy", "words.npy"),
         ("x.npy", "Missing argument"),
     ],
@@ -168,3 +169,11 @@ def test_describe_writes_nothing_if_it_has_nothing(cli, flags, cause):
     np.savez("x.npz", a=X, b=X)
     assert cause in cli.refusal(f"describe {flags} -o out.npz")
     assert not Path("out.npz").exists()
+
+
+def test_names_that_are_not_unicode(cli):
+    Path("x.json").write_text(r'{"a\udce9": [1], "b": [2]}')
+    assert json.loads(cli("diff x.json x.json --json"))["tensors"][0]["name"] == "a\udce9"
+    for file in ("out.json", "out.npz", "out.safetensors"):
+        cli(f"describe x.json -o {file}")
+        assert r"a\udce9.mean" in cli(f"show {file}")
