@@ -71,7 +71,7 @@ def read(text: str, dtype: DType | None = None) -> Array:
     _check_column_numbers(lines[0], rows)
     columns = _filled_columns(rows)
     if heading:
-        _check_heading(heading, heading.cells(separator), len(rows[0]))
+        _check_heading(heading, heading.cells(separator), len(rows[0]), columns)
         _check_row_numbers(heading, separator, rows, columns)
     notation = _notation(lines, rows, separator)
     values = [_values(line, row, columns, notation) for line, row in zip(lines, rows, strict=True)]
@@ -134,14 +134,19 @@ def _filled_columns(rows: list[list[str]]) -> range:
     return range(min(filled), max(filled) + 1)
 
 
-def _check_heading(heading: _Line, cells: list[str], width: int) -> None:
+def _check_heading(heading: _Line, cells: list[str], width: int, columns: range) -> None:
     """The line above the first row is dropped, so it must not be a row with a bad cell."""
-    filled = [cell for cell in cells if cell]
-    data = [cell for cell in filled if is_number(cell) or _BAD_DATUM.fullmatch(cell)]
+    # Labels may stand beside the columns, as above a total or in the first of merged cells.
+    is_half_data = _is_half_data(cells) or _is_half_data(cells[columns.start : columns.stop])
     starts_as_data = _NUMBER_START.match(heading.text) if width == 1 else is_number(cells[0])
-    if starts_as_data or (len(cells) == width and 2 * len(data) >= len(filled)):
+    if starts_as_data or (len(cells) == width and is_half_data):
         advice = ', and the line looks like data: correct it, or start it with "# " if it is not'
         heading.refuse_text(cells, advice)
+
+
+def _is_half_data(cells: list[str]) -> bool:
+    data = sum(is_number(cell) or bool(_BAD_DATUM.fullmatch(cell)) for cell in cells)
+    return 2 * data >= sum(map(bool, cells)) > 0
 
 
 def _check_row_numbers(
