@@ -21,6 +21,7 @@ _DECLARATION = re.compile(r'"?sep=([^"])', re.IGNORECASE)  # Excel's
 _BAD_DATUM = re.compile(r"NA|#?N/A|n/a|NULL|null|None|#[A-Z/0]+[!?]|\W*\d[\d\W]*")
 """A mark for a missing value, a formula's error, or digits among signs, such as 5%."""
 _PLAIN_INTEGERS = re.compile(r"[+-]?\d+(,(0|[1-9]\d*))+")
+_GROUPED_BY_SPACES = re.compile(r"[+-]?[1-9]\d{0,2}( \d{3})+([.,]\d+)?")
 _NUMBER_START = re.compile(r"\s*[+-]?\.?\d")
 _EMPTY = "the cell is empty: write nan for a missing value"
 _PANDAS_CURE = "with pandas, save with header=False, index=False"
@@ -67,6 +68,8 @@ def read(text: str, dtype: DType | None = None) -> Array:
     separator = lines[0].separator(candidates)
     if separator == "," and candidates == _SEPARATORS:
         _check_commas(lines, heading)
+    if separator == " " and candidates == _SEPARATORS:
+        _check_spaces(lines, heading)
     rows = [line.cells(separator) for line in lines]
     _check_column_numbers(lines[0], rows)
     columns = _filled_columns(rows)
@@ -113,6 +116,20 @@ def _check_commas(lines: list[_Line], heading: _Line | None) -> None:
         raise InvalidRequest(
             f"{example} could be several numbers, or one with a decimal comma or thousands: "
             'add a first line "sep=," for several, or "sep=;" for one'
+        )
+
+
+def _check_spaces(lines: list[_Line], heading: _Line | None) -> None:
+    """`1 500` is two integers, unless something suggests one with grouped thousands."""
+    cells = [cell.strip() for line in lines for cell in line.text.strip().split("\t")]
+    spaced = [cell for cell in cells if " " in cell]
+    if not spaced or not all(map(_GROUPED_BY_SPACES.fullmatch, spaced)):
+        return
+    has_one_name = heading is not None and len(heading.cells(" ")) == 1
+    if len(cells) > len(lines) or has_one_name or any(" 0" in cell for cell in spaced):
+        raise InvalidRequest(
+            f"{spaced[0]} could be several numbers, or one with thousands: "
+            'add a first line "sep= " for several, or save it without grouping'
         )
 
 
