@@ -1,7 +1,7 @@
 """The arguments that the commands on files share, and the request that they spell."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from inspect import signature
 from pathlib import Path
@@ -55,10 +55,19 @@ def request_of(
     fields = fields_of(model, flags)
     for name in model.tensor_fields:
         if flags.get(name) is not None:
-            fields[name] = TensorFile.open(flags[name], dtype).only()
+            fields[name] = _tensor(flags[name], dtype)
     if "prior" in fields and "beta" not in fields:
         raise InvalidRequest("--prior is scaled by --beta, so give that too, as in --beta 1")
     return model(x=x, **fields)
+
+
+def _tensor(text: str, dtype: str | None) -> Operand | float:
+    """A number, as in `--scale 0.5`, unless a file has that name."""
+    with suppress(ValueError):
+        number = float(text)
+        if not Path(text).exists():
+            return number
+    return TensorFile.open(text, dtype).only()
 
 
 def as_stated(x: Operand, file: str, dtype: str | None) -> Operand:

@@ -163,6 +163,9 @@ def test_8_bit_floats_are_printed_and_written_and_a_scale_is_read_back(cli):
     cli(f"{fp8} -o q.safetensors", stdin="[[896, -1, 0]]")
     assert "float8_e4m3fn [1, 3]" in cli("show q.safetensors:y")
     assert "[[4., 3.]]" in cli(f"{fp8} --scale q.safetensors:scale", stdin="[[8, 6]]")
+    assert "[[4., 3.]]" in cli(f"{fp8} --scale 0.5", stdin="[[2, 1.5]]")
+    Path("0.5").write_text("[2]")
+    assert "[[4., 3.]]" in cli(f"{fp8} --scale 0.5", stdin="[[8, 6]]")
 
 
 def test_help_leaves_out_the_flags_that_an_operation_refuses(cli):
