@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeAlias
 import numpy as np
 
 from kernelserve._client.calls import returned
+from kernelserve._client.expression import Expression
 from kernelserve._client.operations import Operations, R
 from kernelserve._client.outlines import Output, Step, known
 from kernelserve._client.viewable import Viewable
@@ -100,7 +101,8 @@ class _BaseBatch(Operations[Any], Generic[R]):
                 yield from self._names(item, field)
             elif not isinstance(item, Placeholder) or not self._owns(item._ref):
                 message = f"{field}: {brief(item)} is not an output of this batch"
-                raise InvalidRequest(message, field=field)
+                cure = ": make it one with batch.map" * isinstance(item, Expression)
+                raise InvalidRequest(message + cure, field=field)
             elif item._operand.view:
                 message = f"{field}: a view can only be read by a step; keep {item!r} and view that"
                 raise InvalidRequest(message, field=field)

@@ -260,6 +260,7 @@ def test_batch_mistakes(cpu_ks):
         (lambda: batch.softmax(foreign), "not an output of this batch"),
         (lambda: batch.run(foreign), "not an output of this batch"),
         (lambda: batch.run(mine[0]), "view"),
+        (lambda: batch.run(mine * 2), "make it one with batch.map"),
         (lambda: cpu_ks.softmax(mine), "outside a batch"),
         (lambda: np.asarray(mine), "no values"),
     ]:
