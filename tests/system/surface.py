@@ -36,7 +36,9 @@ def python_names(name, thing):
         yield from (f"{name}.{key} = {member.value}" for key, member in thing.__members__.items())
     elif inspect.isclass(thing) and issubclass(thing, BaseModel):
         for key, field in thing.model_fields.items():
-            yield f"{name}.{key} = {field.get_default(call_default_factory=True)!r}"
+            yield f"{name}.{key}"
+            if not field.is_required():
+                yield f"{name}.{key} = {field.get_default(call_default_factory=True)!r}"
     elif inspect.isclass(thing):
         if issubclass(thing, Exception):
             yield from (f"{name} is a {base.__name__}" for base in thing.__mro__)
@@ -47,11 +49,13 @@ def python_names(name, thing):
                 yield from python_names(f"{name}.{key}", member)
     elif inspect.isfunction(thing):
         for place, parameter in enumerate(inspect.signature(thing).parameters.values()):
-            spelling = parameter.replace(annotation=parameter.empty)
+            spelling = parameter.replace(annotation=parameter.empty, default=parameter.empty)
             if parameter.kind != parameter.POSITIONAL_ONLY:
                 yield f"{name} takes {spelling}"
             if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD:
                 yield f"{name} takes {spelling} in place {place}"
+            if parameter.default is not parameter.empty:  # A required one may gain a default.
+                yield f"{name} has {spelling} = {parameter.default!r}"
 
 
 def commands(name, command):
