@@ -91,7 +91,7 @@ def test_pickles_are_never_loaded(cli):
         archive.write("x.pkl", "model/data.pkl")
     assert "pickled" in cli.refusal("show x.npy")
     assert FORMATS in cli.refusal("show x.pkl")
-    assert FORMATS in cli.refusal("show model.zip")
+    assert "whose name ends in .pt" in cli.refusal("show model.zip")
     assert not Path("unpickled").exists()
 
 
