@@ -72,6 +72,7 @@ constexpr bool MEASURES = !is_same<Norm, NoNorm>;
 
 using V = Vec<Acc>;
 constexpr int LANES = lanes<V>, UNROLL = LENGTH > 0 ? 8 : 1;
+using Scales = Vec<Choose<is_same<Scale, f64>, f64, Acc>, LANES>;
 
 // Calls `visit(place, position, count)` for each run of a slice's positions [begin, end).
 template <class Visit>
@@ -81,19 +82,19 @@ KS_INLINE void each_run(const Args& args, Place origin, i64 begin, i64 end, Visi
 }
 
 // Loads vectors from a run of one operand.
-template <class T, int STEP, bool IS_PRESENT = true> struct Loader {
+template <class T, int STEP, bool IS_PRESENT = true, class To = V> struct Loader {
   const T* first;
   i64 stride;
-  V constant = {};
+  To constant = {};
 
   KS_INLINE Loader(const T* tensor, OperandIndex operand, const Place& place, const Place& strides)
       : first(IS_PRESENT ? tensor + place.of[operand] : nullptr), stride(strides.of[operand]) {
-    if constexpr (IS_PRESENT && STEP == 0) constant = load<V, STEP>(first);
+    if constexpr (IS_PRESENT && STEP == 0) constant = load<To, STEP>(first);
   }
 
-  template <class Count> KS_INLINE V operator()(i64 at, Count used) const {
+  template <class Count> KS_INLINE To operator()(i64 at, Count used) const {
     if constexpr (STEP == 0) return constant;
-    else return load<V, STEP>(first + at * step_of<STEP>(stride), used, stride);
+    else return load<To, STEP>(first + at * step_of<STEP>(stride), used, stride);
   }
 };
 
@@ -158,7 +159,7 @@ template <class Source> KS_INLINE void write_quantized(
       const f32 computed = quantization_scale(peak_of<V>(size, value), qmax[0]);
       args.scale[place.of[AT_SCALE]] = convert<Scale>(computed);
     }
-    const Loader<Scale, SCALE_STEP> scale(args.scale, AT_SCALE, place, strides);
+    const Loader<Scale, SCALE_STEP, true, Scales> scale(args.scale, AT_SCALE, place, strides);
     write(args.y, place, strides, size, [&](i64 at, auto used) KS_LAMBDA {
       prefetcher.fetch(1);
       return quantized<Y>(value(at, used), scale(at, used), qmax);

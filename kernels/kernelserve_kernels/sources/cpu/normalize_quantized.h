@@ -46,3 +46,10 @@ template <class Y, class V> KS_INLINE V quantized(V x, V scale, V qmax) {
   constexpr auto ROUNDER = integer_rounder<Element<V>>();
   return is_same<Y, i8> ? (quotient + ROUNDER) - ROUNDER : quotient;
 }
+
+// An f64 scale may lie beyond the range of f32 values. A power of two brings it within.
+template <class Y, class V, class Doubles> KS_INLINE V quantized(V x, Doubles scale, V qmax) {
+  const V size = magnitude(cast<f32>(scale)), up = splat<V>(0x1p100f), down = 1 / up;
+  const V boost = size < down ? up : size <= up ? splat<V>(1) : down;
+  return quantized<Y>(x * boost, cast<f32>(scale * cast<f64>(boost)), qmax);
+}

@@ -82,7 +82,8 @@ KS_INLINE void quantize_values(const Args& args, Place origin, i64 begin, i64 en
       scale = convert<Scale>(quantization_scale(peak, qmax));
     }
     each_value(args, origin, begin, stop, [&](f64 x, const Place& place) KS_LAMBDA {
-      const V y = splat<V>(value(x, place)), by = splat<V>(convert<Acc>(scale));
+      const V y = splat<V>(value(x, place));
+      const Scales by = splat<Scales>(convert<Element<Scales>>(scale));
       args.y[place.of[AT_Y]] = convert<Y>(quantized<Y>(y, by, splat<V>(qmax))[0]);
     });
   }

@@ -126,6 +126,10 @@ def given_scales(probe: Probe) -> None:
             probe.check("quantize", x=x, out_dtype=to, scale=scale, qmax=qmax)
     for shape in [(), (1,), (1, 1)]:
         probe.check("quantize", x=x, out_dtype=INT8, scale=np.full(shape, 0.1))
+    steps = probe.rng.integers(-100, 100, x.shape)
+    for unit, beyond in [(2.0**-149, 2.0**-151), (2.0**121, 2.0**128), (2.0**-149, 2e-45)]:
+        values = (steps * unit).astype(np.float32)  # which cannot hold the scale
+        probe.check("quantize", x=values, out_dtype=INT8, scale=np.array(beyond))
     probe.check_refusal("quantize", "must broadcast", x=x, out_dtype=INT8, scale=scale[:, None])
 
 
