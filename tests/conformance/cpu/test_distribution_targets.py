@@ -1,5 +1,9 @@
-"""The histogram's and the quantiles' kernels on each instruction set and compiler."""
+"""The kernels of distributions and comparisons, on each instruction set and compiler."""
 
+import numpy as np
+import pytest
+
+from kernelserve import lazy
 from kernelserve_api.requests import operation_named
 from kernelserve_kernels.operations import plan_request
 from kernelserve_kernels.reference import compare, expect
@@ -19,3 +23,16 @@ def test_every_kernel(machine):  # noqa: F811
         outputs = machine.run(plan, inputs, plan.outputs)
         for name, expected in expect(operation, x=x, axes=1, **fields).items():
             assert compare(outputs[name], expected).fault is None
+
+
+@pytest.mark.parametrize("machine", ["sse2", "neon"], indirect=True)
+def test_two_lanes_keep_bools_and_roundings(machine):  # noqa: F811
+    mask, x = np.arange(37) % 3 > 0, np.full(37, 1 + 2.0**-30)
+    request = operation_named("compare")(x=mask, expected=lazy(x).astype("float32") - x)
+    inputs = Inputs()
+    plan = plan_request(
+        FACTS, request, {"x": inputs.describe(mask), "expected[0]": inputs.describe(x)}
+    )
+    assert machine.run(plan, inputs, plan.outputs)["bias"] == pytest.approx(
+        24 / 37 + 2.0**-30, 1e-11
+    )

@@ -99,8 +99,11 @@ template <class To, class T> KS_FN auto truncate(T x) {
 // The nearest value of the float type To.
 template <class To, class T> KS_FN auto nearest(T x) {
   if constexpr (is_real<To>) {
+#if defined(__HIP_DEVICE_COMPILE__) || defined(__CUDA_ARCH__)
     return To(x);
-#if !defined(__HIP_DEVICE_COMPILE__) && !defined(__CUDA_ARCH__)
+#else
+    // Without the test, g++ 12 drops a rounding to f32 of two lanes that are then widened again.
+    return is_same<T, f64> && x != x ? not_a_number<To>() : To(x);
   } else if constexpr (is_same<T, f64>) {
     return nearest<To>(round_to_odd(x));
   } else if constexpr (is_same<T, f32> && is_float8<To>) {

@@ -10,6 +10,10 @@ template <class V, class Formula, class Vectors>
 KS_INLINE V apply_inline(const Formula& formula, const Vectors& arguments) {
   V results;
   for (int lane = 0; lane < lanes<V>; ++lane) results[lane] = call_on_lane(formula, arguments, lane);
+#if !defined(__AVX2__) && !defined(__clang__)
+  // Where g++ 12 goes on to convert lane by lane, it would take a true comparison as -1.
+  if constexpr (is_same<Element<V>, i32>) asm("" : "+m"(results));
+#endif
   return results;
 }
 
