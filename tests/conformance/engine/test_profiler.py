@@ -108,7 +108,7 @@ def test_a_sample_of_the_slices_is_checked_whatever_the_outputs_shapes(
     [
         ({"shape": (0, 4)}, "shape"),
         ({"shape": (4,), "axes": 1}, "axes"),
-        ({"shape": (4,), "dtype": "int8"}, "x"),
+        ({"shape": (4,), "out_dtype": "int8"}, "out_dtype"),
         ({"shape": (4,), "instances": ["quickest"]}, "instances"),
     ],
 )
@@ -223,8 +223,8 @@ def test_tuning_survives_a_restart_and_the_clearing_of_the_cache(start_server, t
         assert ks.run(LayernormRequest(x=x, instance=default)).run.instance == default
 
 
-def test_compare_saves_an_instance_for_its_two_types(engine, monkeypatch, tmp_path):
-    monkeypatch.setattr(engine, "tuning", Tuning(tmp_path, engine.device.facts))
+def test_compare_saves_an_instance_for_its_two_types(engine, tmp_path):
+    engine = type(engine)(engine.device, tmp_path)
     x = np.ones((37, 96), np.float32)
     request = ProfileRequest(
         operation="compare", shape=x.shape, instances=["cpu_rows_split"], save=True
