@@ -8,16 +8,9 @@ import pytest
 from kernelserve_kernels.jit.source import SOURCES
 
 WAVE_SIZES = {"gfx90a": 64, "gfx942": 64, "gfx950": 64, "gfx1100": 32, "gfx1201": 32}
-BUILDS = [
-    (6, "gfx90a"),
-    (6, "gfx942"),
-    (6, "gfx1100"),
-    (7, "gfx942"),
-    (7, "gfx950"),
-    (7, "gfx1201"),
-]
+BUILDS = [(6, "gfx90a"), (6, "gfx942"), (6, "gfx1100"), (7, "gfx950"), (7, "gfx1201")]
 if os.environ.get("KERNELSERVE_TEST_FULL_SURVEY"):
-    BUILDS += [(6, "gfx1201"), (7, "gfx90a"), (7, "gfx1100")]
+    BUILDS += [(6, "gfx1201"), (7, "gfx90a"), (7, "gfx942"), (7, "gfx1100")]
 # These read only the few partial results of other kernels.
 SECOND_PASSES = ("clear.hip", "combine.hip", "merge.hip")
 

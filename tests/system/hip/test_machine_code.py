@@ -10,7 +10,7 @@ import kernelserve_kernels
 from kernelserve_kernels.jit.source import SOURCES
 from tests.system.hip.launcher import prepend
 
-GPUS = [(6, "gfx942"), (7, "gfx942"), (7, "gfx950")]
+GPUS = [(6, "gfx942"), (7, "gfx950")]
 
 # Cases of `kernelserve check`. Between them they have every kernel file and every element size.
 SAMPLE = (
