@@ -210,4 +210,4 @@ def random_expression(probe):
     ],
 )
 def test_any_request_is_within_its_bound(passes, body, seed):
-    passes(Case(f"{body.__name__}/{seed}", body))
+    passes(Case(f"{body.__name__}/{seed}", body), in_sample=seed < 3)
