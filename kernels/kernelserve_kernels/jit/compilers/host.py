@@ -15,6 +15,7 @@ from kernelserve_api.errors import DeviceError
 from kernelserve_kernels.jit.compilers.process import CompilerCommand
 
 _NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+_WIDE_VECTORS = "-mevex512"
 _FLAGS = (
     *("-std=c++17", "-fPIC", "-shared", "-pipe", "-g0", "-fno-exceptions", "-fno-rtti"),
     # Nothing may reorder arithmetic or assume that it is finite.
@@ -110,6 +111,9 @@ def _probe(command: tuple[str, ...]) -> Toolchain:
     macros = {name: value for name, _, value in definitions}
     if "__GNUC__" not in macros:
         raise DeviceError(f"{command[0]} is neither GCC nor Clang")
+    # On a processor that is newer than itself, zig 0.13 finds AVX-512 but not its wide registers.
+    if "__EVEX256__" in macros and "__EVEX512__" not in macros and _WIDE_VECTORS not in command:
+        return _probe((*command, _WIDE_VECTORS))
     return Toolchain(command, macros)
 
 
