@@ -45,7 +45,11 @@ def profile(
     ] = None,
     instances: Annotated[
         list[str] | None,
-        typer.Option("--instance", metavar="NAME", help="Try only these. May be repeated."),
+        typer.Option(
+            "--instance",
+            metavar="NAME",
+            help="Try only these: a name, or a pattern such as 'cpu_rows*'. May be repeated.",
+        ),
     ] = None,
     save: Annotated[
         bool, typer.Option("--save", help="Make the winner the node's default for such problems.")

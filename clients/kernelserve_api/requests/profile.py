@@ -47,7 +47,7 @@ class ProfileRequest(Request):
         ]
         | None
     ) = None
-    """The instances to try. By default, the device's candidates for the problem."""
+    """Instances to try, or shell-style patterns. By default, the candidates for the problem."""
     save: Flag = False
     """Make the fastest correct instance the node's default for such problems."""
     time_limit_s: Annotated[float, Field(gt=0), BeforeValidator(finite)] = 60.0

@@ -1,12 +1,15 @@
 """Check and time each instance on one problem, and make the best the node's default."""
 
+import fnmatch
 import logging
 import math
+import re
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import suppress
 
 from kernelserve_api import replies
-from kernelserve_api.errors import DeviceError, InvalidRequest
+from kernelserve_api.errors import DeviceError, InvalidRequest, LimitExceeded, brief
 from kernelserve_api.instances import LayernormInstance
 from kernelserve_api.requests import ProfileRequest
 from kernelserve_kernels.devices.base import Memory
@@ -43,10 +46,9 @@ class Profiler:
             raise InvalidRequest(message, field="shape")
         self._default, self._key = default.instance, default.problem.tuning_key
         planner = planner_for(type(default.problem), default.facts)
-        names = request.instances or [
-            default.instance,
-            *planner.candidates(default.problem, default.facts),
-        ]
+        candidates = [default.instance, *planner.candidates(default.problem, default.facts)]
+        known = [*candidates, *planner.instances()]
+        names = dict.fromkeys(self._expanded(request.instances or candidates, known, checkpoint))
         functions = count_functions(workload.request)
         views, plan_bytes = self._workspace(workload.tensors).views, 0
         routines: dict[str, Routine] = {}
@@ -152,6 +154,33 @@ class Profiler:
         yield "host"
         checks = [compare(samples[name], wanted) for name, wanted in expected.items()]
         return kernel_ms, max(check.max_error for check in checks), all(c.ok for c in checks)
+
+    def _expanded(
+        self, asked: Iterable[str | LayernormInstance], known: list[str], checkpoint: Checkpoint
+    ) -> Iterator[str | LayernormInstance]:
+        """Each pattern gives way to the known names that match it and suit the problem."""
+        suitable: list[str] = []
+        for name in asked:
+            if not isinstance(name, str) or set(name).isdisjoint("*?["):
+                yield name
+                continue
+            checkpoint(0)
+            suitable = suitable or list(self._suitable(known, checkpoint))
+            # `fnmatch.filter` would keep 32,768 of the callers' patterns in memory.
+            if not (matches := list(filter(re.compile(fnmatch.translate(name)).match, suitable))):
+                message = (
+                    f"instances: {brief(name)} matches no instance that suits this problem. "
+                    f"Some that suit it: {', '.join(suitable[:6])}"
+                )
+                raise InvalidRequest(message, field="instances")
+            yield from matches
+
+    def _suitable(self, names: list[str], checkpoint: Checkpoint) -> Iterator[str]:
+        for name in dict.fromkeys(names):
+            checkpoint(0)
+            with suppress(InvalidRequest, LimitExceeded):
+                self._plan(name)
+                yield name
 
     def _plan(self, instance: str | LayernormInstance | None) -> Plan:
         work = self._workspace(self._workload.tensors)
