@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
@@ -12,6 +12,7 @@ import typer
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest, KernelServeError
+from kernelserve_cli.connection import Token, connect
 from kernelserve_cli.terminal import escaped
 from kernelserve_service.settings import Settings
 
@@ -95,26 +96,45 @@ def _build(architecture: str, kernels: dict["Kernel", str], directory: Path) -> 
 def list_entries(
     cache_dir: CacheDir = None,
     parameters: Annotated[bool, typer.Option(help="Show each kernel's parameters.")] = False,
+    url: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ADDRESS",
+            help="List this service's kernels, not the local folder's.",
+            rich_help_panel="Service",
+        ),
+    ] = None,
+    token: Token = None,
 ) -> None:
     """List the compiled kernels, the most recently used first."""
-    store = _readable_store(cache_dir)
-    entries = store.entries()
-    row = "{:12}  {:14} {:>8}  {:16}  {}".format
-    if entries:
-        print(row("key", "target", "bytes", "last used", "kernel"))
-    for key, about, binary, last_used in entries:
-        target, when = about["compiler"].split()[0], datetime.fromtimestamp(last_used)
-        line = row(key[:12], target, len(binary), f"{when:%Y-%m-%d %H:%M}", about["kernel"])
+    if url:
+        with connect(url, token, None, cache_dir) as client:
+            disk = client.cache(kernels=True).get("disk") or {}
+        if "kernels" not in disk:
+            raise KernelServeError("the service does not list its kernels: it may be too old")
+    elif token:
+        raise InvalidRequest("--token needs --url: without it, the local folder is listed")
+    else:
+        disk = _readable_store(cache_dir).describe(kernels=True)
+    for line in _table(disk, parameters):
         print(escaped(line))
+
+
+def _table(disk: dict[str, Any], parameters: bool) -> Iterator[str]:
+    row = "{:12}  {:14} {:>8}  {:16}  {}".format
+    if kernels := disk["kernels"]:
+        yield row("key", "target", "bytes", "last used", "kernel")
+    for each in kernels:
+        target, when = each["compiler"].split()[0], datetime.fromtimestamp(each["last_used"])
+        yield row(each["key"][:12], target, each["bytes"], f"{when:%Y-%m-%d %H:%M}", each["kernel"])
         if parameters:
-            for name, value in about["parameters"].items():
-                print(escaped(f"    {name} = {value}"))
-    count, nbytes = store.usage()
-    print(f"{len(entries)} kernels in {store.path}: {nbytes / 2**20:.1f} MiB with their sources")
-    if count > len(entries):
-        print(
-            f"{count - len(entries)} more would not be used: damaged, or not private to this user"
-        )
+            yield from (f"    {name} = {value}" for name, value in each["parameters"].items())
+    size = f"{disk['bytes'] / 2**20:.1f} MiB with their sources"
+    yield f"{len(kernels)} kernels in {disk['directory']}: {size}"
+    if (unused := disk["entries"] - len(kernels)) > 0:
+        yield f"{unused} more would not be used: damaged, or not private to this user"
+    if disk["problem"]:
+        yield f"new kernels stay in memory, and are not listed: {disk['problem']}"
 
 
 def clear(cache_dir: CacheDir = None) -> None:

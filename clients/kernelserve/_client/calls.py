@@ -201,6 +201,10 @@ def facts(path: str) -> ApiCall[dict[str, Any]]:
     return ApiCall("GET", path, lambda answer: dict(answer.json()))
 
 
+def cache(kernels: bool) -> ApiCall[dict[str, Any]]:
+    return facts("/v1/cache?kernels=true" if kernels else "/v1/cache")
+
+
 def profile(
     arguments: Mapping[str, Any], progress: Callable[[ProfileProgress], object] | None
 ) -> ApiCall[Profile]:

@@ -101,9 +101,9 @@ class Client(_BaseClient[Sender, httpx.Client], Operations[Any]):
         """What the node runs on. The keys may change between releases."""
         return self._sender.send(calls.facts("/v1/device"))
 
-    def cache(self) -> dict[str, Any]:
-        """What the node has compiled. The keys may change between releases."""
-        return self._sender.send(calls.facts("/v1/cache"))
+    def cache(self, *, kernels: bool = False) -> dict[str, Any]:
+        """What the node has compiled. `kernels` lists each. The keys may change in a release."""
+        return self._sender.send(calls.cache(kernels))
 
     def close(self) -> None:
         self._sender.close()
@@ -159,8 +159,8 @@ class AsyncClient(
     async def device(self) -> dict[str, Any]:
         return await self._sender.send(calls.facts("/v1/device"))
 
-    async def cache(self) -> dict[str, Any]:
-        return await self._sender.send(calls.facts("/v1/cache"))
+    async def cache(self, *, kernels: bool = False) -> dict[str, Any]:
+        return await self._sender.send(calls.cache(kernels))
 
     async def aclose(self) -> None:
         await self._sender.close()

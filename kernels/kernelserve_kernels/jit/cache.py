@@ -102,24 +102,14 @@ class KernelCache:
             self._disk.write(key, binary, source, _about(kernel, self._compiler.fingerprint))
         return binary, "compiled"
 
-    def describe(self) -> dict[str, Any]:
-        report: dict[str, Any] = {
+    def describe(self, kernels: bool = False) -> dict[str, Any]:
+        return {
             "compiler": self._compiler.fingerprint,
             "served": dict(self.counts),
             "compile_seconds": self.compile_seconds,
             "memory": {"entries": len(self._programs), "max_entries": self._max_programs},
-            "disk": None,
+            "disk": self._disk and self._disk.describe(kernels),
         }
-        if disk := self._disk:
-            entries, nbytes = disk.usage()
-            report["disk"] = {
-                "directory": str(disk.path),
-                "entries": entries,
-                "bytes": nbytes,
-                "max_bytes": disk.limit_bytes,
-                "problem": disk.problem,
-            }
-        return report
 
     def _serve(self, kernel: Kernel, may_compile: bool) -> None:
         def is_wanted() -> bool:

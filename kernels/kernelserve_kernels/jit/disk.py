@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 class StoredKernel(NamedTuple):
     key: str
     about: dict[str, Any]
-    binary: bytes
+    nbytes: int
     last_used: float
 
 
@@ -49,11 +49,11 @@ class DiskCache:
         self._unmeasured = self._slack
 
     def read(self, key: str) -> bytes | None:
-        if (entry := self._entry(key)) is None:
+        if (found := self._load(key)) is None:
             return None
         with suppress(OSError):
             os.utime(self.path / f"{key}{_BINARY}")
-        return entry.binary
+        return found[1]
 
     def write(self, key: str, binary: bytes, source: str, about: Mapping[str, Any]) -> None:
         body = json.dumps({**about, "key": key}).encode() + b"\n" + binary
@@ -90,9 +90,26 @@ class DiskCache:
             yield
 
     def entries(self) -> list[StoredKernel]:
-        """The valid entries, the most recently used first."""
-        found = (self._entry(path.stem) for path, _ in self._files() if path.suffix == _BINARY)
-        return sorted(filter(None, found), key=lambda entry: -entry.last_used)
+        """The valid entries, the most recently used first. It holds one binary at a time."""
+        found = (self._load(path.stem) for path, _ in self._files() if path.suffix == _BINARY)
+        return sorted((entry for entry, _ in filter(None, found)), key=lambda e: -e.last_used)
+
+    def describe(self, kernels: bool = False) -> dict[str, Any]:
+        """Listing the `kernels` reads every entry, to check it."""
+        entries, nbytes = self.usage()
+        report: dict[str, Any] = {
+            "directory": str(self.path),
+            "entries": entries,
+            "bytes": nbytes,
+            "max_bytes": self.limit_bytes,
+            "problem": self.problem,
+        }
+        if kernels:
+            report["kernels"] = [
+                entry.about | {"bytes": entry.nbytes, "last_used": entry.last_used}
+                for entry in self.entries()
+            ]
+        return report
 
     def usage(self) -> tuple[int, int]:
         """The number of entries, and the bytes that they and their sources take."""
@@ -105,7 +122,7 @@ class DiskCache:
             if path.suffix != _TEMPORARY or _is_abandoned(status.st_mtime):
                 path.unlink(missing_ok=True)
 
-    def _entry(self, key: str) -> StoredKernel | None:
+    def _load(self, key: str) -> tuple[StoredKernel, bytes] | None:
         try:
             with open(self.path / f"{key}{_BINARY}", "rb") as file:
                 status = os.fstat(file.fileno())
@@ -121,7 +138,7 @@ class DiskCache:
         # The checksum vouches only for what was written, and the writer may not have checked that.
         if about["key"] != key or not elf.is_whole(binary):
             return None
-        return StoredKernel(key, about, binary, status.st_mtime)
+        return StoredKernel(key, about, len(binary), status.st_mtime), binary
 
     def _prepare(self) -> None:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

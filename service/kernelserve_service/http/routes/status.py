@@ -1,16 +1,23 @@
 """What the node runs on, what it has compiled, and how it is."""
 
+import json
 from dataclasses import asdict
+from io import StringIO
+from types import MethodType
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 
-from kernelserve_api.errors import Unavailable
+from kernelserve_api.errors import InvalidRequest, Unavailable, brief
+from kernelserve_kernels.jit.cache import KernelCache
 from kernelserve_service.http.exchange import Current
-from kernelserve_service.http.openapi import ANY_OBJECT, described
-from kernelserve_service.http.replies import json_reply
+from kernelserve_service.http.openapi import ANY_OBJECT, described, parameter
+from kernelserve_service.http.replies import JSON, BufferResponse, json_reply
 from kernelserve_service.telemetry.metrics import CONTENT_TYPE
 
 router = APIRouter()
+
+_FLAG = ["true", "false"]
+_KERNELS = parameter("query", "kernels", "Also list each kernel on the disk.", enum=_FLAG)
 
 
 @router.get("/v1/device", **described("The device. Its keys may change.", ANY_OBJECT))
@@ -29,10 +36,25 @@ async def device(exchange: Current) -> Response:
     )
 
 
-@router.get("/v1/cache", **described("The kernel cache. Its keys may change.", ANY_OBJECT))
-async def cache(exchange: Current) -> Response:
-    describe = exchange.node.engine.cache.describe
-    return json_reply(await exchange.scheduler.text.report(describe))
+@router.get(
+    "/v1/cache",
+    **described("The kernel cache. Its keys may change.", ANY_OBJECT, parameters=[_KERNELS]),
+)
+async def cache(exchange: Current, request: Request) -> Response:
+    if (kernels := request.query_params.get("kernels", "false")) not in _FLAG:
+        message = f"kernels: expected true or false, got {brief(kernels)}"
+        raise InvalidRequest(message, field="kernels")
+    cache, report = exchange.node.engine.cache, exchange.scheduler.text.report
+    if kernels == "true":
+        # Bound methods are equal where partials are not, so callers share one listing.
+        return BufferResponse([await report(MethodType(_listing, cache))], JSON)
+    return json_reply(await report(cache.describe))
+
+
+def _listing(cache: KernelCache) -> bytes:
+    # `dumps` would hold the GIL, and so the event loop, until the whole list was written.
+    json.dump(cache.describe(kernels=True), text := StringIO(), default=str)
+    return text.getvalue().encode()
 
 
 @router.get(
