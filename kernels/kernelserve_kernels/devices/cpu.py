@@ -7,7 +7,7 @@ from typing import cast
 from kernelserve_kernels.devices import machine
 from kernelserve_kernels.devices.base import Bytes, Dispatch, Memory, Span
 from kernelserve_kernels.devices.host import HostDevice
-from kernelserve_kernels.devices.native import Library
+from kernelserve_kernels.devices.native import Library, Threads, support_binary
 from kernelserve_kernels.ir.descriptor import BUFFER_ALIGNMENT
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.jit.cache import Program
@@ -22,7 +22,9 @@ class _CpuProgram(Library):
 
 class CpuDevice(HostDevice):
     def __init__(self, cache_dir: Path | None) -> None:
-        super().__init__(cache_dir)
+        super().__init__()
+        binary = support_binary(Threads.SOURCE, self._toolchain, cache_dir)
+        self._threads = Threads(self._thread_count, binary)
         self.facts = Facts(
             name="cpu",
             model=machine.processor_model(),

@@ -3,7 +3,6 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from kernelserve_api.errors import DeviceError
@@ -19,13 +18,13 @@ class HostDevice(ABC):
 
     lanes = 1
     fault: str | None = None
+    _threads: Threads
 
-    def __init__(self, cache_dir: Path | None) -> None:
+    def __init__(self) -> None:
         if sys.platform != "linux":
             raise DeviceError(f"kernels run on Linux only, and this is {sys.platform}")
         self._toolchain = find_toolchain()
         self._thread_count = machine.thread_count()
-        self._threads = Threads(self._thread_count, self._toolchain, cache_dir)
         self._memory_bytes = machine.memory_bytes()
         self._pool = Pool(
             "memory", host_block, capacity=self._memory_bytes, idle_limit=machine.idle_host_bytes()

@@ -33,6 +33,7 @@ class Library:
     """A shared library that never touches a disk, which may be full or mounted `noexec`."""
 
     def __init__(self, binary: bytes, mode: int = os.RTLD_LOCAL) -> None:
+        self.binary = binary
         # `dlopen` takes a path that it has seen for the library that it loaded then, and descriptor
         # numbers come round again. So each load spells its path differently.
         detour = f"{next(_serial_numbers):b}".replace("0", "/").replace("1", "./")
@@ -57,13 +58,17 @@ class Library:
         return ctypes.cast(self.function(name, None), c_void_p).value or 0
 
 
-def support_library(path: str, toolchain: Toolchain, cache_dir: Path | None) -> Library:
-    """A part of the runtime that is written in C++. It is loaded once, for good, and globally."""
-    compiler = HostCompiler(toolchain, ("-O2", "-pthread"))
+def support_binary(path: str, toolchain: Toolchain, cache_dir: Path | None) -> bytes:
+    """A part of the runtime that is written in C++."""
     if path in _support_libraries and cache_dir is None:
-        return _support_libraries[path]
+        return _support_libraries[path].binary
     # Even if it is loaded, the next process that uses this cache should not have to compile it.
-    binary, _ = KernelCache(cache_dir, compiler).binary(Kernel.of(path))
+    compiler = HostCompiler(toolchain, ("-O2", "-pthread"))
+    return KernelCache(cache_dir, compiler).binary(Kernel.of(path))[0]
+
+
+def support_library(path: str, binary: bytes) -> Library:
+    """Each is loaded once, for good, and globally."""
     with _support_lock:
         if path not in _support_libraries:
             _support_libraries[path] = Library(binary, os.RTLD_GLOBAL)
@@ -73,8 +78,10 @@ def support_library(path: str, toolchain: Toolchain, cache_dir: Path | None) -> 
 class Threads:
     """The threads of `host/threads.cpp`. The caller of `run` is one of the `count`."""
 
-    def __init__(self, count: int, toolchain: Toolchain, cache_dir: Path | None) -> None:
-        library = support_library("host/threads.cpp", toolchain, cache_dir)
+    SOURCE = "host/threads.cpp"
+
+    def __init__(self, count: int, binary: bytes) -> None:
+        library = support_library(self.SOURCE, binary)
         self._run = library.function("ks_threads_run", c_double, c_void_p, c_char_p, c_int64)
         self._stop = library.function("ks_threads_stop", None, c_void_p)
         self._team = library.function("ks_threads_start", c_void_p, c_int)(count)

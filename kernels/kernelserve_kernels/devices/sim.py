@@ -4,11 +4,9 @@ Whatever would be undefined on a GPU is a `DeviceError` here, after which the de
 """
 
 import ctypes
-import itertools
-import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
-from ctypes import c_char, c_char_p, c_int64, c_void_p
+from ctypes import c_int64
 from pathlib import Path
 from typing import Any, cast
 from weakref import WeakValueDictionary
@@ -16,52 +14,31 @@ from weakref import WeakValueDictionary
 from kernelserve_api.errors import DeviceError
 from kernelserve_kernels.devices.base import Dispatch, Memory, Span
 from kernelserve_kernels.devices.host import HostDevice
-from kernelserve_kernels.devices.native import Library, support_library
+from kernelserve_kernels.devices.native import Library
+from kernelserve_kernels.devices.simulator import MAX_THREADS, Simulator, support_binaries
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.jit.cache import Program
 from kernelserve_kernels.jit.compilers.sim import sim_compiler
 
 _POISON = 0xFF
-_MAX_THREADS = 1024
 # Keeps an access that runs off one buffer from landing in the next. Being 16 past a multiple of 32,
 # it also gives buffers no more alignment than kernels are promised.
 _MARGIN = 4096 + 16
-
-_serial_numbers = itertools.count(1)
-
-
-class _SimLaunch(ctypes.Structure):
-    """`Launch` of `sim/block.h`."""
-
-    _fields_ = (
-        ("entry", c_void_p),
-        ("touch_shared", c_void_p),
-        ("arguments", c_char_p),
-        ("argument_bytes", c_int64),
-        ("buffers", c_char_p),
-        ("buffer_count", c_int64),
-        ("blocks", c_int64),
-        ("threads", c_int64),
-        ("wave_size", c_int64),
-        ("serial", c_int64),
-        ("has_failed", c_int64),
-        ("message", c_char * 512),
-    )
 
 
 class _SimProgram(Library):
     def __init__(self, binary: bytes) -> None:
         super().__init__(binary)
         self.entry = self.address("ks_sim_entry")
-        self.touch_shared = self.address("ks_sim_touch_shared")
+        self.prepare = self.address("ks_sim_prepare")
         self.argument_bytes: int = self.function("ks_sim_argument_bytes", c_int64)()
 
 
 class SimDevice(HostDevice):
     def __init__(self, wave_size: int, cache_dir: Path | None) -> None:
-        super().__init__(cache_dir)
-        scheduler = support_library("sim/scheduler.cpp", self._toolchain, cache_dir)
-        self._run_block = scheduler.address("ks_sim_run_block")
+        super().__init__()
+        self._simulator = Simulator(wave_size, self._thread_count, support_binaries(cache_dir))
+        self._threads = self._simulator.threads
         self._live: WeakValueDictionary[int, Span] = WeakValueDictionary()
         self.facts = Facts(
             name=f"sim:{wave_size}",
@@ -99,30 +76,14 @@ class SimDevice(HostDevice):
                 f"but the launch has {len(dispatch.arguments)}"
             )
         if not (
-            1 <= dispatch.threads <= _MAX_THREADS
+            1 <= dispatch.threads <= MAX_THREADS
             and 0 < dispatch.blocks * dispatch.threads < 1 << 32
         ):
             raise DeviceError(
                 f"no GPU can launch {dispatch.blocks} blocks of {dispatch.threads} threads"
             )
         buffers = self._buffers_named_in(dispatch.arguments)
-        launch = _SimLaunch(
-            entry=program.entry,
-            touch_shared=program.touch_shared,
-            arguments=dispatch.arguments,
-            argument_bytes=len(dispatch.arguments),
-            buffers=b"".join(struct.pack("PN", each.address, each.nbytes) for each in buffers),
-            buffer_count=len(buffers),
-            blocks=dispatch.blocks,
-            threads=dispatch.threads,
-            wave_size=self.facts.wave_size,
-            serial=next(_serial_numbers),
-        )
-        pointer = struct.pack("P", ctypes.addressof(launch))
-        milliseconds = self._threads.run([(self._run_block, dispatch.blocks, pointer)])
-        if launch.has_failed:
-            raise DeviceError(f"{self.facts.name} stopped a kernel: {launch.message.decode()}")
-        return milliseconds
+        return self._simulator.run_strictly(program.entry, program.prepare, dispatch, buffers)
 
     def _buffers_named_in(self, arguments: bytes) -> list[Span]:
         """A kernel may touch only the live buffers that its arguments point into."""

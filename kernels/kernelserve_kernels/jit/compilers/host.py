@@ -117,8 +117,17 @@ def _probe(command: tuple[str, ...]) -> Toolchain:
     return Toolchain(command, macros)
 
 
+def host_flags(toolchain: Toolchain, flags: Sequence[str]) -> list[str]:
+    """All the flags of a library that needs only libc and libm."""
+    common = [_NATIVE, *_FLAGS, "-lm", *(_CLANG_FLAGS if toolchain.is_clang else _GCC_FLAGS)]
+    if "__AVX512F__" in toolchain.macros:
+        # A loop over lanes must fill whole registers, or its halves meet in memory.
+        common.append("-mprefer-vector-width=512")
+    return [*common, *flags]
+
+
 class HostCompiler:
-    """Builds `before + source + after` into a library that needs only libc and libm."""
+    """Builds `before + source + after` into a library."""
 
     def __init__(
         self,
@@ -129,15 +138,7 @@ class HostCompiler:
         after: str = "",
     ) -> None:
         self._toolchain = toolchain
-        self._flags = (
-            *flags,
-            *_FLAGS,
-            "-lm",
-            *(_CLANG_FLAGS if toolchain.is_clang else _GCC_FLAGS),
-        )
-        if "__AVX512F__" in toolchain.macros:
-            # A loop over lanes must fill whole registers, or its halves meet in memory.
-            self._flags += ("-mprefer-vector-width=512",)
+        self._flags = host_flags(toolchain, flags)
         self._before, self._after = before, after
         macros = sorted(toolchain.macros.items())
         details = (toolchain.command[1:], macros, self._flags, before, after)
@@ -147,4 +148,4 @@ class HostCompiler:
     def compile(self, source: str, is_wanted: Callable[[], bool] = lambda: True) -> bytes:
         command = self._toolchain.command
         text = f'{self._before}\n#line 1 "kernel.cpp"\n{source}\n{self._after}'
-        return CompilerCommand(command[0], command).build(text, (_NATIVE, *self._flags), is_wanted)
+        return CompilerCommand(command[0], command).build(text, self._flags, is_wanted)

@@ -4,23 +4,28 @@ from kernelserve_kernels.jit.compilers.host import HostCompiler, Toolchain
 from kernelserve_kernels.jit.source import expand
 
 # Sanitizers insert the calls, and `sim/checks.h` answers them in place of their runtimes.
-_SANITIZERS = "-fsanitize=kernel-address,alignment,integer-divide-by-zero"
+_CHECKS = ("alignment", "integer-divide-by-zero")
 _SETTINGS = ("asan-instrumentation-with-call-threshold=0", "asan-stack=0", "asan-globals=0")
 _WRAPPED = ("memcpy", "memmove", "memset")
 
 
-def sim_compiler(toolchain: Toolchain) -> HostCompiler:
-    """The wave width is the scheduler's affair, so equal sources share a binary across widths."""
+def checking_flags(toolchain: Toolchain, *more_checks: str) -> list[str]:
+    checks = ",".join((*_CHECKS, *more_checks))
+    sanitizers = f"-fsanitize=kernel-address,{checks}"
     flags = ["-O1", "-DKS_SIM", "-fno-stack-protector", "-fno-asynchronous-unwind-tables"]
     flags += [f"-Wl,--wrap={name}" for name in _WRAPPED]
     if toolchain.is_clang:
         # Past the driver, which would link the runtimes.
-        flags += ["-Xclang", _SANITIZERS, "-Xclang", "-fsanitize-recover=kernel-address"]
+        flags += ["-Xclang", sanitizers, "-Xclang", "-fsanitize-recover=kernel-address"]
         flags += [part for setting in _SETTINGS for part in ("-mllvm", f"-{setting}")]
         flags += [f"-Wl,--wrap=__asan_{access}16_noabort" for access in ("load", "store")]
     else:
-        flags += [_SANITIZERS, "-fno-sanitize-recover=alignment,integer-divide-by-zero"]
+        flags += [sanitizers, f"-fno-sanitize-recover={checks}"]
         flags += [f"--param={setting}" for setting in _SETTINGS]
-    return HostCompiler(
-        toolchain, flags, before=expand("sim/dialect.h"), after=expand("sim/entry.h")
-    )
+    return flags
+
+
+def sim_compiler(toolchain: Toolchain) -> HostCompiler:
+    """The wave width is the scheduler's affair, so equal sources share a binary across widths."""
+    before, after = expand("sim/dialect.h"), expand("sim/entry.h")
+    return HostCompiler(toolchain, checking_flags(toolchain), before=before, after=after)

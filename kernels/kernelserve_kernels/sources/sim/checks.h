@@ -1,63 +1,73 @@
 // The checks that the compiler's sanitizers call before each of a kernel's memory accesses.
 #pragma once
 #include <string.h>
-#include "sim/block.h"
+#include "sim/races.h"
 
-static const char* name_of(bool is_write) { return is_write ? "write" : "read"; }
+#define CALL Address(__builtin_return_address(0))
 
-// Reads do not race with reads, nor atomic additions with each other. All other pairs do.
-static void check_race(Address offset, Address size, unsigned short Touches::*kind) {
-  const auto name = [](auto touch) {
-    return touch == &Touches::adder ? "atomic addition" : name_of(touch == &Touches::writer);
-  };
-  const unsigned short self = block->current + 1;
-  for (Touches* byte = block->touches + offset; size--; ++byte) {
-    const auto check_against = [&](unsigned short Touches::*earlier) {
-      if (!(byte->*earlier) || byte->*earlier == self) return;
-      if (earlier == kind && kind != &Touches::writer) return;
-      fail("race in shared memory: the %s of byte %ld follows another thread's %s with no barrier",
-           name(kind), byte - block->touches, name(earlier));
-    };
-    check_against(&Touches::writer);
-    check_against(&Touches::reader);
-    check_against(&Touches::adder);
-    byte->*kind = !(byte->*kind) || byte->*kind == self ? self : Touches::SEVERAL;
-  }
+// Between the end of the launch's dynamic shared memory and that of the room for it, there is none.
+static bool is_shared(Address address, Address size) {
+  const Range dynamic = block->dynamic;
+  if (address + size <= dynamic.start || address >= dynamic.start + dynamic.bytes)
+    return block->shared.holds(address, size);
+  return Range{dynamic.start, Address(block->launch->dynamic_bytes)}.holds(address, size);
+}
+
+[[noreturn]] static void fail_overflow() {
+  fail("stack overflow: a simulated thread has %lu KiB for its arrays and calls", STACK_BYTES >> 10);
 }
 
 [[noreturn]] static void fail_outside(Address address, Address size, bool is_write) {
+  const Launch& launch = *block->launch;
+  const char* access = is_write ? "write" : "read";
+  if (Address(__builtin_frame_address(0)) < block->stack.start) fail_overflow();
+  if (address < 1 << 20) fail("out-of-bounds %s at offset %lu of a null pointer", access, address);
   const auto distance = [&](Range range) {
     if (address < range.start) return range.start - address;
     return address - range.start < range.bytes ? 0 : address - range.start - range.bytes;
   };
-  Range nearest = block->shared;
-  const char* what = "shared memory";
-  for (i64 at = 0; at < block->launch->buffer_count; ++at)
-    if (distance(block->launch->buffers[at]) < distance(nearest))
-      nearest = block->launch->buffers[at], what = "a buffer";
-  fail("out-of-bounds %s of %lu bytes at offset %ld of %s of %lu bytes", name_of(is_write), size,
-       long(address - nearest.start), what, nearest.bytes);
+  Buffer nearest = {block->shared, "shared memory"};
+  const auto consider = [&](Buffer other) {
+    if (distance(other) < distance(nearest)) nearest = other;
+  };
+  if (!launch.is_strict) {
+    if (launch.dynamic_bytes || block->dynamic.holds(address, 1))
+      nearest = {{block->dynamic.start, Address(launch.dynamic_bytes)}, "dynamic shared memory"};
+    consider({block->stack, "the thread's stack"});
+    consider({block->library, "the source's code and variables"});
+  }
+  for (i64 at = 0; at < launch.buffer_count; ++at) consider(launch.buffers[at]);
+  fail("out-of-bounds %s of %lu bytes at offset %ld of %s of %lu bytes", access, size,
+       long(address - nearest.start), nearest.name, nearest.bytes);
 }
 
-__attribute__((noinline)) static void check_slowly(Address address, Address size, bool is_write) {
+__attribute__((noinline)) static void check_slowly(Address address, Address size, bool is_write,
+                                                   Address call) {
   const Launch& launch = *block->launch;
+  block->call = call;
   for (i64 at = 0; at < launch.buffer_count; ++at)
     if (launch.buffers[at].holds(address, size)) {
       block->recent[is_write] = launch.buffers[at];
       return;
     }
-  if (block->shared.holds(address, size)) {
-    const auto kind = is_write ? &Touches::writer : &Touches::reader;
-    return check_race(address - block->shared.start, size, kind);
-  }
-  if (!is_write && (launch.arguments.holds(address, size) || block->constants.holds(address, size)))
+  if (is_shared(address, size))
+    return check_race(address, size, is_write ? &Touches::writer : &Touches::reader);
+  if (!is_write && (launch.arguments.holds(address, size) || block->library.holds(address, size)))
     return;
-  if (size) fail_outside(address, size, is_write);
+  if (size && !block->globals.holds(address, size)) fail_outside(address, size, is_write);
 }
 
-static inline void check(Address address, Address size, bool is_write) {
+// Inlined, so that `CALL` is in the kernel.
+__attribute__((always_inline)) static inline void check(Address address, Address size,
+                                                        bool is_write) {
   if (!block->stack.holds(address, size) && !block->recent[is_write].holds(address, size))
-    check_slowly(address, size, is_write);
+    check_slowly(address, size, is_write, CALL);
+}
+
+__attribute__((always_inline)) static inline void check_alignment(Address address, int bytes) {
+  block->call = CALL;
+  if (address % bytes)
+    fail("misaligned access: the address is %lu past a multiple of %d", address % bytes, bytes);
 }
 
 // The start of what the sanitizer knows about a misaligned access.
@@ -68,11 +78,30 @@ struct Mismatch {
   unsigned char log2_alignment;
 };
 
+// What it knows about an index outside an array.
+struct Overrun {
+  struct Type {
+    unsigned short kind, info;  // of an integer: twice the log of its bits, plus one if signed
+    char name[];
+  };
+  const char* file;
+  unsigned line, column;
+  const Type *array, *index;
+};
+
+// A caller's line is found from `failed_call`, because this one may be in a header.
+struct Line {
+  char text[24] = "";
+
+  explicit Line(const Mismatch* where) {
+    if (block->launch->is_strict) snprintf(text, sizeof text, " on line %u", where->line);
+  }
+};
+
 // Clang checks the alignment of a struct only if it is bound to a reference, and not when it is
 // copied from a pointer. Such a copy could crash the host, so Clang's vector accesses come here.
-static void check_vector(Address address, bool is_write) {
-  if (address % 16)
-    fail("misaligned access: the address is %lu past a multiple of 16", address % 16);
+__attribute__((always_inline)) static inline void check_vector(Address address, bool is_write) {
+  check_alignment(address, 16);
   check(address, 16, is_write);
 }
 
@@ -94,33 +123,61 @@ void* __wrap_memmove(void* to, const void* from, Address size) {
   return memmove(to, from, size);
 }
 
-void* __wrap_memcpy(void* to, const void* from, Address size) {
-  return __wrap_memmove(to, from, size);
-}
+__attribute__((alias("__wrap_memmove"))) void* __wrap_memcpy(void*, const void*, Address);
 
 void* __wrap_memset(void* to, int byte, Address size) {
   check(Address(to), size, true);
   return memset(to, byte, size);
 }
 
-unsigned long long ks_sim_atomic_add(void* counter, int bytes, unsigned long long amount) {
+ks_sim_Word ks_sim_atomic_add(void* counter, int bytes, ks_sim_Word amount) {
   const Address address = Address(counter);
-  if (address % bytes)
-    fail("misaligned access: the address is %lu past a multiple of %d", address % bytes, bytes);
-  if (!block->shared.holds(address, bytes)) check(address, bytes, true);
-  else check_race(address - block->shared.start, bytes, &Touches::adder);
+  check_alignment(address, bytes);
+  if (is_shared(address, bytes)) check_race(address, bytes, &Touches::adder);
+  else check(address, bytes, true);
   const auto add = [&](auto* to) { return __atomic_fetch_add(to, amount, __ATOMIC_SEQ_CST); };
+  if (bytes == 2) return add(static_cast<unsigned short*>(counter));
   if (bytes == 4) return add(static_cast<unsigned*>(counter));
-  return add(static_cast<unsigned long long*>(counter));
+  return add(static_cast<ks_sim_Word*>(counter));
+}
+
+// It races with nothing, because the usual loop around it starts with a plain read.
+ks_sim_Word ks_sim_compare_and_swap(void* word, int bytes, ks_sim_Word expected, ks_sim_Word next) {
+  const Address address = Address(word);
+  check_alignment(address, bytes);
+  if (!is_shared(address, bytes)) check(address, bytes, true);
+  const auto swap = [&](auto* at) { return __sync_val_compare_and_swap(at, expected, next); };
+  if (bytes == 2) return swap(static_cast<unsigned short*>(word));
+  if (bytes == 4) return swap(static_cast<unsigned*>(word));
+  return swap(static_cast<ks_sim_Word*>(word));
+}
+
+void ks_sim_trap(int line, const char* what) {
+  block->call = 0;
+  fail("line %d: %s", line, what);
 }
 
 void __ubsan_handle_type_mismatch_v1_abort(const Mismatch* mismatch, Address address) {
   const Address alignment = Address(1) << mismatch->log2_alignment;
-  fail("misaligned access on line %u: the address is %lu past a multiple of %lu", mismatch->line,
+  block->call = CALL;
+  fail("misaligned access%s: the address is %lu past a multiple of %lu", Line(mismatch).text,
        address % alignment, alignment);
 }
 
 void __ubsan_handle_divrem_overflow_abort(const Mismatch* where) {
-  fail("integer division by zero on line %u", where->line);
+  block->call = CALL;
+  fail("integer division by zero%s", Line(where).text);
+}
+
+void __ubsan_handle_out_of_bounds_abort(const Overrun* overrun, Address index) {
+  block->call = CALL;
+  const bool is_int = overrun->index->info == (5 << 1 | 1);
+  fail("out-of-bounds index %ld of an array of type %s", is_int ? int(index) : long(index),
+       overrun->array->name);
+}
+
+void __ubsan_handle_missing_return(const void*) {
+  block->call = CALL;
+  fail("a function ended without returning a value");
 }
 }

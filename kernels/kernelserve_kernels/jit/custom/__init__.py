@@ -1,0 +1,1 @@
+"""Callers' own sources: their dialect, and a confined compiler."""

@@ -1,0 +1,1 @@
+// The prelude has what a kernel can use of this header.
