@@ -156,11 +156,12 @@ def test_pairs_of_halves(sim, types, dtype):
 
 
 def test_lanes_share_memory_and_vote(sim):
-    out, thread = np.zeros((100, 3), np.int32), np.arange(100)
+    out, thread = np.zeros((100, 4), np.int32), np.arange(100)
     sim("neighbours", 1, 100, out=out)
     together = thread[:, None] // sim.wave == thread // sim.wave
     votes = together[:, 70] + 2 * ~together[:, 70:].any(axis=1)
-    assert_array_equal(out.T, [(thread ^ 1) ** 2 + 7, together[:, ::3].sum(axis=1), votes])
+    counts, sums = together[:, ::3].sum(axis=1), together @ thread
+    assert_array_equal(out.T, [(thread ^ 1) ** 2 + 7, counts, votes, sums])
 
 
 def test_shuffles_in_branches_and_in_a_partial_wave(sim):
@@ -196,11 +197,11 @@ def test_globals_last_between_launches_and_printf_prints(sim, capfd):
 
 
 def test_a_source_with_no_include_has_the_runtime(sim):
-    x, out = RANDOM.uniform(0.1, 4, 32).astype(np.float32), np.zeros((32, 13), np.float32)
+    x, out = RANDOM.uniform(0.1, 4, 32).astype(np.float32), np.zeros((32, 14), np.float32)
     sim("kernel", 1, 32, x=x, out=out)
     x = x.astype(float)
     exact = [np.exp(x), np.log(x), np.tanh(x), list(map(erf, x)), np.full(32, 2**0.5), 1 / x]
-    exact += [x * x + 1, np.minimum(x, 1), x, np.minimum(x, 1), -x, np.rint(x)]
+    exact += [x * x + 1, np.minimum(x, 1), x, np.minimum(x, 1), -x, np.rint(x), 3 * x]
     assert_allclose(out.T, [*exact, np.bitwise_count(np.arange(32)) + 36], rtol=3e-7)
 
 
@@ -229,6 +230,8 @@ def test_all_the_shared_memory_of_a_gpu_is_there(sim):
         ("asserts", 9, r"LINE: failed assert\(threadIdx.x < n\), in thread 9 "),
         ("divides", 0, "LINE: integer division by zero"),
         ("recurses", 1000, "stack overflow"),
+        ("scalar", 0, r"LINE: race .* read .* write \(thread 0\) .* in thread 1 "),
+        ("copies", 126, "LINE: out-of-bounds write of 12 bytes at offset 504 of tensor `y`"),
         ("wide", 128, "LINE: a shuffle's width"),
     ],
 )
@@ -254,7 +257,7 @@ def test_only_kernels_and_our_own_functions_are_exported(sim):
     ("source", "message"),
     [
         ("__device__ int absent(); __global__ void f(int* x) { *x = absent(); }", "absent"),
-        ("\nconstexpr int WAVE = warpSize;", "constant_on_the_simulator.*kernel.hip:2:"),
+        ("\nconstexpr int WAVE = warpSize;", "kernel.hip:2:.*constant_on_the_simulator"),
         ('__global__ void f() { asm volatile("bar.sync 0;"); }', "cannot run a GPU's inline"),
         ("__global__ void f(int* x) { volatile int a[20000]; *x = a[*x]; }", "frame size"),
         ("#include <cooperative_groups.h>", "cooperative groups are not available"),

@@ -1,5 +1,7 @@
 """Builds GPU source for the simulator, with a call to its checker before every memory access."""
 
+from collections.abc import Sequence
+
 from kernelserve_kernels.jit.compilers.host import HostCompiler, Toolchain
 from kernelserve_kernels.jit.source import expand
 
@@ -9,14 +11,17 @@ _SETTINGS = ("asan-instrumentation-with-call-threshold=0", "asan-stack=0", "asan
 _WRAPPED = ("memcpy", "memmove", "memset")
 
 
-def checking_flags(toolchain: Toolchain, *more_checks: str) -> list[str]:
+def checking_flags(
+    toolchain: Toolchain, accesses: str = "kernel-address", more_checks: Sequence[str] = ()
+) -> list[str]:
+    """`accesses` is the sanitizer that reports memory accesses."""
     checks = ",".join((*_CHECKS, *more_checks))
-    sanitizers = f"-fsanitize=kernel-address,{checks}"
+    sanitizers = f"-fsanitize={accesses},{checks}"
     flags = ["-O1", "-DKS_SIM", "-fno-stack-protector", "-fno-asynchronous-unwind-tables"]
     flags += [f"-Wl,--wrap={name}" for name in _WRAPPED]
     if toolchain.is_clang:
         # Past the driver, which would link the runtimes.
-        flags += ["-Xclang", sanitizers, "-Xclang", "-fsanitize-recover=kernel-address"]
+        flags += ["-Xclang", sanitizers, "-Xclang", f"-fsanitize-recover={accesses}"]
         flags += [part for setting in _SETTINGS for part in ("-mllvm", f"-{setting}")]
         flags += [f"-Wl,--wrap=__asan_{access}16_noabort" for access in ("load", "store")]
     else:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kernelserve_kernels.jit.compilers.host import Toolchain, host_flags
 from kernelserve_kernels.jit.compilers.sim import checking_flags
+from kernelserve_kernels.jit.custom.declarations import rewritten
 from kernelserve_kernels.jit.source import SOURCES, expand
 
 SOURCE_NAME = "kernel.hip"
@@ -20,17 +21,6 @@ _MOST_FRAME_BYTES = 48 << 10
 _INCLUDE = re.compile(
     r'^[ \t]*#[ \t]*include[ \t]*[<"]((?:hip/)?\w{1,40}(?:\.h)?)[>"]', re.MULTILINE
 )
-# What tells a function from a namespace, and declarations of shared memory. Every alternative is
-# bounded or cannot fail, so that no source takes long.
-_TOKEN = re.compile(
-    r"""
-      (?P<namespace> (?: \bnamespace\b [\w:\s]{0,200} | \bextern \s{0,80} "C" \s{0,80} ) \{ )
-    | //[^\n]* | /\* .*? (?: \*/ | \Z ) | " (?: \\. | [^"\\\n] )*+ "? | ' \\? . ' | [{}]
-    | (?P<shared> \b (?: extern \s [\w\s]{0,40}? )? __shared__ \b [^;{}\#]{0,400} )
-    """,
-    re.VERBOSE | re.DOTALL,
-)
-_UNSIZED = re.compile(r"\b(\w+)(\s*)\[\s*\]")
 
 
 def unit(
@@ -42,7 +32,7 @@ def unit(
     lines = ['#line 1 "prelude.h"', expand("custom/prelude.h")]
     lines += [f"#include <{name}>" for name in dict.fromkeys(headers)]
     lines += ['#line 1 "defines.h"', *(f"#define {name} {text}" for name, text in defines.items())]
-    lines += [f'#line 1 "{SOURCE_NAME}"', _for_host(source) if simulated else source]
+    lines += [f'#line 1 "{SOURCE_NAME}"', rewritten(source, simulated=simulated)]
     lines += ["", '#line 1 "entries.h"']  # The blank line ends a source's last backslash.
     if simulated:
         lines += [f"KS_ENTRY({entry_name(at)}, {name})" for at, name in enumerate(kernels)]
@@ -61,42 +51,19 @@ def include_folders() -> list[Path]:
 
 
 def simulator_flags(toolchain: Toolchain) -> list[str]:
-    bounds = "array-bounds" if toolchain.is_clang else "bounds"
-    flags = [*checking_flags(toolchain, bounds, "return"), "-nostdinc", "-fvisibility=hidden"]
-    flags += ["-g1", "-gdwarf-4"]  # for the line of a fault
-    flags += ["-fno-threadsafe-statics", "-Wno-attributes", "-Wno-unknown-pragmas"]
-    # Lanes that have parted run in the order of their code, so that must be the source's.
+    """All but `-I`. Lanes that have parted run in the order of their code, so none is moved."""
     if toolchain.is_clang:
+        flags = checking_flags(toolchain, "kernel-address", ("array-bounds", "return"))
         flags += ["-mllvm", "-disable-block-placement"]
         flags += [f"-Wframe-larger-than={_MOST_FRAME_BYTES}", "-Werror=frame-larger-than"]
     else:
+        # GCC's address sanitizer passes over a shared scalar, and an array's constant index.
+        flags = checking_flags(toolchain, "thread", ("bounds", "return"))
+        flags += ["-ftrack-macro-expansion=0"]  # so that an error has the caller's line
+        flags += ["--param=tsan-instrument-func-entry-exit=0", "-Wno-tsan"]
         flags += ["-fno-reorder-blocks", "-fno-unswitch-loops", "-Wno-builtin-declaration-mismatch"]
         flags += [f"-Werror=frame-larger-than={_MOST_FRAME_BYTES}"]
+    flags += ["-nostdinc", "-fvisibility=hidden", "-fno-threadsafe-statics", "-Wno-attributes"]
+    flags += ["-fno-builtin-memcpy", "-fno-builtin-memset"]  # which would escape the checks
+    flags += ["-g1", "-gdwarf-4", "-fno-optimize-sibling-calls"]  # for the line of a fault
     return host_flags(toolchain, flags)
-
-
-def _for_host(source: str) -> str:
-    """Rewrites the declarations of shared memory that no macro can make into C++."""
-    is_function: list[bool] = []  # for each open brace
-
-    def rewrite(token: re.Match[str]) -> str:
-        if token["shared"]:
-            return _shared_declaration(token[0], is_local=any(is_function))
-        if token["namespace"] or token[0] == "{":
-            is_function.append(not token["namespace"])
-        elif token[0] == "}":
-            del is_function[-1:]
-        return token[0]
-
-    return _TOKEN.sub(rewrite, source)
-
-
-def _shared_declaration(text: str, *, is_local: bool) -> str:
-    if not re.search(r"\bextern\b", text):
-        # One binary serves both wave sizes, so an array gets room for either.
-        return re.sub(r"\bwarpSize\b", "64", re.sub(r"(/\s*)warpSize\b", r"\g<1>32", text))
-    text = re.sub(r"\b(extern|__shared__)\b", "", text)
-    if not is_local:
-        return "extern __thread " + re.sub(r"\]\s*?(?=,|\s*$)", "] KS_DYNAMIC_LABEL", text)
-    text = _UNSIZED.sub(r"(*const \1)\2", text)
-    return re.sub(r"(\(\*const \w+\)[^,]*)", r"\1 = ks_DynamicShared()", text)

@@ -23,6 +23,16 @@ KS_DEVICE unsigned __lane_id() {
   return (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) % warpSize;
 }
 
+// As in C++, integers and mixed arguments choose double.
+#define KS_UNARY(NAME)                                          \
+  template <class T, class = decltype(T() % 1)>                \
+  KS_DEVICE double NAME(T x) { return NAME(double(x)); }
+#define KS_BINARY(NAME)                                               \
+  template <class A, class B, class = decltype(A() + B() + 1.0)>      \
+  KS_DEVICE double NAME(A a, B b) { return NAME(double(a), double(b)); }
+KS_UNARY_MATH(KS_UNARY)
+KS_BINARY_MATH(KS_BINARY)
+
 // HIP has these for floats. As templates, they give way to a source's own.
 template <class = void> KS_DEVICE float atomicMax(float* at, float value) {
   if (signbit(value)) return __uint_as_float(atomicMin((unsigned*)at, __float_as_uint(value)));

@@ -2,6 +2,14 @@
 #define KS_DEVICE __device__ inline
 #include "custom/standard.h"
 
+template <bool, class T> struct ks_If {};
+template <class T> struct ks_If<true, T> { using Type = T; };
+template <bool CONDITION, class T> using ks_if = typename ks_If<CONDITION, T>::Type;
+// A parameter of this type takes no part in deduction.
+template <class T> using ks_exactly = ks_if<true, T>;
+template <class, class> constexpr bool ks_is_same = false;
+template <class T> constexpr bool ks_is_same<T, T> = true;
+
 #if defined(KS_SIM)
 #include "custom/sim/runtime.h"
 #elif defined(__CUDACC_RTC__)
@@ -10,6 +18,10 @@
 #include "custom/amd.h"
 #endif
 
+#include "custom/min_max.h"
+#if defined(KS_SIM) || defined(__CUDACC_RTC__)
+#include "custom/vector_operators.h"
+#endif
 #if !defined(__CUDACC_RTC__)
 #include "custom/cuda_spellings.h"
 #endif

@@ -64,6 +64,7 @@ struct alignas(64) Signal {
 struct Team {
   Signal posted;  // counts the launches
   Signal inside;  // counts the workers that may be looking at `launch`
+  Signal started;
   alignas(64) i64 next_task;
   alignas(64) const Launch* launch;
   bool stopping;
@@ -78,6 +79,8 @@ struct Team {
   }
 
   void serve() {
+    started.add(1);
+    started.wake(1);
     for (unsigned seen = posted.load(); !__atomic_load_n(&stopping, ORDER); seen = posted.load()) {
       inside.add(1);
       if (const Launch* on = __atomic_load_n(&launch, ORDER)) work(on);
@@ -144,6 +147,8 @@ extern "C" Team* ks_threads_start(int count) {
   pthread_attr_destroy(&attributes);
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
 
+  // A new thread makes system calls of its own, which its process may be about to forbid.
+  for (int seen; (seen = team->started.load()) < team->workers;) team->started.wait_while(seen);
   if (team->workers == count - 1) return team;
   ks_threads_free(team);
   return nullptr;

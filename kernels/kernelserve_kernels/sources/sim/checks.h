@@ -14,7 +14,7 @@ static bool is_shared(Address address, Address size) {
 }
 
 [[noreturn]] static void fail_overflow() {
-  fail("stack overflow: a simulated thread has %lu KiB for its arrays and calls", STACK_BYTES >> 10);
+  fail("stack overflow: a simulated thread has %lu KiB for arrays and calls", STACK_BYTES >> 10);
 }
 
 [[noreturn]] static void fail_outside(Address address, Address size, bool is_write) {
@@ -105,14 +105,22 @@ __attribute__((always_inline)) static inline void check_vector(Address address, 
   check(address, 16, is_write);
 }
 
+// The address sanitizer's calls, and the thread sanitizer's.
 #define SIZED_CHECKS(SIZE)                                                           \
   void __asan_load##SIZE##_noabort(Address address) { check(address, SIZE, false); } \
-  void __asan_store##SIZE##_noabort(Address address) { check(address, SIZE, true); }
+  void __asan_store##SIZE##_noabort(Address address) { check(address, SIZE, true); } \
+  void __tsan_read##SIZE(Address address) { check(address, SIZE, false); }           \
+  void __tsan_write##SIZE(Address address) { check(address, SIZE, true); }
 
 extern "C" {
 SIZED_CHECKS(1) SIZED_CHECKS(2) SIZED_CHECKS(4) SIZED_CHECKS(8) SIZED_CHECKS(16)
 void __asan_loadN_noabort(Address address, Address size) { check(address, size, false); }
 void __asan_storeN_noabort(Address address, Address size) { check(address, size, true); }
+void __tsan_read_range(Address address, Address size) { check(address, size, false); }
+void __tsan_write_range(Address address, Address size) { check(address, size, true); }
+void __tsan_vptr_update(Address address, void*) { check(address, sizeof(void*), true); }
+void __tsan_atomic_thread_fence(int) { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+void __tsan_init() {}
 void __asan_handle_no_return() {}
 void __wrap___asan_load16_noabort(Address address) { check_vector(address, false); }
 void __wrap___asan_store16_noabort(Address address) { check_vector(address, true); }

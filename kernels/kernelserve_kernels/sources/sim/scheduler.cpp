@@ -121,7 +121,8 @@ bool exchange(Thread* lanes, unsigned count, ks_sim_Word group) {
   const auto takes_part = [&](unsigned lane) { return lane < count && group >> lane & 1; };
   ks_sim_Word ballot = 0;
   if (lanes[__builtin_ctzll(group)].kind == KS_SIM_BALLOT)
-    for (unsigned lane = 0; lane < count; ++lane) ballot |= ks_sim_Word(!!lanes[lane].value) << lane;
+    for (unsigned lane = 0; lane < count; ++lane)
+      if (lanes[lane].value) ballot |= 1ull << lane;
   for (unsigned lane = 0; lane < count; ++lane) {
     if (!takes_part(lane)) continue;
     Thread& self = lanes[lane];
@@ -165,8 +166,8 @@ int find_kernel(dl_phdr_info* library, size_t, void*) {
   block->library = {library->dlpi_addr, last->p_vaddr + last->p_memsz};
   if (!block->library.holds(Address(block->launch->entry), 1)) return 0;
   block->shared = shared ? Range{Address(library->dlpi_tls_data), shared->p_memsz} : Range{};
-  block->globals = {};
-  if (!block->launch->is_strict) block->globals = {library->dlpi_addr + last->p_vaddr, last->p_memsz};
+  const Range variables = {library->dlpi_addr + last->p_vaddr, last->p_memsz};
+  block->globals = block->launch->is_strict ? Range{} : variables;
   return 1;
 }
 

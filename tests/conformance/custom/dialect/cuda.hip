@@ -84,13 +84,14 @@ template __global__ void pairs(const half2*, half2*, half*);
 template __global__ void pairs(const __nv_bfloat162*, __nv_bfloat162*, __nv_bfloat16*);
 
 extern "C" __global__ void neighbours(int* out) {
-  __shared__ int ring[128], flag;
+  __shared__ alignas(16) int ring[128], flag;
   const int i = threadIdx.x;
   ring[i] = i * i;
   flag = 7;
   __syncwarp();
-  out[3 * i] = ring[i ^ 1] + flag;
-  out[3 * i + 1] = __popcll(__ballot_sync(__activemask(), i % 3 == 0));
-  out[3 * i + 2] = __any_sync(FULL_MASK, i == 70) + 2 * __all_sync(FULL_MASK, i < 70);
+  out[4 * i] = ring[i ^ 1] + flag;
+  out[4 * i + 1] = __popcll(__ballot_sync(__activemask(), i % 3 == 0));
+  out[4 * i + 2] = __any_sync(FULL_MASK, i == 70) + 2 * __all_sync(FULL_MASK, i < 70);
+  out[4 * i + 3] = __reduce_add_sync(__activemask(), i);
   if (i > 128) __trap();
 }

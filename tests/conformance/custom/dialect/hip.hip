@@ -21,7 +21,8 @@ __device__ inline float wave_sum(float value) {
 }
 
 // A wave takes a row.
-__global__ __launch_bounds__(64, 1) void layernorm(const float4* in, __hip_bfloat16* out, Affine by) {
+__global__ __launch_bounds__(64, 1)
+void layernorm(const float4* in, __hip_bfloat16* out, Affine by) {
   const float4 v = in[blockIdx.x * warpSize + threadIdx.x];
   reinterpret_cast<float4*>(staged)[threadIdx.x] = v;
   const float mean = wave_sum(v.x + v.y + v.z + v.w) / (4 * warpSize);
@@ -39,10 +40,12 @@ __global__ void transpose(const __half* in, __half* out, int rows, int columns) 
   const dim3 extent = blockDim;
   const size_t matrix = size_t(blockIdx.z) * rows * columns;
   int row = blockIdx.y * extent.y + threadIdx.y, column = blockIdx.x * extent.x + threadIdx.x;
-  if (row < rows && column < columns) tile[threadIdx.y][threadIdx.x] = in[matrix + row * columns + column];
+  if (row < rows && column < columns)
+    tile[threadIdx.y][threadIdx.x] = in[matrix + row * columns + column];
   __syncthreads();
   row = blockIdx.y * extent.y + threadIdx.x, column = blockIdx.x * extent.x + threadIdx.y;
-  if (row < rows && column < columns) out[matrix + column * rows + row] = tile[threadIdx.x][threadIdx.y];
+  if (row < rows && column < columns)
+    out[matrix + column * rows + row] = tile[threadIdx.x][threadIdx.y];
 }
 
 __global__ void shuffles(long long* out) {
@@ -63,7 +66,7 @@ __global__ void shuffles(long long* out) {
 
 __global__ void histogram(const int* in, int* counts, float* floats, double* sum, int* ints) {
   __shared__ int bins[warpSize];
-  const int value = in[blockIdx.x * blockDim.x + threadIdx.x];
+  const int value = in[hipBlockIdx_x * hipBlockDim_x + hipThreadIdx_x];
   if (threadIdx.x < 16) bins[threadIdx.x] = 0;
   __syncthreads();
   atomicAdd(&bins[value & 15], 1);

@@ -11,7 +11,7 @@
 #include <ks_halves.h>
 
 struct ks_Bfloat16Format {
-  static KS_DEVICE float widen(unsigned short bits) { return __uint_as_float(unsigned(bits) << 16); }
+  static KS_DEVICE float widen(unsigned short bits) { return __uint_as_float(uint(bits) << 16); }
 
   static KS_DEVICE unsigned short narrow(float x) {
 #if defined(__gfx950__)

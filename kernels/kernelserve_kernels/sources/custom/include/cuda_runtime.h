@@ -1,1 +1,4 @@
-// The prelude has what a kernel can use of this header.
+// The prelude has the rest of this header. Sources rely on these coming with it.
+#include <algorithm>
+#include <limits>
+#include <type_traits>

@@ -15,5 +15,7 @@ template <class T> KS_DEVICE T ks_add_within_word(T* at, T amount) {
   }
 }
 
-#define KS_ATOMIC_ADD(T) \
-  template <class = void> KS_DEVICE T atomicAdd(T* at, T amount) { return ks_add_within_word(at, amount); }
+#define KS_ATOMIC_ADD(T)                                           \
+  template <class = void> KS_DEVICE T atomicAdd(T* at, T amount) { \
+    return ks_add_within_word(at, amount);                         \
+  }

@@ -44,4 +44,8 @@ KS_ATOMIC(atomicOr, old | value)
 KS_ATOMIC(atomicXor, old ^ value)
 KS_ATOMIC(atomicInc, old >= value ? 0 : old + 1)
 KS_ATOMIC(atomicDec, old == 0 || old > value ? value : old - 1)
+
+#define __atomic_load_n(AT, ORDER) (*(AT))
+#define __atomic_store_n(AT, VALUE, ORDER) void(atomicExch(AT, VALUE))
+#define __atomic_fetch_add(AT, VALUE, ORDER) atomicAdd(AT, VALUE)
 #define unsafeAtomicAdd atomicAdd

@@ -4,10 +4,12 @@ inline uint3 ks_coordinates(unsigned at, ks_sim_Extent of) {
   return {at % of.x, at / of.x % of.y, at / of.x / of.y};
 }
 
+inline uint3 ks_thread() { return ks_coordinates(ks_sim_place().thread, ks_sim_block_extent()); }
+inline uint3 ks_block() { return ks_coordinates(ks_sim_place().block, ks_sim_grid_extent()); }
 inline dim3 ks_dim3(ks_sim_Extent extent) { return {extent.x, extent.y, extent.z}; }
 
-#define threadIdx ks_coordinates(ks_sim_place().thread, ks_sim_block_extent())
-#define blockIdx ks_coordinates(ks_sim_place().block, ks_sim_grid_extent())
+#define threadIdx ks_thread()
+#define blockIdx ks_block()
 #define blockDim ks_dim3(ks_sim_block_extent())
 #define gridDim ks_dim3(ks_sim_grid_extent())
 
@@ -24,10 +26,11 @@ struct ks_DynamicShared {
   template <class T> operator T*() const { return reinterpret_cast<T*>(ks_dynamic_shared); }
 };
 
-#define KS_EXPORT extern "C" __attribute__((visibility("default")))
+#define KS_EXPORT extern "C" __attribute__((__visibility__("default")))
 
 // The loader makes a thread's copy of the library's thread-local data when it is first asked for.
-KS_EXPORT __attribute__((no_sanitize("kernel-address"))) void* ks_sim_prepare(int wave_size) {
+KS_EXPORT __attribute__((no_sanitize("kernel-address", "thread")))
+void* ks_sim_prepare(int wave_size) {
   warpSize = wave_size;
   return ks_dynamic_shared;
 }

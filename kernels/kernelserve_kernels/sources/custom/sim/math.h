@@ -1,7 +1,6 @@
 // The host's libm, with C++'s overloads for float. Other types of argument choose double.
 
-template <class T> constexpr bool ks_is_float = __is_same(T, float);
-template <class... T> using ks_if_floats = ks_if<(ks_is_float<T> && ...), float>;
+template <class... T> using ks_if_floats = ks_if<(ks_is_same<T, float> && ...), float>;
 
 #define KS_LIBM(NAME, FLOATS, DOUBLES)       \
   extern "C" float NAME##f FLOATS noexcept;  \
@@ -34,22 +33,16 @@ inline long lrint(double x) { return rint(x); }
 inline long lroundf(float x) { return roundf(x); }
 inline long lround(double x) { return round(x); }
 inline long long llrintf(float x) { return rintf(x); }
+inline long long llrint(double x) { return rint(x); }
 inline long long llroundf(float x) { return roundf(x); }
 
+inline float nanf(const char*) { return NAN; }
 inline bool isnan(double x) { return __builtin_isnan(x); }
 inline bool isinf(double x) { return __builtin_isinf(x); }
 inline bool isfinite(double x) { return __builtin_isfinite(x); }
 inline bool signbit(double x) { return __builtin_signbit(x); }
 
-// As templates of several types, these give way to a source's own. A NaN loses to a number.
-template <class A, class B> constexpr auto min(A a, B b) -> decltype(a + b) {
-  return b < a || a != a ? decltype(a + b)(b) : decltype(a + b)(a);
-}
-
-template <class A, class B> constexpr auto max(A a, B b) -> decltype(a + b) {
-  return b > a || a != a ? decltype(a + b)(b) : decltype(a + b)(a);
-}
-
+// With the pack, it gives way to a source's own template.
 template <class T, class... None> constexpr auto abs(T x, None...) -> decltype(+x) {
   return x <= T(0) ? T(0) - x : +x;
 }

@@ -2,23 +2,17 @@
 #include "sim/calls.h"
 
 // Each kernel is exported. With its calls inlined, the order of its code is that of its work.
-#define __global__ __attribute__((visibility("default"), used, noinline, flatten))
+#define __global__ __attribute__((__visibility__("default"), __used__, noinline, __flatten__))
 #define __device__
 #define __host__
 #define __constant__
 #define __managed__
-#define __forceinline__ inline
+#define __forceinline__
 #define __noinline__
 #define __launch_bounds__(...)
-#define __align__(BYTES) __attribute__((aligned(BYTES)))
+#define __align__(BYTES) __attribute__((__aligned__(BYTES)))
 // A block runs on one host thread, and a kernel has no other thread-local data.
 #define __shared__ thread_local
-
-template <bool, class T = void> struct ks_If {};
-template <class T> struct ks_If<true, T> { using Type = T; };
-template <bool CONDITION, class T> using ks_if = typename ks_If<CONDITION, T>::Type;
-// A parameter of this type takes no part in deduction.
-template <class T> using ks_exactly = ks_if<true, T>;
 
 #include "custom/sim/math.h"
 
@@ -37,7 +31,8 @@ extern "C" void* memset(void*, int, size_t) noexcept;
 #define printf ks_sim_printf
 #define __trap() ks_sim_trap(__LINE__, "trap")
 #define __builtin_trap() __trap()
-#define assert(...) ((__VA_ARGS__) ? void() : ks_sim_trap(__LINE__, "failed assert(" #__VA_ARGS__ ")"))
+#define assert(...) \
+  ((__VA_ARGS__) ? void() : ks_sim_trap(__LINE__, "failed assert(" #__VA_ARGS__ ")"))
 [[noreturn]] inline void abort(int line = __builtin_LINE()) { ks_sim_trap(line, "abort"); }
 
 #define __builtin_nontemporal_load(FROM) (*(FROM))

@@ -1,4 +1,4 @@
-// `float4` and its kin, with a GPU's alignment. As in CUDA, they have no operators.
+// `float4` and its kin, with a GPU's alignment.
 
 #define KS_VECTORS(NAME, T)                                                     \
   struct NAME##1 { T x; };                                                      \
