@@ -51,7 +51,7 @@ __attribute__((noinline)) static void check_slowly(Address address, Address size
       return;
     }
   if (is_shared(address, size))
-    return check_race(address, size, is_write ? &Touches::writer : &Touches::reader);
+    return (is_write ? check_race<&Touches::writer> : check_race<&Touches::reader>)(address, size);
   if (!is_write && (launch.arguments.holds(address, size) || block->library.holds(address, size)))
     return;
   if (size && !block->globals.holds(address, size)) fail_outside(address, size, is_write);
@@ -141,7 +141,7 @@ void* __wrap_memset(void* to, int byte, Address size) {
 ks_sim_Word ks_sim_atomic_add(void* counter, int bytes, ks_sim_Word amount) {
   const Address address = Address(counter);
   check_alignment(address, bytes);
-  if (is_shared(address, bytes)) check_race(address, bytes, &Touches::adder);
+  if (is_shared(address, bytes)) check_race<&Touches::adder>(address, bytes);
   else check(address, bytes, true);
   const auto add = [&](auto* to) { return __atomic_fetch_add(to, amount, __ATOMIC_SEQ_CST); };
   if (bytes == 2) return add(static_cast<unsigned short*>(counter));

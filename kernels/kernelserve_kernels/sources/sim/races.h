@@ -37,26 +37,31 @@ __attribute__((cold)) static void found(const Race& race, Range bytes) {
   memcpy(suspect.before, reinterpret_cast<void*>(bytes.start), bytes.bytes);
 }
 
-static void check_race(Address address, Address size, Touch Touches::*kind) {
+template <Touch Touches::*KIND> static void check_race(Address address, Address size) {
   const unsigned self = block->current, wave = first_of_wave();
   // Waves run in order, so any other that has been here since the barrier is an earlier one.
   const auto is_recent = [&](Touch touch) {
     return touch.time >= (touch.first < wave ? block->barrier_time : block->wave_time);
   };
   const Address start = address - block->shared.start;
-  for (Address offset = start; offset < start + size; ++offset) {
-    Touches& byte = reinterpret_cast<Touches*>(block->touches.start)[offset];
+  Touches* const touches = reinterpret_cast<Touches*>(block->touches.start);
+  for (Address offset = start, end = start + size; offset < end;) {
+    // Bytes with one history, as those of a value nearly always have, are judged once.
+    Touches byte = touches[offset];
+    Address next = offset + 1;
+    while (next < end && !memcmp(touches + next, touches + offset, sizeof byte)) ++next;
     const auto check_against = [&](Touch Touches::*earlier) {
       const Touch touch = byte.*earlier;
-      if ((earlier == kind && kind != &Touches::writer) || !is_recent(touch)) return;
+      if ((earlier == KIND && KIND != &Touches::writer) || !is_recent(touch)) return;
       const unsigned other = touch.first == self ? touch.second : touch.first;
-      if (other != self) found({earlier, kind, other, offset, block->call}, {address, size});
+      if (other != self) found({earlier, KIND, other, offset, block->call}, {address, size});
     };
     check_against(&Touches::writer);
     check_against(&Touches::reader);
     check_against(&Touches::adder);
-    Touch& touch = byte.*kind;
-    if (kind == &Touches::writer || !is_recent(touch)) touch = {block->wave_time, self, self};
+    Touch& touch = byte.*KIND;
+    if (KIND == &Touches::writer || !is_recent(touch)) touch = {block->wave_time, self, self};
     else if (touch.first != self) touch.second = self;
+    while (offset < next) touches[offset++] = byte;
   }
 }
