@@ -43,7 +43,7 @@ class InvalidRequest(KernelServeError, ValueError):
 
 
 class Unauthorized(KernelServeError):
-    """The token is missing or wrong, or the request came from a web page that is not allowed."""
+    """The token is missing or wrong, or the service does not allow this caller or this call."""
 
     default_code = "unauthorized"
 
@@ -82,7 +82,12 @@ STATUS_OF_CODE = {
     "unreadable_body": 400,
     "unsupported_format": 415,
     "invalid_request": 422,
+    "kernel_compile_error": 422,
+    "kernel_launch_error": 422,
+    "kernel_fault": 422,
+    "kernel_timeout": 422,
     "unauthorized": 401,
+    "kernels_disabled": 403,
     "forbidden_origin": 403,
     "not_found": 404,
     "wrong_replica": 421,

@@ -1,4 +1,4 @@
-"""Arrays as one line of text."""
+"""Arrays as one line of text, and text that a terminal will show and not obey."""
 
 from typing import Any
 
@@ -35,3 +35,14 @@ def format_number(value: Any) -> str:
         return np.format_float_scientific(value, trim="-")
     # The shortest digits of a large float16 would end in zeros that it does not have.
     return np.format_float_positional(value, trim="-", min_digits=0).removesuffix(".")
+
+
+def escaped(text: str, keep: str = "") -> str:
+    """With Python's escapes in place of each character that does not print, but those in `keep`."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
+def escaped_lines(text: str) -> str:
+    return escaped(text, keep="\n\t")

@@ -1,7 +1,7 @@
 """What the service answers. Fields that a later release adds are ignored."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, SupportsIndex, overload
+from typing import Annotated, Any, Literal, SupportsIndex, TypeAlias, overload
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, WithJsonSchema
@@ -131,6 +131,88 @@ class Profile(Reply):
     """The instance that `save` made the default."""
 
 
+class LaunchRun(Run):
+    """How a caller's program ran. `instance` is the name of its first kernel."""
+
+    printed: str
+    """By `printf`."""
+
+
+class CompiledKernel(Reply):
+    """What a kernel takes of a GPU. A figure that its target does not have is null."""
+
+    name: str
+    registers: int | None = None
+    """A thread's vector registers."""
+    shared_bytes: int | None = None
+    """A block's static shared memory."""
+    scratch_bytes: int | None = None
+    """A thread's stack in device memory."""
+    spills: int | None = None
+    """Registers that did not fit."""
+    assembly: str | None = Field(None, exclude_if=lambda text: text is None)
+
+
+class Compilation(Reply):
+    log: str
+    kernels: list[CompiledKernel]
+
+
+class ExplainedKernel(CompiledKernel):
+    """A built-in kernel, and one launch of it."""
+
+    source: str
+    grid: int
+    block: int
+    args: list[AnyNumber | str]
+    """The fields of its `Args`, in order, as a `Launch` takes them."""
+
+
+class Explanation(Reply):
+    """The built-in kernels that a problem would run, in order."""
+
+    arch: str
+    instance: str
+    log: str
+    kernels: list[ExplainedKernel]
+
+
+Status: TypeAlias = Literal["passed", "wrong", "compile_error", "launch_error", "fault", "timeout"]
+Problem: TypeAlias = Literal["mismatch", "unwritten", "input_modified", "out_of_bounds"]
+
+
+class Verdict(Reply):
+    """How one variant of a program did. Only one that passed on a GPU has times."""
+
+    defines: dict[str, int | float | str]
+    status: Status
+    message: str
+    problems: list[Problem] = []
+    max_abs_error: AnyFloat | None = None
+    bias: AnyFloat | None = None
+    """The mean of the output less what was expected."""
+    kernel_ms: AnyFloat | None = None
+    gb_per_s: AnyFloat | None = None
+    copy_share: AnyFloat | None = None
+    speedup: AnyFloat | None = None
+    """Over the built-in or reference kernel."""
+    kernels: list[CompiledKernel] = []
+    printed: str = ""
+    """By `printf`, in the run that failed, or else in the first."""
+
+
+class Evaluation(Reply):
+    """The variants that passed, fastest first, and then the rest. The status is the first's."""
+
+    status: Status
+    message: str
+    device: str
+    seed: int
+    complete: bool
+    """False if the time limit left some variants untried."""
+    results: list[Verdict]
+
+
 class Error(Reply):
     """The body of every failure."""
 
@@ -163,6 +245,12 @@ class OperationReply(Reply):
 
     outputs: dict[str, TensorData | TensorBase64 | TensorId]
     run: Run
+
+
+class LaunchReply(OperationReply):
+    """The JSON reply of a caller's program."""
+
+    run: LaunchRun
 
 
 class BatchReply(Reply):

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Self
 
 from kernelserve_api.fields import strict
+from kernelserve_api.printing import escaped
 from kernelserve_cli.display import figure, heading, print_table
-from kernelserve_cli.terminal import escaped
 
 Shape = tuple[int, ...]
 

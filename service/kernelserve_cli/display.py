@@ -12,7 +12,8 @@ from rich.console import Console
 from kernelserve import Transfer
 from kernelserve_api.dtypes import DType
 from kernelserve_api.operands import Array
-from kernelserve_cli.terminal import Terminal, escaped
+from kernelserve_api.printing import escaped
+from kernelserve_cli.terminal import Terminal
 
 MAX_PRINTED_ELEMENTS = 1000
 QUIET_SECONDS = 0.3

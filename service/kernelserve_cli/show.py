@@ -8,12 +8,12 @@ import typer
 from kernelserve import Client
 from kernelserve_api.errors import InvalidRequest
 from kernelserve_api.operands import Operand
+from kernelserve_api.printing import escaped, escaped_lines
 from kernelserve_cli import display
 from kernelserve_cli.arguments import File, ListDType
 from kernelserve_cli.connection import CacheDir, Device, Token, Url, connect
 from kernelserve_cli.sweep import Sweep, by_label
 from kernelserve_cli.tensor_files.reading import TensorFile
-from kernelserve_cli.terminal import escaped, escaped_lines
 
 MAX_SUMMARIES = 4
 """A file with more tensors is listed instead."""

@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
 from kernelserve_api.errors import InvalidRequest, LimitExceeded, OutOfMemory
+from kernelserve_api.printing import escaped
 from kernelserve_cli.display import counting_bar
 from kernelserve_cli.tensor_files.reading import TensorFile
-from kernelserve_cli.terminal import Terminal, escaped
+from kernelserve_cli.terminal import Terminal
 
 T = TypeVar("T")
 

@@ -6,16 +6,7 @@ from typing import Any
 from rich.console import Console
 from rich.segment import Segment
 
-
-def escaped(text: str, keep: str = "") -> str:
-    """With Python's escapes in place of each character that does not print, but those in `keep`."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
-
-
-def escaped_lines(text: str) -> str:
-    return escaped(text, keep="\n\t")
+from kernelserve_api.printing import escaped_lines
 
 
 def error_line(error: Exception) -> str:

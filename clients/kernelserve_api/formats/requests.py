@@ -15,13 +15,15 @@ from kernelserve_api.errors import (
     unreadable,
 )
 from kernelserve_api.expressions import in_field, is_expression
-from kernelserve_api.fields import at_most, printable, replaced
+from kernelserve_api.fields import Model, at_most, printable, replaced
 from kernelserve_api.formats import json_text, npy, safetensors
 from kernelserve_api.formats.media import Body, Format, sniff
 from kernelserve_api.formats.query import fields_from_text
 from kernelserve_api.functions import MAX_CHAIN_LENGTH
 from kernelserve_api.operands import Array, Computed, Operand, Ref
-from kernelserve_api.requests import BatchRequest, OperationRequest, ProfileRequest, Request
+from kernelserve_api.requests import BatchRequest, OperationRequest, Request
+from kernelserve_api.requests.profile import ProblemRequest
+from kernelserve_api.requests.programs import EvaluateRequest, Program
 from kernelserve_api.tensors import Buffer, operand_to_json, to_operand
 from kernelserve_api.views import parse_view, view_to_json
 
@@ -122,7 +124,7 @@ def _validate(
             message = f"{brief(name)} is given in both the query and the body"
             raise InvalidRequest(message, field=printable(name))
         fields[name] = value
-    if model is BatchRequest:
+    if has_inputs := "inputs" in model.field_names:
         _add_inputs(fields, tensors, limits)
     elif tensors:
         fields = model.flattened(fields)
@@ -131,7 +133,7 @@ def _validate(
     request = model(**fields)
     if limits.chain_steps < MAX_CHAIN_LENGTH:
         check_chains(request, limits)
-    if model is not BatchRequest:
+    if not has_inputs:
         _refuse_refs(request.operands())
     return request
 
@@ -226,8 +228,11 @@ def check_chains(request: Request, limits: Limits) -> None:
         for field in request.chain_fields:
             chain = getattr(request, field)
             at_most(limits.chain_steps, chain, "functions in one chain", field, "--max-chain-steps")
-    elif isinstance(request, ProfileRequest):
+    elif isinstance(request, ProblemRequest):
         check_chains(request.request(), limits)
+    elif isinstance(request, EvaluateRequest):
+        for expected in request.expected.values():
+            check_chains(expected.request, limits)
     elif isinstance(request, BatchRequest):
         for step in request.steps:
             try:
@@ -254,6 +259,9 @@ def write_request(request: Request) -> Body:
     if isinstance(request, BatchRequest):
         arrays = _Arrays(request.inputs)
         fields = _batch_fields(request, arrays)
+    elif isinstance(request, Program):
+        arrays = _Arrays(request.given_inputs)
+        fields = _program_fields(request, arrays)
     else:
         _refuse_refs(operands := request.operands())
         arrays = _Arrays(operands)
@@ -262,7 +270,7 @@ def write_request(request: Request) -> Body:
     return Body(Format.SAFETENSORS, safetensors.write(arrays.tensors, metadata))
 
 
-def _options(request: Request, excluded: Iterable[str]) -> dict[str, Any]:
+def _options(request: Model, excluded: Iterable[str]) -> dict[str, Any]:
     """The fields that the caller set, as JSON."""
     wanted = request.__pydantic_fields_set__.difference(excluded)
     return request.model_dump(mode="json", include=wanted, exclude_unset=True) if wanted else {}
@@ -272,7 +280,7 @@ class _Arrays:
     """A body's tensors. One that refs name is sent once, however many they are."""
 
     def __init__(self, named: dict[str, Operand]) -> None:
-        """`named` are a request's fields, or a batch's inputs."""
+        """`named` are a request's fields, or its inputs."""
         self._named = named
         self.tensors: dict[str, Array] = {}
         self._refs: dict[Hashable, Operand] = {}
@@ -322,11 +330,33 @@ def _batch_fields(batch: BatchRequest, arrays: _Arrays) -> dict[str, Any]:
     inputs = arrays.fields()
     steps = []
     for position, (name, request) in enumerate(batch.steps):
-        step = _options(request, request.tensor_fields)
-        step["operation"] = request.operation
+        step = _step_fields(request, arrays)
         if name != str(position):
             step["name"] = name
-        for field, operand in request.operands().items():
-            step[field] = arrays.to_json(operand)
         steps.append(step)
     return {"inputs": inputs, "steps": steps, **_options(batch, ("inputs", "steps"))}
+
+
+def _step_fields(request: OperationRequest, arrays: _Arrays) -> dict[str, Any]:
+    step = _options(request, request.tensor_fields)
+    step["operation"] = request.operation
+    for field, operand in request.operands().items():
+        step[field] = arrays.to_json(operand)
+    return step
+
+
+def _program_fields(program: Program, arrays: _Arrays) -> dict[str, Any]:
+    """As in a batch, every array becomes an input. A kernel gets only those that it is passed."""
+    fields = _options(program, ("inputs", "outputs", "expected"))
+    drawn = {name: _options(random, ()) for name, random in program.random_inputs.items()}
+    fields["inputs"] = drawn | arrays.fields()
+    fields["outputs"] = {
+        name: _options(out, ["fill"]) | {"fill": out.fill and arrays.to_json(out.fill)}
+        for name, out in program.outputs.items()
+    }
+    if isinstance(program, EvaluateRequest):
+        fields["expected"] = {
+            name: _step_fields(request, arrays) | {"output": output}
+            for name, (request, output) in program.expected.items()
+        }
+    return fields

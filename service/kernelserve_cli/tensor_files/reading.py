@@ -15,11 +15,11 @@ import numpy as np
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest, KernelServeError, brief
 from kernelserve_api.operands import Operand
+from kernelserve_api.printing import escaped
 from kernelserve_api.tensors import to_operand
 from kernelserve_cli.display import heading
 from kernelserve_cli.tensor_files.entries import Entries
 from kernelserve_cli.tensor_files.formats import STDIN, read_entries
-from kernelserve_cli.terminal import escaped
 
 _MAX_NAMES_SHOWN = 8
 

@@ -39,6 +39,6 @@ def write(file: BinaryIO, path: Path, result: Result | BatchResult) -> None:
             "use .safetensors or .json, or another --out-dtype"
         )
     elif extension == ".npy":
-        file.writelines(npy.write(outputs["y"]))
+        file.writelines(npy.write(*outputs.values()))
     else:
         np.savez(file, **outputs)
