@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from typing import Any
 
-from benchmarks.machine_code.listing import Instruction, disassemble
 from benchmarks.machine_code.path import trips_to_memory, usual_path
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import DeviceError
@@ -15,6 +14,7 @@ from kernelserve_kernels.devices.machine import thread_count
 from kernelserve_kernels.ir.plan import Kernel
 from kernelserve_kernels.jit.cache import KernelCache
 from kernelserve_kernels.jit.compilers import code_object
+from kernelserve_kernels.jit.compilers.disassembly import Instruction, disassemble
 from kernelserve_kernels.jit.compilers.hiprtc import HiprtcCompiler
 from kernelserve_kernels.profiler.ahead_of_time import Typical, gpus_of, kernels_of
 

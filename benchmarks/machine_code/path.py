@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterator
 from itertools import pairwise
 
-from benchmarks.machine_code.listing import Instruction
+from kernelserve_kernels.jit.compilers.disassembly import Instruction
 
 _BRANCHES = ("s_branch", "s_cbranch")
 # Which way these go when no lane is active: to their target, or straight on.

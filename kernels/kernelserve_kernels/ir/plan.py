@@ -41,6 +41,8 @@ class Kernel:
     parameters: tuple[tuple[str, Parameter], ...]
     signature: str = field(default="", hash=False)
     """What the compiler checks `Args` against: a line such as `f64 output.alpha` for each word."""
+    text: str = ""
+    """A whole source, in place of the file's."""
 
     @classmethod
     def of(cls, path: str, **parameters: Parameter) -> Self:

@@ -17,6 +17,8 @@ _PARAMETERS = '#include "parameters.h"\n'
 
 
 def render(kernel: Kernel) -> str:
+    if kernel.text:
+        return kernel.text
     declarations = "".join(_declare(name, value) for name, value in kernel.parameters)
     source = expand(kernel.path).replace(_PARAMETERS, declarations)
     return source + _check_arguments(kernel.signature) if kernel.signature else source

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from benchmarks.machine_code.__main__ import COLUMNS
-from benchmarks.machine_code.listing import Instruction
 from benchmarks.machine_code.path import trips_to_memory, usual_path
+from kernelserve_kernels.jit.compilers.disassembly import Instruction
 
 SUM, LAYERNORM = "float32 row sum", "bfloat16 layernorm"
 

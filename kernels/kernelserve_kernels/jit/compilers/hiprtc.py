@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from kernelserve_api.errors import DeviceError
+from kernelserve_kernels.jit.compilers import Recipe
 from kernelserve_kernels.jit.compilers.process import RTC_CHILD, CompilerCommand, compile_failed
 
 _FLAGS = ("-O3", "-std=c++17", "-fuse-cuid=none")
@@ -51,6 +52,8 @@ class HiprtcCompiler:
         )
         self._target = target
         self.fingerprint = " ".join((target, "hiprtc", version, *_FLAGS))
+        flags = (f"--offload-arch={target}", *_FLAGS)
+        self.recipe = Recipe("hiprtc", (os.fsdecode(library),), flags, self.fingerprint)
 
     def compile(self, source: str, is_wanted: Callable[[], bool] = lambda: True) -> bytes:
         try:

@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from kernelserve_api.errors import DeviceError
+from kernelserve_kernels.jit.compilers import Recipe
 from kernelserve_kernels.jit.compilers.process import CompilerCommand
 
 _NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
@@ -144,8 +145,11 @@ class HostCompiler:
         details = (toolchain.command[1:], macros, self._flags, before, after)
         digest = hashlib.sha256(repr(details).encode()).hexdigest()
         self.fingerprint = f"{toolchain.target} {toolchain.version} {digest}"
+        self.recipe = Recipe("host", toolchain.command, tuple(self._flags), self.fingerprint)
+
+    def unit(self, source: str) -> str:
+        return f'{self._before}\n#line 1 "kernel.cpp"\n{source}\n{self._after}'
 
     def compile(self, source: str, is_wanted: Callable[[], bool] = lambda: True) -> bytes:
         command = self._toolchain.command
-        text = f'{self._before}\n#line 1 "kernel.cpp"\n{source}\n{self._after}'
-        return CompilerCommand(command[0], command).build(text, self._flags, is_wanted)
+        return CompilerCommand(command[0], command).build(self.unit(source), self._flags, is_wanted)

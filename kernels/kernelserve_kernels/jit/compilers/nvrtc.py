@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from kernelserve_api.errors import DeviceError
+from kernelserve_kernels.jit.compilers import Recipe
 from kernelserve_kernels.jit.compilers.process import RTC_CHILD, CompilerCommand
 
 # NVRTC has a cache of its own, which would start the driver and keep a second copy of each kernel.
@@ -32,6 +33,7 @@ class NvrtcCompiler:
         self._command = CompilerCommand(name, (*RTC_CHILD, "nvrtc", library))
         self._flags = (f"--gpu-architecture={architecture}", *_FLAGS)
         self.fingerprint = " ".join((architecture, "nvrtc", f"{major}.{minor}", *_FLAGS))
+        self.recipe = Recipe("nvrtc", (library,), self._flags, self.fingerprint)
 
     def compile(self, source: str, is_wanted: Callable[[], bool] = lambda: True) -> bytes:
         return self._command.build(source, self._flags, is_wanted)

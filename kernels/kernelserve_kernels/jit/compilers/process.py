@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO
 
 from kernelserve_api.errors import DeviceError
 from kernelserve_kernels.jit.compilers import CompileAbandoned, elf
@@ -18,7 +19,6 @@ from kernelserve_kernels.jit.compilers import CompileAbandoned, elf
 TIME_LIMIT_S = 300
 _POLL_S = 0.05
 _NICENESS = 10
-_LOG_CHARACTERS = 4000
 _SCRATCH_BYTES = 64 << 20
 
 # With -S it starts sooner. With -P its imports do not look in this folder.
@@ -26,13 +26,13 @@ RTC_CHILD = (sys.executable, "-S", "-P", str(Path(__file__).with_name("rtc_child
 
 
 def compile_failed(summary: str, log: str = "") -> DeviceError:
-    log = log.strip()[:_LOG_CHARACTERS]
+    log = log.strip()
     return DeviceError(f"{summary}:\n{log}" if log else summary, code="compile_failed")
 
 
-def short_waits(is_wanted: Callable[[], bool]) -> Iterator[float]:
+def short_waits(is_wanted: Callable[[], bool], limit_s: float | None = None) -> Iterator[float]:
     """Timeouts that together last as long as a compile may. Raises `CompileAbandoned`."""
-    deadline = time.monotonic() + TIME_LIMIT_S
+    deadline = time.monotonic() + (limit_s or TIME_LIMIT_S)
     while time.monotonic() < deadline:
         if not is_wanted():
             raise CompileAbandoned
@@ -46,6 +46,10 @@ class CompilerCommand:
     name: str
     command: Sequence[str]
     variables: Mapping[str, str] = field(default_factory=dict)
+    inherits: bool = True
+    """Whether it also gets this process's variables."""
+    limit_s: float | None = None
+    log_bytes: int = 4000
 
     def build(self, source: str, flags: Sequence[str], is_wanted: Callable[[], bool]) -> bytes:
         with _scratch_directory() as scratch:
@@ -66,26 +70,31 @@ class CompilerCommand:
             return self._run(options, scratch, lambda: True).decode()
 
     def _run(self, options: Sequence[str], scratch: Path, is_wanted: Callable[[], bool]) -> bytes:
-        variables = {**os.environ, **self.variables, "TMPDIR": str(scratch)}
-        try:
-            with _background_process((*self.command, *options), variables) as child:
-                for timeout in short_waits(is_wanted):
-                    with suppress(subprocess.TimeoutExpired):
-                        output, errors = child.communicate(timeout=timeout)
-                        break
-                else:
-                    raise compile_failed(f"{self.name} did not finish in {TIME_LIMIT_S} s")
-        except OSError as error:
-            raise compile_failed(f"cannot start {self.name}: {error}") from error
+        variables = {**(os.environ if self.inherits else {}), **self.variables}
+        variables["TMPDIR"] = str(scratch)
+        # A pipe would bring all of an endless log into this process.
+        with open(scratch / "errors", "w+b") as errors:
+            try:
+                with _background_process((*self.command, *options), variables, errors) as child:
+                    for timeout in short_waits(is_wanted, self.limit_s):
+                        with suppress(subprocess.TimeoutExpired):
+                            output, _ = child.communicate(timeout=timeout)
+                            break
+                    else:
+                        limit_s = self.limit_s or TIME_LIMIT_S
+                        raise compile_failed(f"{self.name} did not finish in {limit_s:g} s")
+            except OSError as error:
+                raise compile_failed(f"cannot start {self.name}: {error}") from error
+            log = os.pread(errors.fileno(), self.log_bytes, 0).decode(errors="replace")
         if (status := child.returncode) == 0:
             return output
         outcome = f"crashed ({signal.strsignal(-status)})" if status < 0 else "failed"
-        raise compile_failed(f"{self.name} {outcome}", errors.decode(errors="replace"))
+        raise compile_failed(f"{self.name} {outcome}", log)
 
 
 @contextmanager
 def _background_process(
-    command: Sequence[str], variables: Mapping[str, str]
+    command: Sequence[str], variables: Mapping[str, str], errors: IO[bytes]
 ) -> Iterator[subprocess.Popen[bytes]]:
     """It and its children yield the CPU to us, and end with this block or with this process.
 
@@ -101,7 +110,7 @@ def _background_process(
             (*gate, *command),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
+            stderr=errors,
             env=variables,
             process_group=leader.pid,
         ) as child,

@@ -6,8 +6,8 @@ import msgpack
 import numpy as np
 from elftools.elf.elffile import ELFFile
 
-from benchmarks.machine_code.listing import instructions
 from kernelserve_api.errors import DeviceError
+from kernelserve_kernels.jit.compilers.disassembly import instructions
 from tests.system.hip.interpreter.machine import Program, Region, Resources
 
 # The descriptor's fields, as LLVM's "User Guide for AMDGPU Backend" has them: first bit and width.
@@ -23,27 +23,47 @@ _ASSUMED = (
     ((_RSRC2 + 7, 4), 1, "system registers other than blockIdx.x"),
     ((448, 32), 1 << 3, "user registers other than the arguments' address"),
 )
+_WRITABLE = 2
 
 
 class Module:
-    def __init__(self, machine, name, binary, architecture):
+    def __init__(self, machine, name, binary, architecture, entry="kernel"):
         elf = ELFFile(io.BytesIO(binary))
         (note,) = elf.get_section_by_name(".note").iter_notes()
-        (self._metadata,) = msgpack.unpackb(note["n_descdata"])["amdhsa.kernels"]
+        kernels = msgpack.unpackb(note["n_descdata"])["amdhsa.kernels"]
+        (self._metadata,) = (kernel for kernel in kernels if kernel[".name"] == entry)
+        self.parameters = [
+            (each[".offset"], each[".size"])
+            for each in self._metadata[".args"]
+            if not each[".value_kind"].startswith("hidden")
+        ]
         self._name, self._image = name, _image_of(elf)
         (symbol,) = elf.get_section_by_name(".dynsym").get_symbol_by_name(self._metadata[".symbol"])
         entry, resources = self._read_descriptor(symbol["st_value"])
 
         base, text = self._image.ctypes.data, elf.get_section_by_name(".text")
+        symbols = elf.get_section_by_name(".dynsym")
+        others = [
+            range(other["st_value"], other["st_value"] + other["st_size"])
+            for kernel in kernels
+            if kernel is not self._metadata
+            for other in symbols.get_symbol_by_name(kernel[".name"])
+        ]
+        self._variables = [
+            Region(base + each["p_vaddr"], each["p_memsz"], True)
+            for each in elf.iter_segments("PT_LOAD")
+            if each["p_flags"] & _WRITABLE
+        ]
         listing = {
             base + text["sh_addr"] + offset: f"{mnemonic} {operands}".strip()
             for offset, mnemonic, operands in instructions(text.data(), architecture)
+            if not any(text["sh_addr"] + offset in other for other in others)
         }
         self._program = Program(machine, name, listing, base + entry, resources, architecture)
 
     def run(self, blocks, threads, arguments, buffers):
         segment = self._argument_segment(blocks, threads, arguments)
-        regions = [Region(buffer.start, len(buffer), True) for buffer in buffers]
+        regions = [Region(buffer.start, len(buffer), True) for buffer in buffers] + self._variables
         regions += [Region(each.ctypes.data, each.nbytes, False) for each in (segment, self._image)]
         self._program.run(blocks, threads, segment.ctypes.data, regions)
 
@@ -62,13 +82,14 @@ class Module:
         )
 
     def _argument_segment(self, blocks, threads, arguments):
-        values = {"by_value": int.from_bytes(arguments, "little"), "hidden_grid_dims": 1}
+        values = {"hidden_grid_dims": 1}
         for axis, count, size in (("x", blocks, threads), ("y", 1, 1), ("z", 1, 1)):
             values |= {f"hidden_block_count_{axis}": count, f"hidden_group_size_{axis}": size}
             values |= {f"hidden_remainder_{axis}": 0, f"hidden_global_offset_{axis}": 0}
         # The segment is aligned to 16 bytes, so the compiler may load whole pieces of that size.
         segment = np.full(-(-self._metadata[".kernarg_segment_size"] // 16) * 16, 0xFF, np.uint8)
-        for argument in self._metadata[".args"]:
+        segment.data[: len(arguments)] = arguments
+        for argument in self._metadata[".args"][len(self.parameters) :]:
             kind, offset, size = argument[".value_kind"], argument[".offset"], argument[".size"]
             if kind not in values:
                 raise DeviceError(f"{self._name}: an unknown kind of argument, {kind}")

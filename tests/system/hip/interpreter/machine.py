@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import os
 import struct
 import subprocess
 import tempfile
@@ -54,7 +55,7 @@ class _Launch(ctypes.Structure):
 
 class Machine:
     def __init__(self, cache_dir):
-        self._library = Library(_build(cache_dir))
+        self._library = Library(_binary(cache_dir))
         self._library.function("define_opcodes", None)()
         self._opcode_number = cache(self._library.function("opcode_number", c_int, c_char_p))
         self.run = self._library.function("run", None, c_void_p)
@@ -117,6 +118,16 @@ class Program:
     def _fault(self, index, why):
         text, offset = self._text.split("\n")[index], self._addresses[index] - self._entry
         return DeviceError(f"{self._name}: `{text}` at kernel{offset:+#x}: {why}")
+
+
+def _binary(cache_dir):
+    """A worker can neither compile nor read the cache, so a copy lies beside a stand-in GPU."""
+    if not (folder := os.environ.get("GPU_STAND_IN")):
+        return _build(cache_dir)
+    if not (copy := Path(folder, "interpreter.so")).exists():
+        (draft := copy.with_suffix(f".{os.getpid()}")).write_bytes(_build(cache_dir))
+        draft.replace(copy)
+    return copy.read_bytes()
 
 
 def _build(cache_dir):

@@ -100,6 +100,7 @@ inline void define_control() {
   define("s_nop", [](Wave&) {});
   define("s_waitcnt", [](Wave&) {});  // Every instruction here completes at once.
   define("s_barrier", [](Wave& w) { w.state = Wave::AT_BARRIER; });
+  define("s_trap", [](Wave&) { require(false, "the wave traps"); });
   define("s_endpgm", [](Wave& w) { w.state = Wave::ENDED; });
   branch("branch", [](const Wave&) { return true; });
   branch("cbranch_scc0", [](const Wave& w) { return !w.scc; });

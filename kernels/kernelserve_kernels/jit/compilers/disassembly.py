@@ -3,9 +3,12 @@
 import ctypes
 import io
 from ctypes import CFUNCTYPE, byref, c_char_p, c_uint64, c_void_p
+from functools import cache
 from typing import NamedTuple
 
 from elftools.elf.elffile import ELFFile
+
+from kernelserve_kernels.confinement import loaded_libraries
 
 _Read = CFUNCTYPE(c_uint64, c_uint64, c_void_p, c_uint64, c_void_p)
 _OnInstruction = CFUNCTYPE(None, c_char_p, c_void_p)
@@ -18,16 +21,23 @@ class Instruction(NamedTuple):
     operands: str
 
 
-def disassemble(binary: bytes, architecture: str) -> list[Instruction]:
+def disassemble(binary: bytes, architecture: str, name: str = "kernel") -> list[Instruction]:
     elf = ELFFile(io.BytesIO(binary))
-    (symbol,) = elf.get_section_by_name(".dynsym").get_symbol_by_name("kernel")
+    (symbol,) = elf.get_section_by_name(".dynsym").get_symbol_by_name(name)
     text = elf.get_section_by_name(".text")
     code = text.data()[symbol["st_value"] - text["sh_addr"] :][: symbol["st_size"]]
     return instructions(code, architecture)
 
 
+@cache
+def library() -> ctypes.CDLL:
+    """hiprtc may have loaded it already, from a folder that is not searched."""
+    name = "libamd_comgr.so"
+    return ctypes.CDLL(next((path for path in loaded_libraries() if name in path), name))
+
+
 def instructions(code: bytes, architecture: str) -> list[Instruction]:
-    comgr = ctypes.CDLL("libamd_comgr.so")
+    comgr = library()
     listing: list[Instruction] = []
     info, size, at = c_uint64(), c_uint64(), 0
 
