@@ -32,6 +32,14 @@ class Span:
     owner: object = None
 
 
+class Shared(NamedTuple):
+    """Memory that another process can map."""
+
+    memory: Memory
+    handle: bytes | int
+    """A GPU's handle, or a file descriptor. It is valid for as long as the memory is held."""
+
+
 class Dispatch(NamedTuple):
     """A launch that is ready to run: `arguments` is the kernel's `Args`, packed."""
 
@@ -86,6 +94,9 @@ class Device(Protocol):
 
     def allocate(self, nbytes: int) -> Memory:
         """Pooled memory with undefined contents."""
+
+    def share(self, nbytes: int) -> Shared:
+        """At least this much memory, with undefined contents. Its handle opens no other."""
 
     def borrow(self, data: Bytes) -> Memory | None:
         """`data` as device memory, if kernels can read it where it lies."""

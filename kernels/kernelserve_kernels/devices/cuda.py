@@ -1,7 +1,16 @@
 """NVIDIA GPUs, through cuda-bindings."""
 
+import ctypes
+
 from kernelserve_api.errors import DeviceError
-from kernelserve_kernels.devices.driver import DriverError, Handle, check_number, checked
+from kernelserve_kernels.devices.driver import (
+    IPC_HANDLE_BYTES,
+    DriverError,
+    Handle,
+    Invocation,
+    check_number,
+    checked,
+)
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.jit.compilers.nvrtc import NvrtcCompiler
 
@@ -60,6 +69,19 @@ class CudaDriver:
     def free_pinned(self, address: int) -> None:
         checked(self._cuda.cuMemFreeHost, address)
 
+    def export(self, address: int) -> bytes:
+        handle = checked(self._cuda.cuIpcGetMemHandle, address)
+        return ctypes.string_at(handle.getPtr(), IPC_HANDLE_BYTES)
+
+    def attach(self, handle: bytes) -> int:
+        opened = self._cuda.CUipcMemHandle()
+        ctypes.memmove(opened.getPtr(), handle, IPC_HANDLE_BYTES)
+        flags = int(self._cuda.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+        return int(checked(self._cuda.cuIpcOpenMemHandle, opened, flags))
+
+    def detach(self, address: int) -> None:
+        checked(self._cuda.cuIpcCloseMemHandle, address)
+
     def copy_to_device(self, to: int, source: int, nbytes: int, stream: Handle) -> None:
         checked(self._cuda.cuMemcpyHtoDAsync, to, source, nbytes, stream)
 
@@ -104,8 +126,10 @@ class CudaDriver:
     def function(self, module: Handle, name: bytes) -> Handle:
         return checked(self._cuda.cuModuleGetFunction, module, name)
 
-    def launch(
-        self, function: Handle, blocks: int, threads: int, stream: Handle, parameters: int
-    ) -> None:
-        launch = self._cuda.cuLaunchKernel
-        checked(launch, function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, 0)
+    def allow_shared_bytes(self, function: Handle, nbytes: int) -> None:
+        most = self._cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(self._cuda.cuFuncSetAttribute, function, most, nbytes)
+
+    def launch(self, invocation: Invocation, stream: Handle) -> None:
+        function, grid, block, shared, parameters = invocation
+        checked(self._cuda.cuLaunchKernel, function, *grid, *block, shared, stream, parameters, 0)

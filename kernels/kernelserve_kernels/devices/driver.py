@@ -1,7 +1,7 @@
 """What the GPU device needs of a vendor's library."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from kernelserve_api.errors import DeviceError
 from kernelserve_kernels.ir.facts import Facts
@@ -10,11 +10,24 @@ from kernelserve_kernels.jit.compilers import Compiler
 Handle: TypeAlias = Any
 """A stream, event, module or function, as the library gave it."""
 
+Extent: TypeAlias = tuple[int, int, int]
+
+IPC_HANDLE_BYTES = 64
+
 # HIP numbers its errors as CUDA does.
 _OUT_OF_MEMORY = 2
 # Bad ECC, a bad address, a timeout, a destroyed context, an assertion, the hardware's traps, and
 # "unknown", which is ROCm's word for a GPU that it has lost.
 _FATAL = frozenset({214, 700, 702, 709, 710, *range(714, 720), 999})
+
+
+class Invocation(NamedTuple):
+    function: Handle
+    grid: Extent
+    block: Extent
+    shared_bytes: int
+    parameters: int
+    """The address of an array with a pointer to each parameter. They are copied at once."""
 
 
 class DriverError(Exception):
@@ -64,6 +77,13 @@ class Driver(Protocol):
 
     def free_pinned(self, address: int) -> None: ...
 
+    def export(self, address: int) -> bytes:
+        """A handle by which another process can `attach` this whole allocation."""
+
+    def attach(self, handle: bytes) -> int: ...
+
+    def detach(self, address: int) -> None: ...
+
     def copy_to_device(self, to: int, source: int, nbytes: int, stream: Handle) -> None: ...
 
     def copy_to_host(self, to: int, source: int, nbytes: int, stream: Handle) -> None: ...
@@ -95,7 +115,7 @@ class Driver(Protocol):
 
     def function(self, module: Handle, name: bytes) -> Handle: ...
 
-    def launch(
-        self, function: Handle, blocks: int, threads: int, stream: Handle, parameters: int
-    ) -> None:
-        """`parameters` is the address of a pointer to the `Args`, which are copied at once."""
+    def allow_shared_bytes(self, function: Handle, nbytes: int) -> None:
+        """Let its launches ask for this much dynamic shared memory."""
+
+    def launch(self, invocation: Invocation, stream: Handle) -> None: ...

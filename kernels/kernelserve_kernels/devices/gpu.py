@@ -13,12 +13,24 @@ from typing import Any
 
 from kernelserve_api.errors import DeviceError, OutOfMemory
 from kernelserve_kernels.devices import machine
-from kernelserve_kernels.devices.base import Bytes, Completion, Device, Memory, Submission, Ticket
+from kernelserve_kernels.devices.base import (
+    Bytes,
+    Completion,
+    Device,
+    Memory,
+    Shared,
+    Submission,
+    Ticket,
+)
 from kernelserve_kernels.devices.deferred import DeferredFrees
 from kernelserve_kernels.devices.driver import Driver, DriverError, Handle
 from kernelserve_kernels.devices.lane import GATE, GpuProgram, Lane
-from kernelserve_kernels.devices.pool import Block, Lease, Pool, view
+from kernelserve_kernels.devices.pool import Block, Lease, Pool, block_size, view
+from kernelserve_kernels.ir.descriptor import ceil_div
 from kernelserve_kernels.jit.cache import KernelCache, Program
+
+# Drivers pack smaller allocations together, and a handle to one would open its neighbours too.
+_PAGE_BYTES = 2 << 20
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +60,14 @@ class GpuDevice:
             capacity=self.facts.memory_bytes,
             idle_limit=self.facts.memory_bytes // 8,
         )
+        # What another process has mapped never holds anything else.
+        self._shareable = Pool(
+            "device memory",
+            partial(self._acquire, driver.allocate),
+            lambda block: self._release_later(driver.free, block.address),
+            capacity=self.facts.memory_bytes,
+            idle_limit=self.facts.memory_bytes // 128,
+        )
         self._pinned = Pool(
             "pinned host memory",
             partial(self._acquire, driver.allocate_pinned),
@@ -75,6 +95,16 @@ class GpuDevice:
 
     def allocate(self, nbytes: int) -> Memory:
         return self._memory.take(nbytes)
+
+    def share(self, nbytes: int) -> Shared:
+        nbytes = block_size(ceil_div(nbytes, _PAGE_BYTES) * _PAGE_BYTES)
+        try:
+            memory = self._shareable.take(nbytes)
+        except OutOfMemory:
+            self._memory.empty()
+            memory = self._shareable.take(nbytes)
+        with self._current():
+            return Shared(memory, self._driver.export(memory.address))
 
     def host_buffer(self, nbytes: int) -> Bytes:
         return view(self._pinned.take(nbytes))
@@ -112,8 +142,8 @@ class GpuDevice:
     def describe(self) -> Mapping[str, Any]:
         return {
             **self._driver.details,
-            "memory_used_bytes": self._memory.used_bytes,
-            "memory_pooled_bytes": self._memory.idle_bytes,
+            "memory_used_bytes": self._memory.used_bytes + self._shareable.used_bytes,
+            "memory_pooled_bytes": self._memory.idle_bytes + self._shareable.idle_bytes,
             "pinned_used_bytes": self._pinned.used_bytes,
             "pinned_pooled_bytes": self._pinned.idle_bytes,
         }
@@ -126,6 +156,7 @@ class GpuDevice:
         for lane in self._idle_lanes.queue:
             self._release(Lane.close, lane)
         self._memory.close()
+        self._shareable.close()
         self._pinned.close()
         self._frees.close()
 

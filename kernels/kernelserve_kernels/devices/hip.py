@@ -1,12 +1,20 @@
 """AMD GPUs, through hip-python."""
 
+import ctypes
 import logging
 import os
 import resource
 
 from kernelserve_api.errors import DeviceError
 from kernelserve_kernels.devices.diagnosis import why_rocm_finds_no_gpu
-from kernelserve_kernels.devices.driver import DriverError, Handle, check_number, checked
+from kernelserve_kernels.devices.driver import (
+    IPC_HANDLE_BYTES,
+    DriverError,
+    Handle,
+    Invocation,
+    check_number,
+    checked,
+)
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.jit.compilers.hiprtc import (
     HiprtcCompiler,
@@ -96,6 +104,19 @@ class HipDriver:
     def free_pinned(self, address: int) -> None:
         checked(self._hip.hipHostFree, address)
 
+    def export(self, address: int) -> bytes:
+        handle = checked(self._hip.hipIpcGetMemHandle, address)
+        return ctypes.string_at(int(handle), IPC_HANDLE_BYTES)
+
+    def attach(self, handle: bytes) -> int:
+        opened = self._hip.hipIpcMemHandle_t()
+        ctypes.memmove(int(opened), handle, IPC_HANDLE_BYTES)
+        flags = self._hip.hipIpcMemLazyEnablePeerAccess
+        return int(checked(self._hip.hipIpcOpenMemHandle, opened, flags))
+
+    def detach(self, address: int) -> None:
+        checked(self._hip.hipIpcCloseMemHandle, address)
+
     def copy_to_device(self, to: int, source: int, nbytes: int, stream: Handle) -> None:
         checked(self._hip.hipMemcpyHtoDAsync, to, source, nbytes, stream)
 
@@ -138,8 +159,10 @@ class HipDriver:
     def function(self, module: Handle, name: bytes) -> Handle:
         return checked(self._hip.hipModuleGetFunction, module, name)
 
-    def launch(
-        self, function: Handle, blocks: int, threads: int, stream: Handle, parameters: int
-    ) -> None:
+    def allow_shared_bytes(self, function: Handle, nbytes: int) -> None:
+        """AMD's GPUs need no leave."""
+
+    def launch(self, invocation: Invocation, stream: Handle) -> None:
+        function, grid, block, shared, parameters = invocation
         launch = self._hip.hipModuleLaunchKernel
-        checked(launch, function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, None)
+        checked(launch, function, *grid, *block, shared, stream, parameters, None)

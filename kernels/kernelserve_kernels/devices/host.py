@@ -1,15 +1,31 @@
 """What the devices that run on the host's own processor and memory have in common."""
 
+import fcntl
+import mmap
+import os
 import sys
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from kernelserve_api.errors import DeviceError
 from kernelserve_kernels.devices import machine
-from kernelserve_kernels.devices.base import Bytes, Completion, Dispatch, Memory, Submission, Ticket
+from kernelserve_kernels.devices.base import (
+    Bytes,
+    Completion,
+    Dispatch,
+    Memory,
+    Shared,
+    Span,
+    Submission,
+    Ticket,
+)
 from kernelserve_kernels.devices.native import Threads
 from kernelserve_kernels.devices.pool import Pool, host_block, view
+from kernelserve_kernels.ir.descriptor import ceil_div
 from kernelserve_kernels.jit.compilers.host import find_toolchain
 
 
@@ -35,6 +51,17 @@ class HostDevice(ABC):
 
     def limit_idle_host_memory(self, nbytes: int) -> None:
         self._pool.limit_idle(nbytes)
+
+    def share(self, nbytes: int) -> Shared:
+        descriptor = os.memfd_create("kernelserve", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        memory = Span(0, ceil_div(nbytes, mmap.PAGESIZE) * mmap.PAGESIZE)
+        weakref.finalize(memory, os.close, descriptor)
+        os.ftruncate(descriptor, memory.nbytes)
+        # If the other process could shrink it, this one would crash at its next read.
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        memory.owner = pages = np.frombuffer(mmap.mmap(descriptor, memory.nbytes), np.uint8)
+        memory.address = pages.ctypes.data
+        return Shared(memory, descriptor)
 
     def borrow(self, data: Bytes) -> Memory | None:
         return None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from kernelserve_kernels.devices.base import Bytes, Dispatch, Memory
-from kernelserve_kernels.devices.driver import Driver, DriverError, Handle
+from kernelserve_kernels.devices.driver import Driver, DriverError, Handle, Invocation
 from kernelserve_kernels.devices.pool import Lease, Pool, memory_of, view
 from kernelserve_kernels.ir.plan import Kernel
 from kernelserve_kernels.jit.cache import Program
@@ -63,7 +63,9 @@ class Lane:
                 memory.address + start, stage.address, part.size, self._stream
             )
 
-    def launch(self, steps: Sequence[Sequence[Dispatch]], after: "Lane | None") -> None:
+    def launch(
+        self, steps: Sequence[Sequence[Dispatch | Invocation]], after: "Lane | None"
+    ) -> None:
         """Queue the steps, to start once the kernels queued on the lane `after` have run."""
         if after and after is not self:
             self._driver.wait_for(after._kernels_done, self._stream)
@@ -75,7 +77,7 @@ class Lane:
                     start, room = self._start_group(), _GATED_LAUNCHES
                 before = room
                 for dispatch in step:
-                    if dispatch.blocks:
+                    if isinstance(dispatch, Invocation) or dispatch.blocks:
                         self._launch(dispatch)
                         room -= 1
                 self._spans.append((start, start := self._record()) if room < before else None)
@@ -112,11 +114,12 @@ class Lane:
         self._launch(Dispatch(self._gate, 1, 1, arguments))
         return self._record()
 
-    def _launch(self, dispatch: Dispatch) -> None:
-        program, blocks, threads, self._arguments.raw = dispatch
-        self._driver.launch(
-            cast(GpuProgram, program).function, blocks, threads, self._stream, self._parameters
-        )
+    def _launch(self, launch: Dispatch | Invocation) -> None:
+        if isinstance(launch, Dispatch):
+            program, blocks, threads, self._arguments.raw = launch
+            function = cast(GpuProgram, program).function
+            launch = Invocation(function, (blocks, 1, 1), (threads, 1, 1), 0, self._parameters)
+        self._driver.launch(launch, self._stream)
 
     def _record(self) -> Handle:
         if self._recorded == len(self._events):

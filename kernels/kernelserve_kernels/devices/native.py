@@ -6,7 +6,7 @@ import os
 import struct
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from ctypes import c_char_p, c_double, c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -32,7 +32,10 @@ def _dlclose() -> Any:
 class Library:
     """A shared library that never touches a disk, which may be full or mounted `noexec`."""
 
-    def __init__(self, binary: bytes, mode: int = os.RTLD_LOCAL) -> None:
+    def __init__(
+        self, binary: bytes, mode: int = os.RTLD_LOCAL, first: Callable[[], None] = lambda: None
+    ) -> None:
+        """`first` is called just before any of the library's code can run."""
         self.binary = binary
         # `dlopen` takes a path that it has seen for the library that it loaded then, and descriptor
         # numbers come round again. So each load spells its path differently.
@@ -41,6 +44,7 @@ class Library:
             with open(os.memfd_create("kernelserve"), "wb") as file:
                 file.write(binary)
                 file.flush()
+                first()
                 self._library = ctypes.CDLL(f"/proc/self/fd/{detour}{file.fileno()}", mode)
         except OSError as error:
             raise DeviceError(f"cannot load a compiled kernel: {error}") from error

@@ -102,7 +102,7 @@ class Pool:
         self.idle_bytes = 0
 
     def take(self, nbytes: int) -> Lease:
-        size = _block_size(nbytes)
+        size = block_size(nbytes)
         with self._lock:
             if blocks := self._idle_by_size.get(size):
                 # The newest is the likeliest to be in a cache still.
@@ -199,7 +199,7 @@ class Pool:
             self._release(blocks.pop())
 
 
-def _block_size(nbytes: int) -> int:
+def block_size(nbytes: int) -> int:
     """Sixteen sizes to a doubling: near sizes share blocks, and at most a sixteenth is wasted."""
     step = max(_SMALLEST_BLOCK, 1 << nbytes.bit_length() >> 5)
     return max(step, -(-nbytes // step) * step)

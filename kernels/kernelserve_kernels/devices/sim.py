@@ -12,7 +12,7 @@ from typing import Any, cast
 from weakref import WeakValueDictionary
 
 from kernelserve_api.errors import DeviceError
-from kernelserve_kernels.devices.base import Dispatch, Memory, Span
+from kernelserve_kernels.devices.base import Dispatch, Memory, Shared, Span
 from kernelserve_kernels.devices.host import HostDevice
 from kernelserve_kernels.devices.native import Library
 from kernelserve_kernels.devices.simulator import MAX_THREADS, Simulator, support_binaries
@@ -61,6 +61,11 @@ class SimDevice(HostDevice):
         ctypes.memset(memory.address, _POISON, nbytes)
         self._live[memory.address] = memory
         return memory
+
+    def share(self, nbytes: int) -> Shared:
+        shared = super().share(nbytes)
+        self._live[shared.memory.address] = cast(Span, shared.memory)
+        return shared
 
     def _run(self, step: Sequence[Dispatch]) -> float:
         return sum((self._simulate(dispatch) for dispatch in step if dispatch.blocks), 0.0)

@@ -82,11 +82,15 @@ class Simulator:
     ) -> None:
         """Run a caller's kernel. `entry` is its position among the kernels of `dialect.unit`."""
         if min(*grid, *block) < 1 or math.prod(block) > MAX_THREADS or math.prod(grid) >= 1 << 32:
-            raise DeviceError(f"the simulator cannot launch a grid of {grid} blocks of {block}")
+            raise DeviceError(
+                f"the simulator cannot launch a grid of {grid} blocks of {block}",
+                code="kernel_launch_error",
+            )
         if not 0 <= shared_bytes <= MAX_DYNAMIC_BYTES:
             raise DeviceError(
                 f"the simulator has {MAX_DYNAMIC_BYTES} bytes of dynamic shared memory, "
-                f"and the launch asks for {shared_bytes}"
+                f"and the launch asks for {shared_bytes}",
+                code="kernel_launch_error",
             )
         arguments = _pointers_and_values(parameters)
         launch = _Launch(
