@@ -1,6 +1,6 @@
 """Everything between a request model and a device. It knows no limits and no HTTP."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Self
 
@@ -79,6 +79,12 @@ class Engine:
         else:
             builder.add_input("x", operand, "x")
         return self._bind(builder, ["x"], ["x"] if keep else [])
+
+    def prepare_copies(self, operands: Mapping[str, Operand], kept: Collection[str]) -> GraphRun:
+        """A run with a new tensor for each operand."""
+        builder = GraphBuilder(None)
+        builder.add_step("copy", plan_copy, operands)
+        return self._bind(builder, None, kept)
 
     def prepare_summary(
         self, operand: Operand, resolve: Resolve | None = None, *, checkpoint: Checkpoint = carry_on

@@ -19,7 +19,7 @@ from kernelserve_api.requests import OPERATIONS, OperationRequest
 from kernelserve_api.views import Transform, view_shape
 from kernelserve_kernels.engine.graph import Graph, GraphInput, Slot, Step, Value
 from kernelserve_kernels.engine.routines import Routine
-from kernelserve_kernels.engine.run import DeviceTensor
+from kernelserve_kernels.engine.run import DeviceTensor, Held
 from kernelserve_kernels.engine.tuning import Tuning
 from kernelserve_kernels.ir.arithmetic import Arithmetic
 from kernelserve_kernels.ir.descriptor import Descriptor
@@ -56,8 +56,9 @@ def count_functions(request: OperationRequest) -> int:
 
 
 def plan_copy(work: Workspace) -> Plan:
-    """Its input `x` as a contiguous tensor, which is its output `x`."""
-    work.plan.outputs["x"] = work.write(work.inputs["x"], work.inputs["x"].dtype)
+    """Each input as a contiguous tensor, which is the output of the same name."""
+    for name, x in work.inputs.items():
+        work.plan.outputs[name] = work.write(x, x.dtype)
     return work.plan
 
 
@@ -122,6 +123,8 @@ class GraphBuilder:
         return slot
 
     def _find(self, claimed: Resident, field: str) -> DeviceTensor:
+        if isinstance(claimed, Held):
+            return claimed.tensor
         if self._resolve is None:
             raise InvalidRequest(f"{field}: there are no resident tensors here", field=field)
         try:

@@ -8,7 +8,8 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 
 from kernelserve_api.dtypes import DType
-from kernelserve_api.operands import Array
+from kernelserve_api.operands import Array, Operand, Resident
+from kernelserve_api.views import Transform
 from kernelserve_kernels.devices.base import Bytes, Completion, Device, Memory, Submission
 from kernelserve_kernels.engine.graph import Graph, Section
 from kernelserve_kernels.engine.programs import Programs
@@ -28,6 +29,17 @@ class DeviceTensor:
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
+
+    def operand(self, view: tuple[Transform, ...] = ()) -> Operand:
+        """For a request that the node makes itself."""
+        return Operand(Held("", tensor=self), view)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Held(Resident):
+    """A tensor on the device that needs no looking up."""
+
+    tensor: DeviceTensor
 
 
 class RunFields(TypedDict):
@@ -107,6 +119,11 @@ class GraphRun:
         }
         memory.clear()
         return Outcome(arrays, kept, self._runs)
+
+    def only_step(self) -> tuple[Routine, dict[str, Memory]]:
+        """The routine of one operation on resident tensors, and those tensors, to run it often."""
+        ((_, routine, slots),) = self.graph.steps
+        return routine, {field: self._memory[slots[field]] for field in routine.reads}
 
     def finish(self) -> Outcome:
         for kernel in self.programs.hold(self.graph.kernels):

@@ -13,6 +13,7 @@ from kernelserve_kernels.devices.base import Completion, Dispatch, Memory, Submi
 from kernelserve_kernels.engine import Engine
 from kernelserve_kernels.engine.programs import Programs
 from kernelserve_kernels.engine.routines import Routine
+from kernelserve_kernels.engine.run import GraphRun, Outcome
 from kernelserve_kernels.engine.slices import Slicer
 from kernelserve_kernels.ir.formulas import Noise
 from kernelserve_kernels.ir.plan import Kernel, Plan
@@ -24,16 +25,17 @@ REPEAT_FOR_S = 0.2
 
 T = TypeVar("T")
 
-Need: TypeAlias = Literal["device", "host"] | list[Kernel]
-"""What the work does next: take a turn on the device, compute on the host, or use cold kernels."""
+Need: TypeAlias = Literal["device", "alone", "host", "wait"] | list[Kernel]
+"""What the work does next: take a turn on the device, or one with the device to itself, compute on
+the host, wait briefly for another process, or use cold kernels."""
 
 Steps: TypeAlias = Generator[Need, None, T]
 """Work that says what it needs before each step, so that a scheduler can place it, or end it."""
 
 
 class Bench:
-    def __init__(self, engine: Engine, traffic: int) -> None:
-        """`traffic` is how many bytes the work to be timed reads and writes."""
+    def __init__(self, engine: Engine, traffic: float = math.inf) -> None:
+        """`traffic` is how many bytes the work to be timed, if any, reads and writes."""
         self._device, self._slicer = engine.device, Slicer(engine.device)
         self.programs = Programs(engine.cache)
         self._memory: dict[str, Memory] = {}
@@ -75,6 +77,20 @@ class Bench:
             for (name, output), data in zip(outputs.items(), done.downloads, strict=True)
         }
 
+    def apply(self, routine: Routine, memory: dict[str, Memory]) -> Steps[None]:
+        """As `run`, for a routine that may be cold."""
+        if cold := self.cold([routine]):
+            yield cold
+        yield from self.run(routine, memory)
+
+    def finish(self, run: GraphRun) -> Steps[Outcome]:
+        if cold := self.programs.hold(run.graph.kernels):
+            yield cold
+        while True:
+            yield "device"
+            if outcome := run.advance():
+                return outcome
+
     def time(
         self, routine: Routine, memory: dict[str, Memory], first: Routine | None = None
     ) -> Steps[float]:
@@ -89,7 +105,7 @@ class Bench:
         times: list[float] = []
         enough = math.inf
         while len(times) <= (MAX_REPEATS if time.monotonic() < enough else MIN_REPEATS):
-            yield "device"
+            yield "alone"
             done = yield from self._submit(work, [self._reading, routine])
             times.append(done.step_ms[1])
             enough = min(enough, time.monotonic() + REPEAT_FOR_S)

@@ -10,6 +10,7 @@ from kernelserve_api.quantization import SCALES, Quantization
 from kernelserve_api.requests import OperationRequest, ProfileRequest
 from kernelserve_api.requests.distributions import HistogramRequest
 from kernelserve_api.requests.operations import GroupnormRequest, ReduceRequest
+from kernelserve_api.requests.profile import ProblemRequest
 from kernelserve_api.views import Lengths, resolve_axes, resolve_axis
 from kernelserve_kernels.engine.builder import count_functions
 from kernelserve_kernels.ir.arithmetic import Arithmetic
@@ -32,14 +33,7 @@ class Workload:
         )
         self.reference_bytes = _reference_bytes(request, profile.dtype, prod(map(len, self._picks)))
         """The host memory that checking the sample takes."""
-        self.tensors = {
-            field: Descriptor.contiguous(
-                field,
-                DType.FLOAT32 if field in SCALES else profile.dtype,
-                _shape_of(request, field, shape),
-            )
-            for field in profile.generated
-        }
+        self.tensors = inputs_of(profile)
 
     def noise(self, field: str) -> Noise | Expression:
         """Values that keep the results finite and telling."""
@@ -70,6 +64,18 @@ class Workload:
         request = self.request
         options = request.model_dump(exclude=set(request.tensor_fields), exclude_unset=True)
         return expect(request.operation, **options, **samples)
+
+
+def inputs_of(problem: ProblemRequest) -> dict[str, Descriptor]:
+    request = problem.request()
+    return {
+        field: Descriptor.contiguous(
+            field,
+            DType.FLOAT32 if field in SCALES else problem.dtype,
+            _shape_of(request, field, problem.shape),
+        )
+        for field in problem.generated
+    }
 
 
 def _quantization(request: OperationRequest) -> Quantization | None:

@@ -1,0 +1,1 @@
+"""Running callers' own kernels, and judging them by built-in ones."""
