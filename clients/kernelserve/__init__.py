@@ -20,6 +20,9 @@ from kernelserve_api.instances import LayernormInstance
 from kernelserve_api.printing import format_array
 from kernelserve_api.replies import (
     BatchResult,
+    Compilation,
+    Evaluation,
+    Explanation,
     Instance,
     Profile,
     ProfileProgress,
@@ -27,6 +30,7 @@ from kernelserve_api.replies import (
     Result,
     Run,
     Summary,
+    Verdict,
 )
 from kernelserve_api.requests import BatchRequest
 from kernelserve_api.requests.distributions import HistogramRequest, QuantileRequest
@@ -38,6 +42,8 @@ from kernelserve_api.requests.operations import (
     RmsnormRequest,
     SoftmaxRequest,
 )
+from kernelserve_api.requests.program_parts import Launch, Out, Random
+from kernelserve_api.requests.programs import EvaluateRequest, LaunchRequest, Program
 from kernelserve_api.requests.quantization import QuantizeRequest
 from kernelserve_api.requests.statistics import CompareRequest, DescribeRequest, LogsumexpRequest
 from kernelserve_api.results import Comparison, Description
@@ -52,9 +58,13 @@ __all__ = [
     "Client",
     "CompareRequest",
     "Comparison",
+    "Compilation",
     "DescribeRequest",
     "Description",
     "DeviceError",
+    "EvaluateRequest",
+    "Evaluation",
+    "Explanation",
     "Expression",
     "GroupnormRequest",
     "HistogramRequest",
@@ -62,6 +72,8 @@ __all__ = [
     "Instance",
     "InvalidRequest",
     "KernelServeError",
+    "Launch",
+    "LaunchRequest",
     "LayernormInstance",
     "LayernormRequest",
     "LimitExceeded",
@@ -69,13 +81,16 @@ __all__ = [
     "MapRequest",
     "NanPropagation",
     "NotFound",
+    "Out",
     "OutOfMemory",
     "Placeholder",
     "Profile",
     "ProfileProgress",
     "ProfileResult",
+    "Program",
     "QuantileRequest",
     "QuantizeRequest",
+    "Random",
     "ReduceRequest",
     "ReduceTensorIndices",
     "ReduceTensorOp",
@@ -88,6 +103,7 @@ __all__ = [
     "Transfer",
     "Unauthorized",
     "Unavailable",
+    "Verdict",
     "format_array",
     "lazy",
 ]

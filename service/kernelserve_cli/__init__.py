@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from kernelserve_api.errors import KernelServeError
-from kernelserve_cli import cache, check, files, profile, serve
+from kernelserve_cli import cache, check, custom, files, profile, serve
 from kernelserve_cli.terminal import error_line
 
 
@@ -23,6 +23,7 @@ def build_app() -> typer.Typer:
     app.callback()(_common_options)
     serve.register(app)
     files.register(app)
+    custom.register(app)
     app.command()(profile.profile)
     app.command()(check.check)
     cache.register(app)

@@ -12,8 +12,8 @@ import typer
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest, KernelServeError
+from kernelserve_api.printing import escaped
 from kernelserve_cli.connection import Token, connect
-from kernelserve_cli.terminal import escaped
 from kernelserve_service.settings import Settings
 
 if TYPE_CHECKING:
@@ -139,10 +139,13 @@ def _table(disk: dict[str, Any], parameters: bool) -> Iterator[str]:
 
 def clear(cache_dir: CacheDir = None) -> None:
     """Delete the compiled kernels. Tuning results stay, and running servers are not disturbed."""
-    store = _readable_store(cache_dir)
-    count, _ = store.usage()
+    from kernelserve_kernels.jit.custom.builds import FOLDER
+
+    store, callers = _readable_store(cache_dir), _readable_store(_resolve(cache_dir) / FOLDER)
+    count = store.usage()[0] + callers.usage()[0]
     try:
         store.clear()
+        callers.clear()
     except OSError as error:
         raise KernelServeError(f"cannot clear {store.path}: {error}") from error
     print(f"deleted {count} kernels from {store.path}")

@@ -25,7 +25,13 @@ CacheDir = Annotated[Path | None, _option("Where a private service keeps its ker
 
 @contextmanager
 def connect(
-    url: str | None, token: str | None, device: str | None, cache_dir: Path | None, **options: Any
+    url: str | None,
+    token: str | None,
+    device: str | None,
+    cache_dir: Path | None,
+    *,
+    allow_kernels: bool = False,
+    **options: Any,
 ) -> Iterator[Client]:
     """A client, made with `options`. A flag outranks the environment."""
     from kernelserve_service import embedded
@@ -40,7 +46,7 @@ def connect(
             yield client
     else:
         with (
-            embedded(device, cache_dir=cache_dir) as private,
+            embedded(device, cache_dir=cache_dir, allow_kernels=allow_kernels) as private,
             Client(private, token="", **options) as client,  # the token is another service's
         ):
             yield client

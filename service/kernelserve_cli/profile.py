@@ -9,40 +9,18 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from kernelserve import Client
-from kernelserve_api.errors import InvalidRequest, brief
-from kernelserve_api.formats.query import fields_from_text
 from kernelserve_api.replies import Profile, ProfileProgress
 from kernelserve_cli.connection import CacheDir, Device, Token, Url, connect
 from kernelserve_cli.display import counting_bar
-from kernelserve_cli.flags import chain_of
+from kernelserve_cli.problems import with_problem
 from kernelserve_cli.terminal import Terminal
 
 _BAR_WIDTH = 12
 
 
-def _field(help: str, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(
-        *names, help=help, metavar=metavar, rich_help_panel="The operation's fields"
-    )
-
-
+@with_problem
 def profile(
-    operation: Annotated[str, typer.Argument(help="Such as layernorm or reduce.")],
-    shape: Annotated[str, typer.Option(metavar="4000,2000", help="The shape of x.")],
-    dtype: Annotated[str, typer.Option(help="The type of x.")] = "float32",
-    op: Annotated[str | None, _field("The reduction, such as max.")] = None,
-    axes: Annotated[list[str] | None, _field("The axes that a slice spans.", metavar="0,2")] = None,
-    indices: Annotated[bool, _field("Find the indices too.", "--indices")] = False,
-    groups: Annotated[str | None, _field("For groupnorm.", metavar="N")] = None,
-    steps: Annotated[list[str] | None, _field("For map.", metavar="exp,sqrt")] = None,
-    bins: Annotated[str | None, _field("For histogram.", metavar="N")] = None,
-    q: Annotated[str | None, _field("For quantile.", "--q", metavar="0.5,0.9")] = None,
-    out_dtype: Annotated[
-        str | None, _field("The type of y, as for quantize.", metavar="TYPE")
-    ] = None,
-    others: Annotated[
-        list[str] | None, _field("Any other, such as stats=true.", "--field", metavar="NAME=VALUE")
-    ] = None,
+    problem: dict[str, Any],
     instances: Annotated[
         list[str] | None,
         typer.Option(
@@ -64,41 +42,20 @@ def profile(
     cache_dir: CacheDir = None,
 ) -> None:
     """Check and time the kernel instances on a problem, fastest first."""
-    named = {"shape": shape, "op": op, "groups": groups, "bins": bins, "q": q}
-    named |= {"out_dtype": out_dtype, "indices": "FLATTENED_INDICES" if indices else None}
-    pairs = [(name, text) for name, text in named.items() if text is not None]
-    pairs += [("axes", text) for text in axes or ()]
-    pairs += [("steps", chain_of(text)) for text in steps or ()]
-    fields = fields_from_text([*pairs, *map(_pair, others or ())])
-    lengths = fields.pop("shape")
-    arguments = {
-        "shape": [lengths] if isinstance(lengths, int) else lengths,
-        "dtype": dtype,
-        "fields": fields,
-        "instances": instances,
-        "save": save,
-        "time_limit_s": time_limit_s,
-    }
-
+    arguments = problem | {"instances": instances, "save": save, "time_limit_s": time_limit_s}
     with connect(url, token, device, cache_dir) as client:
-        report = _run_with_progress(client, operation, arguments)
+        report = _run_with_progress(client, arguments)
     if as_json:
         print(report.model_dump_json(indent=2, ensure_ascii=True))
     else:
-        problem = f"{operation} of {dtype} ({shape})"
-        print_report(Terminal(), problem, report, wanted_saving=save)
+        shape = ",".join(map(str, problem["shape"]))
+        title = f"{problem['operation']} of {problem['dtype']} ({shape})"
+        print_report(Terminal(), title, report, wanted_saving=save)
     if not all(result.ok for result in report.results):
         raise typer.Exit(1)
 
 
-def _pair(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise InvalidRequest(f"--field takes NAME=VALUE, not {brief(text)}")
-    return name, value
-
-
-def _run_with_progress(client: Client, operation: str, arguments: dict[str, Any]) -> Profile:
+def _run_with_progress(client: Client, arguments: dict[str, Any]) -> Profile:
     """A log gets a line for each instance in place of the bar."""
     console = Terminal(stderr=True)
     with counting_bar(console, transient=True) as progress:
@@ -109,7 +66,7 @@ def _run_with_progress(client: Client, operation: str, arguments: dict[str, Any]
             if not console.is_terminal:
                 console.out(f"{step.done}/{step.total} {step.instance}")
 
-        return client.profile(operation, progress=show, **arguments)
+        return client.profile(progress=show, **arguments)
 
 
 def print_report(console: Console, problem: str, report: Profile, *, wanted_saving: bool) -> None:

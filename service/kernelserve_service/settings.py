@@ -10,6 +10,7 @@ from pydantic import ByteSize, Field, FilePath, SecretStr, ValidationError, fiel
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from kernelserve_api.errors import InvalidRequest, LimitExceeded
+from kernelserve_api.fields import ModelT, replaced
 from kernelserve_api.formats.requests import Limits
 from kernelserve_api.functions import MAX_CHAIN_LENGTH
 
@@ -71,7 +72,9 @@ class Settings(BaseSettings):
     )
     max_plan_bytes: Size = _setting("64MiB", "The most memory that a request's plan takes.")
     max_compiles: Count = _setting(2048, "The most kernels, not yet loaded, that a request needs.")
-    max_profile_s: Seconds = _setting(600, "The longest time limit that a profile may ask for.")
+    max_profile_s: Seconds = _setting(
+        600, "The longest time limit that a profile or an evaluation may ask for."
+    )
     body_timeout_s: Seconds = _setting(300, "The time to send a body, or to take a reply.")
 
     max_connections: Count = _setting(4096, "The most open connections.")
@@ -82,6 +85,17 @@ class Settings(BaseSettings):
     )
     max_resident_tensors: Count = _setting(100_000, "The most resident tensors.")
     tensor_ttl_s: Seconds = _setting(3600, "How long a resident tensor lives after its last use.")
+
+    allow_kernels: bool = _setting(False, "Compile and run callers' own kernels.")
+    max_source_bytes: Size = _setting("1MiB", "The longest source of a caller's.")
+    max_compile_s: Seconds = _setting(60, "The time to compile a caller's source.")
+    max_compile_bytes: Size = _setting("2GiB", "The memory to compile a caller's source.")
+    max_binary_bytes: Size = _setting("8MiB", "The largest binary of a caller's, with assembly.")
+    max_log_bytes: Size = _setting("64KiB", "How much of a compiler's log or of printf is kept.")
+    max_launch_s: Seconds = _setting(60, "The longest timeout that a caller's kernels may ask for.")
+    max_program_bytes: Size = _setting("4GiB", "The most that a caller's kernels get as tensors.")
+    max_variants: Count = _setting(256, "The most combinations that an evaluation tunes over.")
+    max_custom_cache_bytes: Size = _setting("256MiB", "The disk space for callers' binaries.")
 
     kernel_timeout_s: Seconds = _setting(
         120, "A slice of a job has hung after this long, for each GiB of the job's memory."
@@ -132,6 +146,13 @@ class Settings(BaseSettings):
         """Refuse an amount above the setting `limit`. `what` has a `{}` for the amount."""
         if amount > getattr(self, limit):
             raise self.exceeded(limit, what.format(f"{amount:,}"))
+
+    def limited(self, request: ModelT, field: str, limit: str) -> ModelT:
+        """Refuse a field that was set above the limit. One left at its default is lowered."""
+        value, most = getattr(request, field), getattr(self, limit)
+        if field in request.model_fields_set:
+            self.check(limit, value, field + " is {}")
+        return replaced(request, {field: most}) if value > most else request
 
     def exceeded(self, limit: str, what: str) -> LimitExceeded:
         return LimitExceeded(f"{what}; the limit is {getattr(self, limit):,} ({flag(limit)})")

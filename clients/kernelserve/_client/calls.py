@@ -17,12 +17,17 @@ from kernelserve_api.formats.media import Body, Format
 from kernelserve_api.formats.replies import read_reply, resident_from_json
 from kernelserve_api.formats.requests import write_request
 from kernelserve_api.operands import Array, Handle, Operand, Ref, Resident
+from kernelserve_api.printing import escaped_lines
 from kernelserve_api.pytorch import to_torch
 from kernelserve_api.replies import (
     BatchResult,
+    Compilation,
     Error,
+    Evaluation,
+    Explanation,
     InstanceList,
     Instances,
+    LaunchRun,
     Profile,
     ProfileProgress,
     Result,
@@ -30,9 +35,17 @@ from kernelserve_api.replies import (
     Summary,
 )
 from kernelserve_api.requests import BatchRequest, OperationRequest, ProfileRequest, PutRequest
+from kernelserve_api.requests.profile import ExplainRequest, ProblemRequest
+from kernelserve_api.requests.programs import (
+    CompileRequest,
+    EvaluateRequest,
+    LaunchRequest,
+    Program,
+)
 from kernelserve_api.views import Transform, view_to_json
 
 T = TypeVar("T")
+ProgramT = TypeVar("ProgramT", bound=Program)
 
 Headers = dict[bytes, bytes]
 """By lower-case name."""
@@ -74,8 +87,8 @@ class ApiCall(Generic[T]):
 
 
 def run(request: object, remote: Callable[[Resident], Any]) -> ApiCall[Any]:
-    """Any operation or batch. `remote` wraps the outputs that were kept."""
-    if not isinstance(request, (OperationRequest, BatchRequest)):
+    """Any operation, batch or launch. `remote` wraps the outputs that were kept."""
+    if not isinstance(request, (OperationRequest, BatchRequest, LaunchRequest)):
         raise InvalidRequest(f"expected an operation's or a batch's request, got {brief(request)}")
 
     as_torch = _torch_outputs(request) if "torch" in sys.modules else ()
@@ -94,7 +107,8 @@ def run(request: object, remote: Callable[[Resident], Any]) -> ApiCall[Any]:
             outputs[name] = to_torch(tensor) if name in as_torch else tensor
         if isinstance(request, BatchRequest):
             return BatchResult(outputs, _RUNS.validate_json(metadata["runs"]))
-        return Result(outputs, Run.model_validate_json(metadata["run"]))
+        kind = LaunchRun if isinstance(request, LaunchRequest) else Run
+        return Result(outputs, kind.model_validate_json(metadata["run"]))
 
     return ApiCall(
         "POST",
@@ -114,10 +128,14 @@ def returned(request: OperationRequest, outputs: Collection[Any]) -> Any:
     return next(iter(outputs)) if len(outputs) == 1 else tuple(outputs)
 
 
-def _torch_outputs(request: OperationRequest | BatchRequest) -> Iterable[str]:
+def _torch_outputs(request: OperationRequest | BatchRequest | LaunchRequest) -> Iterable[str]:
     """An output is a torch tensor if its operation's x was, or any tensor in that expression."""
     if isinstance(request, OperationRequest):
         return request.output_names if request.x.from_torch else ()
+    if isinstance(request, LaunchRequest):
+        return (
+            request.output_names if any(x.from_torch for x in request.operands().values()) else ()
+        )
     names = {name for name, operand in request.inputs.items() if operand.from_torch}
     for step in request.steps:
         for x in step.request.x.tensors:
@@ -205,14 +223,11 @@ def cache(kernels: bool) -> ApiCall[dict[str, Any]]:
     return facts("/v1/cache?kernels=true" if kernels else "/v1/cache")
 
 
-def profile(
-    arguments: Mapping[str, Any], progress: Callable[[ProfileProgress], object] | None
-) -> ApiCall[Profile]:
-    """`arguments` mixes the profile's own fields with those of its operation."""
-    check_progress(progress)
-    own = {k: v for k, v in arguments.items() if k in ProfileRequest.field_names}
+def _problem(model: type[ProblemRequest], arguments: Mapping[str, Any]) -> Body:
+    """`arguments` mixes the request's own fields with those of its operation."""
+    own = {k: v for k, v in arguments.items() if k in model.field_names}
     fields = {k: v for k, v in arguments.items() if k not in own}
-    request = ProfileRequest(**own | {"fields": fields | dict(mapping(own.get("fields") or {}))})
+    request = model(**own | {"fields": fields | dict(mapping(own.get("fields") or {}))})
     # The operation's model turns arrays, enums and dtypes into plain JSON.
     operation = request.request()
     tensors = {name: name in request.generated for name in operation.tensor_fields if name != "x"}
@@ -220,6 +235,43 @@ def profile(
         mode="json", exclude_unset=True, exclude=set(operation.tensor_fields)
     )
     body = request.model_dump(mode="json", exclude_unset=True, exclude={"fields"})
+    return Body(Format.JSON, [json_text.dumps(body | {"fields": plain | tensors})])
+
+
+def explain(arguments: Mapping[str, Any]) -> ApiCall[Explanation]:
+    body = _problem(ExplainRequest, arguments)
+    return ApiCall("POST", ExplainRequest.path, lambda a: Explanation(**a.json()), body)
+
+
+def compile_source(**fields: Any) -> ApiCall[Compilation]:
+    text = CompileRequest(**fields).model_dump_json(exclude_unset=True).encode()
+    body = Body(Format.JSON, [text])
+    return ApiCall("POST", CompileRequest.path, lambda a: Compilation(**a.json()), body)
+
+
+def evaluate(request: EvaluateRequest) -> ApiCall[Evaluation]:
+    body, replica = write_request(request), _replica(request.operands().values())
+    return ApiCall("POST", request.path, lambda a: Evaluation(**a.json()), body, replica=replica)
+
+
+def with_program(model: type[ProgramT], program: object, fields: Mapping[str, Any]) -> ProgramT:
+    given = program if isinstance(program, Program) else Program.parse(program)
+    own = {name: getattr(given, name) for name in given.model_fields_set & model.field_names}
+    return model(**own | {name: value for name, value in fields.items() if value is not None})
+
+
+def launched(result: Result) -> Any:
+    """What `launch` returns. It shows what the kernels printed, as a local GPU would."""
+    assert isinstance(result.run, LaunchRun)
+    print(end=escaped_lines(result.run.printed))
+    outputs = tuple(result.outputs.values())
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def profile(
+    arguments: Mapping[str, Any], progress: Callable[[ProfileProgress], object] | None
+) -> ApiCall[Profile]:
+    check_progress(progress)
 
     def on_line(line: bytes) -> None:
         try:
@@ -233,9 +285,9 @@ def profile(
 
     return ApiCall(
         "POST",
-        request.path,
+        ProfileRequest.path,
         lambda answer: Profile.model_validate(answer.json()),
-        Body(Format.JSON, [json_text.dumps(body | {"fields": plain | tensors})]),
+        _problem(ProfileRequest, arguments),
         accept="application/x-ndjson",
         on_line=on_line,
     )

@@ -1,6 +1,6 @@
 """The two clients. Each pairs the shared calls with its way of sending."""
 
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from typing import Any, Generic, Self, overload
 
@@ -16,8 +16,18 @@ from kernelserve._client.remote import AsyncRemoteTensor, RemoteTensor, SenderT
 from kernelserve._client.senders import AsyncSender, HttpT, Sender
 from kernelserve._client.transfers import Progress
 from kernelserve_api.errors import InvalidRequest, brief
-from kernelserve_api.replies import BatchResult, Instances, Profile, ProfileProgress, Result
+from kernelserve_api.replies import (
+    BatchResult,
+    Compilation,
+    Evaluation,
+    Explanation,
+    Instances,
+    Profile,
+    ProfileProgress,
+    Result,
+)
 from kernelserve_api.requests import BatchRequest, OperationRequest
+from kernelserve_api.requests.programs import EvaluateRequest, LaunchRequest, Program
 
 
 class _BaseClient(Generic[SenderT, HttpT]):
@@ -58,10 +68,10 @@ class Client(_BaseClient[Sender, httpx.Client], Operations[Any]):
     _sender_type = Sender
 
     @overload
-    def run(self, request: OperationRequest) -> Result: ...
+    def run(self, request: OperationRequest | LaunchRequest) -> Result: ...
     @overload
     def run(self, request: BatchRequest) -> BatchResult: ...
-    def run(self, request: OperationRequest | BatchRequest) -> Any:
+    def run(self, request: OperationRequest | BatchRequest | LaunchRequest) -> Any:
         """Send a request model. The result has the outputs by name, and how they were made."""
         return self._sender.send(calls.run(request, partial(RemoteTensor, self._sender)))
 
@@ -97,6 +107,39 @@ class Client(_BaseClient[Sender, httpx.Client], Operations[Any]):
         problem = {"operation": operation, "shape": shape, "dtype": dtype}
         return self._sender.send(calls.profile(problem | fields, progress))
 
+    def launch(
+        self,
+        program: Program,
+        *,
+        keep: bool | Sequence[str] | None = None,
+        seed: int | None = None,
+        timeout_s: float | None = None,
+    ) -> Any:
+        """Run your own kernels. Returns their one output, or a tuple of all."""
+        fields = {"keep": keep, "seed": seed, "timeout_s": timeout_s}
+        return calls.launched(self.run(calls.with_program(LaunchRequest, program, fields)))
+
+    def evaluate(
+        self, program: Program, expected: Mapping[str, Any] | None = None, **fields: Any
+    ) -> Evaluation:
+        """Check and time your own kernels. `fields` are those of `EvaluateRequest`."""
+        request = calls.with_program(EvaluateRequest, program, fields | {"expected": expected})
+        return self._sender.send(calls.evaluate(request))
+
+    def compile(
+        self, source: str, defines: Mapping[str, Any] | None = None, **fields: Any
+    ) -> Compilation:
+        """The resources of your own kernels. `fields` are `arch`, `assembly` and `kernels`."""
+        call = calls.compile_source(source=source, defines=defines, **fields)
+        return self._sender.send(call)
+
+    def explain(
+        self, operation: str, shape: Sequence[int], dtype: DTypeLike = "float32", **fields: Any
+    ) -> Explanation:
+        """A problem's built-in kernels. `fields` are the operation's, `arch` and `assembly`."""
+        problem = {"operation": operation, "shape": shape, "dtype": dtype}
+        return self._sender.send(calls.explain(problem | fields))
+
     def device(self) -> dict[str, Any]:
         """What the node runs on. The keys may change between releases."""
         return self._sender.send(calls.facts("/v1/device"))
@@ -123,10 +166,10 @@ class AsyncClient(
     _sender_type = AsyncSender
 
     @overload
-    async def run(self, request: OperationRequest) -> Result: ...
+    async def run(self, request: OperationRequest | LaunchRequest) -> Result: ...
     @overload
     async def run(self, request: BatchRequest) -> BatchResult: ...
-    async def run(self, request: OperationRequest | BatchRequest) -> Any:
+    async def run(self, request: OperationRequest | BatchRequest | LaunchRequest) -> Any:
         return await self._sender.send(calls.run(request, partial(AsyncRemoteTensor, self._sender)))
 
     async def _submit(self, model: type[OperationRequest], /, **fields: Any) -> Any:
@@ -155,6 +198,35 @@ class AsyncClient(
     ) -> Profile:
         problem = {"operation": operation, "shape": shape, "dtype": dtype}
         return await self._sender.send(calls.profile(problem | fields, progress))
+
+    async def launch(
+        self,
+        program: Program,
+        *,
+        keep: bool | Sequence[str] | None = None,
+        seed: int | None = None,
+        timeout_s: float | None = None,
+    ) -> Any:
+        fields = {"keep": keep, "seed": seed, "timeout_s": timeout_s}
+        return calls.launched(await self.run(calls.with_program(LaunchRequest, program, fields)))
+
+    async def evaluate(
+        self, program: Program, expected: Mapping[str, Any] | None = None, **fields: Any
+    ) -> Evaluation:
+        request = calls.with_program(EvaluateRequest, program, fields | {"expected": expected})
+        return await self._sender.send(calls.evaluate(request))
+
+    async def compile(
+        self, source: str, defines: Mapping[str, Any] | None = None, **fields: Any
+    ) -> Compilation:
+        call = calls.compile_source(source=source, defines=defines, **fields)
+        return await self._sender.send(call)
+
+    async def explain(
+        self, operation: str, shape: Sequence[int], dtype: DTypeLike = "float32", **fields: Any
+    ) -> Explanation:
+        problem = {"operation": operation, "shape": shape, "dtype": dtype}
+        return await self._sender.send(calls.explain(problem | fields))
 
     async def device(self) -> dict[str, Any]:
         return await self._sender.send(calls.facts("/v1/device"))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from kernelserve_kernels.devices.base import Device
 from kernelserve_kernels.engine import Engine
+from kernelserve_service.node.custom import CustomKernels
 from kernelserve_service.node.residents import TensorStore
 from kernelserve_service.node.scheduler import Scheduler
 from kernelserve_service.settings import Settings
@@ -33,6 +34,7 @@ class Node:
         )
         self.metrics = Metrics()
         self.scheduler = jobs = Scheduler(settings, self.engine, store, self.metrics, clock)
+        self.custom = CustomKernels(settings, self.engine, store, jobs)
 
         gauge, usage, load = self.metrics.gauge, device.describe, jobs.admission
         gauge("requests_in_progress", "Requests running or waiting.", lambda: load.admitted_jobs)
@@ -47,4 +49,5 @@ class Node:
 
     def close(self) -> None:
         self.scheduler.close()
+        self.custom.close()
         self.engine.close()

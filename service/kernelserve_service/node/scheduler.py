@@ -6,16 +6,16 @@ and turns on the device. Only the event loop calls it, so it needs no locks.
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from time import perf_counter
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 from kernelserve_api.errors import DeviceError, NotFound, Unavailable
 from kernelserve_api.operands import Array, Computed, Resident
-from kernelserve_api.replies import Profile, ProfileProgress, ProfileResult
+from kernelserve_api.replies import Profile, ProfileProgress
 from kernelserve_api.requests import BatchRequest, OperationRequest, ProfileRequest
 from kernelserve_kernels import reference
 from kernelserve_kernels.devices.base import Bytes
@@ -25,6 +25,7 @@ from kernelserve_kernels.engine.run import GraphRun, RunFields
 from kernelserve_kernels.ir.plan import Kernel
 from kernelserve_kernels.jit.cache import Loaded
 from kernelserve_kernels.profiler import Profiler
+from kernelserve_kernels.profiler.bench import Need
 from kernelserve_service.node.admission import Admission
 from kernelserve_service.node.job import Job, Phase
 from kernelserve_service.node.line import Line
@@ -42,6 +43,7 @@ _QUICK_TO_RECALL = 256  # a batch's steps and inputs
 _TERMS_PER_STEP = 32  # So many terms of an expression are as slow to recall as a step.
 _QUICK_ALLOCATION = 4 << 20
 
+_TURN_S = 0.005
 _UNCOUNTED_PLAN_BYTES = 1 << 20  # Plans this small are the cache's.
 
 
@@ -66,7 +68,7 @@ class Scheduler:
         self.worker = DeviceWorker(engine.device.lanes, settings.kernel_timeout_s, clock)
         self._large_turns = Line(lambda: engine.device.lanes)
         # The rest is for the small jobs, the driver, and the pool's rounding.
-        self._memory = Line(lambda: (engine.device.facts.memory_bytes - store.nbytes) * 7 // 8)
+        self.memory = Line(lambda: (engine.device.facts.memory_bytes - store.nbytes) * 7 // 8)
         self._compiling_jobs = 0
         self._references = ThreadPoolExecutor(1, "reference")
         self._planning = Planning(settings, self.admission)
@@ -120,8 +122,8 @@ class Scheduler:
         prepare = partial(self._engine.prepare, request, self._store.get)
         return await self._planning.plan(job, prepare, is_large=size > _QUICK_TO_RECALL)
 
-    async def plan(self, job: Job, prepare: Callable[..., GraphRun]) -> GraphRun:
-        """For a run that no request describes, such as a copy."""
+    async def plan(self, job: Job, prepare: Callable[..., T]) -> T:
+        """For other work, such as a copy. `prepare` takes a `checkpoint`."""
         return await self._planning.plan(job, prepare)
 
     async def run(self, job: Job, run: GraphRun, text_bytes: int = 0) -> Results:
@@ -140,7 +142,7 @@ class Scheduler:
             working_bytes = graph.peak_bytes - job.body_bytes - sum(kept_sizes)
             plan_bytes = graph.nbytes if graph.nbytes > _UNCOUNTED_PLAN_BYTES else 0
             nbytes = max(working_bytes, fetched_bytes) + text_bytes + plan_bytes
-            self._admit(job, graph.work_bytes, nbytes)
+            self.admit(job, graph.work_bytes, nbytes)
             load, outcome = self._load_of(run, fetched_bytes), None
             if load.is_large:
                 self.admission.expect_long_stay(job)
@@ -164,14 +166,10 @@ class Scheduler:
         self, job: Job, request: ProfileRequest
     ) -> AsyncIterator[ProfileProgress | Profile]:
         """Set a profile up, or fail. Gives an iterator of each result, and then the report."""
-        most_s = self._settings.max_profile_s
-        if "time_limit_s" in request.model_fields_set:
-            self._settings.check("max_profile_s", request.time_limit_s, "time_limit_s is {}")
-        elif request.time_limit_s > most_s:
-            request = request.model_copy(update={"time_limit_s": most_s})
+        request = self._settings.limited(request, "time_limit_s", "max_profile_s")
         prepare = partial(Profiler, self._engine, request)
         profiler = await self._planning.plan(job, prepare, is_large=True)
-        self._admit(job, profiler.work_bytes, profiler.peak_bytes + profiler.reference_bytes)
+        self.admit(job, profiler.work_bytes, profiler.peak_bytes + profiler.reference_bytes)
         results = self._measure(job, profiler)
         first = await anext(results)
 
@@ -182,13 +180,40 @@ class Scheduler:
 
         return all_results()
 
+    async def follow(
+        self, job: Job, steps: Generator[Need | T, None, None], programs: Programs, load: Load
+    ) -> AsyncIterator[T]:
+        """Give each step what it needs. Whatever else the steps yield is passed on."""
+        step = partial(next, steps, None)
+        need = step()
+        while need is not None:
+            if need in ("device", "alone"):
+                turn = load._replace(is_exclusive=load.is_exclusive or need == "alone")
+                need = await self._turn(job, partial(_keep_turn, job, step, need), turn, "kernel")
+            elif need == "host":
+                work = partial(job.while_wanted, step, reference)
+                need = await job.result(self._references.submit(work))
+            elif need == "wait":
+                with job.timing("kernel"):
+                    need = await self.on_thread(job, step)
+            elif isinstance(need, list):
+                try:
+                    await self._compile(job, programs, need)
+                except DeviceError as error:
+                    need = steps.throw(error)
+                else:
+                    need = step()
+            else:
+                yield cast(T, need)
+                need = step()
+
     def close(self) -> None:
         for executor in (self._references, self._helpers, self.text):
             executor.shutdown(wait=False, cancel_futures=True)
         self._planning.close()
         self.worker.close()
 
-    def _admit(self, job: Job, work_bytes: int, nbytes: int) -> None:
+    def admit(self, job: Job, work_bytes: int, nbytes: int) -> None:
         self._settings.check(
             "max_work_bytes", work_bytes, "the kernels would work through {} bytes"
         )
@@ -198,35 +223,18 @@ class Scheduler:
         self, job: Job, profiler: Profiler
     ) -> AsyncIterator[ProfileProgress | Profile]:
         # A neighbour's copies would slow the kernels that are timed.
-        load = Load(profiler.peak_bytes, is_exclusive=True, is_large=True)
-        steps, done = profiler.steps(), 0
-        step = partial(next, steps, None)
-        step_while_wanted = partial(job.while_wanted, step, reference)
-        async with self._memory.taking(job, profiler.peak_bytes):
-            need = step()
-            while need is not None:
-                if need == "device":
-                    need = await self._turn(job, step, load, "kernel")
-                elif need == "host":
-                    need = await job.result(self._references.submit(step_while_wanted))
-                elif isinstance(need, ProfileResult):
-                    done += 1
-                    yield ProfileProgress(**dict(need), done=done, total=profiler.total)
-                    need = step()
-                else:
-                    try:
-                        await self._compile(job, profiler.programs, need)
-                    except DeviceError as error:
-                        need = steps.throw(error)
-                    else:
-                        need = step()
+        load, done = Load(profiler.peak_bytes, is_exclusive=True, is_large=True), 0
+        async with self.memory.taking(job, profiler.peak_bytes):
+            async for result in self.follow(job, profiler.steps(), profiler.programs, load):
+                done += 1
+                yield ProfileProgress(**dict(result), done=done, total=profiler.total)
         yield await self.on_thread(job, profiler.report)
 
     def _load_of(self, run: GraphRun, fetched_bytes: int) -> Load:
         graph = run.graph
         work_bytes = max(0 if run.is_long else graph.effort, graph.peak_bytes, fetched_bytes)
         is_large = run.is_long or graph.effort > self._engine.device.slice_effort // 8
-        is_exclusive = graph.held_bytes > self._memory.capacity()
+        is_exclusive = graph.held_bytes > self.memory.capacity()
         return Load(work_bytes, len(graph.steps), is_exclusive, is_large)
 
     def _room_for(self, job: Job, run: GraphRun) -> AbstractAsyncContextManager[None]:
@@ -236,9 +244,9 @@ class Scheduler:
         """
         graph = run.graph
         is_brief = not run.is_long and len(graph.sections) == 1
-        if is_brief and self._memory.is_trifle(graph.held_bytes):
+        if is_brief and self.memory.is_trifle(graph.held_bytes):
             return nullcontext()
-        return self._memory.taking(job, graph.held_bytes)
+        return self.memory.taking(job, graph.held_bytes)
 
     async def _compile(self, job: Job, programs: Programs, cold: list[Kernel]) -> None:
         """Jobs share the compilers: each asks for a few kernels at a time."""
@@ -275,6 +283,14 @@ class Scheduler:
         # Large turns wait outside the worker's queue, so that few are ever ahead of a small one.
         async with self._large_turns.taking(job, 1) if load.is_large else nullcontext():
             return await job.result(self.worker.submit(partial(timed, perf_counter()), load))
+
+
+def _keep_turn(job: Job, step: Callable[[], T], need: object) -> T:
+    """Take quick steps for as long as they need the same, since a new turn costs more than one."""
+    until = perf_counter() + _TURN_S
+    while (following := step()) == need and perf_counter() < until:
+        job.check_caller()
+    return following
 
 
 def _size(batch: BatchRequest, body_bytes: int) -> int:

@@ -2,7 +2,17 @@
 
 from fastapi.routing import APIRoute
 
-from kernelserve_service.http.routes import calls, inference, operations, profile, status, tensors
+from kernelserve_service.http.routes import (
+    calls,
+    custom,
+    inference,
+    operations,
+    profile,
+    status,
+    tensors,
+)
 
-ROUTERS = [module.router for module in (operations, tensors, calls, profile, status, inference)]
+ROUTERS = [
+    module.router for module in (operations, custom, tensors, calls, profile, status, inference)
+]
 ROUTES = [route for router in ROUTERS for route in router.routes if isinstance(route, APIRoute)]
