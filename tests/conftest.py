@@ -5,12 +5,14 @@ import os
 import sys
 from contextlib import ExitStack
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from kernelserve import Client
-from tests.servers import DEVICES, Server
+from tests.servers import DEVICES, HAS_LANDLOCK, ROCM_VARIABLES, Server
+from tests.system.hip.launcher import prepend
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -41,7 +43,8 @@ def cache_dir(tmp_path_factory):
 def shared_server(cache_dir):
     """Gives the run's server for a device, and starts it on first use."""
     with ExitStack() as servers:
-        yield cache(lambda name: servers.enter_context(Server(device=name, cache_dir=cache_dir)))
+        flags = {"cache_dir": cache_dir, "allow_kernels": HAS_LANDLOCK or None}
+        yield cache(lambda name: servers.enter_context(Server(device=name, **flags)))
 
 
 @pytest.fixture
@@ -77,3 +80,19 @@ def cpu_url(shared_server):
 def cpu_ks(cpu_url):
     with Client(cpu_url) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def rocm_of():
+    """Gives the variables that find a version of the real ROCm. Only 7 knows gfx950."""
+
+    def variables(version):
+        name = ROCM_VARIABLES[version]
+        if not (folder := os.environ.get(name)):
+            pytest.skip(f"{name} names no ROCm: `scripts/install-rocm {version}` installs one")
+        if not find_spec("rocm"):
+            pytest.skip("hip-python is not installed")
+        found = {"ROCM_PATH": folder, "KERNELSERVE_TEST_ROCM": folder}
+        return found | prepend("LD_LIBRARY_PATH", Path(folder, "lib"))
+
+    return variables

@@ -1,5 +1,6 @@
 """Real `kernelserve serve` processes, on free loopback ports."""
 
+import ctypes
 import os
 import re
 import subprocess
@@ -8,10 +9,16 @@ import tempfile
 import time
 from pathlib import Path
 
+import pytest
+
 from kernelserve import Client
 
 DEVICES = os.environ.get("KERNELSERVE_TEST_DEVICES", "cpu,sim:64,sim:32").split(",")
+ROCM_VARIABLES = {6: "KERNELSERVE_TEST_ROCM", 7: "KERNELSERVE_TEST_ROCM7"}
 START_TIMEOUT_S = 180
+
+HAS_LANDLOCK = ctypes.CDLL(None).syscall(444, None, ctypes.c_long(0), 1) > 0  # asks for its version
+needs_landlock = pytest.mark.skipif(not HAS_LANDLOCK, reason="callers' kernels need Landlock")
 
 
 class ServerFailed(Exception):

@@ -5,6 +5,8 @@ import io
 import json
 import socket
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -83,6 +85,16 @@ def eventually(condition, timeout=30):
 
 def in_progress(server, count):
     eventually(lambda: metric(server, "requests_in_progress") == count)
+
+
+def children(parent, word):
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            is_child = f"PPid:\t{parent}\n" in (process / "status").read_text()
+            if is_child and word in (process / "cmdline").read_bytes():
+                found.append(int(process.name))
+    return found
 
 
 def head(path, length=None, **headers):

@@ -23,6 +23,7 @@ from tests.service.support import (
     assert_error,
     assert_serves,
     broadcast,
+    children,
     data,
     eventually,
     get,
@@ -296,16 +297,6 @@ def is_running(pid):
     with suppress(OSError):
         return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
     return False
-
-
-def children(parent, word):
-    found = []
-    for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            is_child = f"PPid:\t{parent}\n" in (process / "status").read_text()
-            if is_child and word in (process / "cmdline").read_bytes():
-                found.append(int(process.name))
-    return found
 
 
 def test_requests_of_many_sizes_leave_a_quarter_of_the_budget_in_the_pool(node):

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from kernelserve_api.requests import BatchRequest, ProfileRequest, PutRequest
+from kernelserve_api.requests.profile import ExplainRequest
 from tests.service.support import SUM, Wire, head, post, strict_json, whole
 
 HOSTILE = [None, True, -1, 2**64, 10**300, 1.5, float("nan"), "", "\ud800", [], [[]], {}, {"": 0}]
@@ -45,6 +46,7 @@ def assert_answered(reply, sent):
         ("/v1/tensors", PutRequest.example),
         ("/v1/batch", BatchRequest.example),
         ("/v1/profile", ProfileRequest.example | {"instances": ["none"]}),
+        ("/v1/explain", ExplainRequest.example | {"fields": {"log": False}, "arch": "x"}),
         ("/v2/models/reduce/infer", INFERENCE),
         ("/v2/models/layernorm/infer", {"inputs": [SIZED]}),
     ],

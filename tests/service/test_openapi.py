@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings, strategies
 
 from kernelserve_service.http.routes import ROUTES
-from tests.servers import Server
+from tests.servers import HAS_LANDLOCK, Server
 from tests.service.support import JSON, get, post
 
 schemathesis = pytest.importorskip("schemathesis", reason="needs schemathesis")
@@ -25,7 +25,10 @@ EXAMPLES = int(os.environ.get("KERNELSERVE_TEST_EXAMPLES", "10"))
 def bounded(cache_dir):
     """Limits low enough that no generated request is slow, or fills the store."""
     limits = {"max_work_bytes": "1MiB", "max_output_bytes": "1MiB", "max_profile_s": 5}
-    with Server(device="cpu", cache_dir=cache_dir, **limits) as server:
+    limits |= {"max_program_bytes": "1MiB", "max_launch_s": 5}
+    with Server(
+        device="cpu", cache_dir=cache_dir, allow_kernels=HAS_LANDLOCK or None, **limits
+    ) as server:
         yield server
 
 
@@ -43,6 +46,8 @@ def test_the_document_is_valid_and_has_every_route(bounded, api):
 
 @pytest.mark.parametrize("path", [route.path for route in ROUTES if "POST" in route.methods])
 def test_each_example_works_and_its_reply_fits_the_schema(api, path):
+    if not HAS_LANDLOCK and path in ("/v1/launch", "/v1/evaluate", "/v1/compile"):
+        pytest.skip("callers' kernels need Landlock")
     operation = api[path]["POST"]
     described = api.raw_schema["paths"][path]["post"]
     case = operation.Case(

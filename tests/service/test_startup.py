@@ -30,7 +30,8 @@ def no_settings_in_the_environment(monkeypatch):
 def test_every_setting_is_a_documented_flag():
     shown = CliRunner().invoke(build_app(), ["serve", "--help"], env={"COLUMNS": "200"}).output
     shown = re.sub(r"\x1b\[[\d;]*m", "", shown)
-    manual = (Path(__file__).parents[2] / "docs/operating.md").read_text()
+    docs = Path(__file__).parents[2] / "docs"
+    manual = (docs / "operating.md").read_text() + (docs / "containment.md").read_text()
     flags = {flag(name) for name in Settings.model_fields}
     assert flags <= set(re.findall(r"--[\w-]+", shown))
     assert flags == set(re.findall(r"`(--[\w-]+)`", manual))

@@ -21,13 +21,20 @@ set -e
 test "$(id -u)" = 10001
 if healthcheck; then exit 1; fi
 export KERNELSERVE_TOKEN=secret KERNELSERVE_HOST=127.0.0.1
-kernelserve serve --log-level warning &
+kernelserve serve --allow-kernels --log-level warning &
 trap "kill $!; wait" EXIT
 for _ in $(seq 120); do healthcheck 2>/dev/null && break; sleep 0.5; done
 healthcheck
 kernelserve check --quick --url "http://127.0.0.1:$KERNELSERVE_PORT" --junit /reports/junit.xml
 grep -c '<testcase' /reports/junit.xml
 kernelserve cache list
+cat > /tmp/job.toml <<END
+source = "__global__ void f(int* y) { *y = 7; }"
+outputs.y = { shape = [], dtype = "int32" }
+launches = [{ kernel = "f", grid = 1, block = 1, args = ["y"] }]
+expected.y = 7
+END
+kernelserve evaluate /tmp/job.toml --url "http://127.0.0.1:$KERNELSERVE_PORT"
 """
 
 
@@ -111,6 +118,7 @@ def test_the_cpu_image_passes_the_harness(tmp_path):
         output = buildah("run", "--env", port, container, "--", "sh", "-c", INSIDE)
         print(output)
         assert "kernelserve is serving cpu" in output
+        assert "passed on cpu" in output
         assert "kernels in /cache/kernelserve" in output
     finally:
         buildah("rm", "--all")

@@ -6,13 +6,18 @@ from pathlib import Path
 
 import pytest
 
+from tests.servers import needs_landlock
 from tests.system.manual import blocks, pages, programs
 
 PAGES = pages(Path(__file__).parents[2])
 
 
 def examples(language):
-    return [pytest.param(text, id=page.name) for page in PAGES for text in programs(page, language)]
+    return [
+        pytest.param(text, id=page.name, marks=[needs_landlock] * (page.name == "own-kernels.md"))
+        for page in PAGES
+        for text in programs(page, language)
+    ]
 
 
 @pytest.mark.parametrize("text", examples("python"))

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from kernelserve import Batch
 from kernelserve_cli import build_app
+from tests.servers import needs_landlock
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -66,3 +67,12 @@ def test_the_three_jobs(cpu_url, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(Batch, "logsumexp", lambda *a, **k: logsumexp(*a, **k) + 1e-3)
     with pytest.raises(AssertionError, match="not close"):
         run("score.py")
+
+
+@needs_landlock
+def test_the_three_softmaxes(cpu_url, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["softmax.py", "--rows=7", f"--url={cpu_url}"])
+    runpy.run_path(str(EXAMPLES / "softmax.py"), run_name="__main__")
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
+    assert [row[0] for row in rows] == ["plain", "coalesced", "in_registers"]
+    assert all(0 < float(row[2]) < 1e-6 for row in rows)

@@ -1,33 +1,12 @@
-import os
 import subprocess
 import sys
 from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
-from tests.servers import clean_environment
+from tests.servers import ROCM_VARIABLES, clean_environment
 from tests.system.hip import stand_in
-from tests.system.hip.launcher import HERE, prepend
-
-ROCM_VARIABLES = {6: "KERNELSERVE_TEST_ROCM", 7: "KERNELSERVE_TEST_ROCM7"}
-
-
-@pytest.fixture(scope="session")
-def rocm_of():
-    """Gives the variables that find a version of the real ROCm. Only 7 knows gfx950."""
-
-    def variables(version):
-        name = ROCM_VARIABLES[version]
-        if not (folder := os.environ.get(name)):
-            pytest.skip(f"{name} names no ROCm: `scripts/install-rocm {version}` installs one")
-        if not find_spec("rocm"):
-            pytest.skip("hip-python is not installed")
-        found = {"ROCM_PATH": folder, "KERNELSERVE_TEST_ROCM": folder}
-        return found | prepend("LD_LIBRARY_PATH", Path(folder, "lib"))
-
-    return variables
+from tests.system.hip.launcher import HERE
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from tests.system.hip.interpreter.loader import Module
 from tests.system.hip.interpreter.machine import Machine
 
 POISON = 0x7FFA  # as in `interpreter/wave.h`
+SHARED_PAGE = 2 << 20
 _MARGIN = 4096  # keeps an access that runs off one buffer from landing in the next
 
 
@@ -25,11 +26,13 @@ class Interpreted:
         view(Span(block.address, nbytes + nbytes % 2, block)).view("u2").fill(POISON)
         return Span(block.address, nbytes, block)
 
-    def load(self, binary, kernel, argument_bytes):
+    def load(self, binary, kernel, argument_bytes, entry="kernel"):
+        """The program, and the offset and bytes of each parameter."""
         name = "a kernel from outside the cache"
         if kernel:
             name = f"{kernel.path} ({', '.join(f'{k}={v}' for k, v in kernel.parameters)})"
-        return Module(self._machine, name, binary, self._architecture), argument_bytes
+        module = Module(self._machine, name, binary, self._architecture, entry)
+        return module, module.parameters
 
     def run(self, program, blocks, threads, arguments, allocations):
         """A kernel may touch only the allocations that its arguments point into."""
@@ -49,15 +52,20 @@ class Simulated:
     def __init__(self, wave_size, cache_dir):
         self._sim = open_device(f"sim:{wave_size}", cache_dir)
         self._programs = KernelCache(cache_dir, self._sim.compiler, self._sim.load)
-        self.allocate = self._sim.allocate
 
-    def load(self, binary, kernel, argument_bytes):
+    def allocate(self, nbytes):
+        """What could be shared starts at a page."""
+        return (
+            self._sim.allocate(nbytes) if nbytes % SHARED_PAGE else self._sim.share(nbytes).memory
+        )
+
+    def load(self, binary, kernel, argument_bytes, entry="kernel"):
         if kernel is None:
             raise DeviceError("the simulator runs only what a KernelCache loads")
         program, _ = self._programs.program(kernel)
         if argument_bytes not in (None, program.argument_bytes):
             raise DeviceError("the GPU and the host lay out Args differently")
-        return program, program.argument_bytes
+        return program, [(0, program.argument_bytes)]
 
     def run(self, program, blocks, threads, arguments, allocations):
         dispatch = Dispatch(program, blocks, threads, arguments)

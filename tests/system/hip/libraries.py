@@ -1,12 +1,14 @@
 """The C interfaces of HIP and of the CUDA driver, as far as we use them, over a `PretendGpu`."""
 
 import ctypes
+import json
 import os
 import struct
 import sys
 import traceback
 from ctypes import c_char_p, c_float, c_int, c_size_t, c_uint, c_void_p
 from functools import cache, partial
+from pathlib import Path
 
 from tests.system.hip.pretend_gpu import INVALID_VALUE, NOT_FOUND, UNKNOWN, Failure, PretendGpu
 
@@ -14,6 +16,11 @@ _CUDA_VERSION = 13000
 _CONTEXT = 0xC0DE
 
 CALLBACKS = {}
+
+# A worker inherits few variables, so those of `stand_in.py` also lie beside its libraries.
+if folder := os.environ.get("GPU_STAND_IN"):
+    for name, value in json.loads(Path(folder, "variables.json").read_text()).items():
+        os.environ.setdefault(name, value)
 
 
 @cache
@@ -96,6 +103,28 @@ export_method(
     "hipModuleGetFunction cuModuleGetFunction", "function", c_void_p, c_char_p, result=c_void_p
 )
 export_method("hipModuleLaunchKernel cuLaunchKernel", "launch", *_LAUNCH)
+export_method("hipIpcCloseMemHandle cuIpcCloseMemHandle", "detach", c_void_p)
+export("cuFuncSetAttribute", lambda function, which, value: None, c_void_p, c_int, c_int)
+
+
+class IpcHandle(ctypes.Structure):
+    """Passed by value, it is on the stack, of which the trampoline forwards only the start."""
+
+    _fields_ = (("segment", c_int), ("nbytes", c_size_t), ("unused", ctypes.c_char * 48))
+
+
+def get_handle(handle, address):
+    handle[0] = IpcHandle(*in_context("export", address))
+
+
+def open_handle(handle, flags):
+    if flags != 1:
+        raise Failure(INVALID_VALUE, "the only flag is lazy peer access, and it is required")
+    return in_context("attach", handle.segment, handle.nbytes)
+
+
+export("hipIpcGetMemHandle cuIpcGetMemHandle", get_handle, ctypes.POINTER(IpcHandle), c_void_p)
+export("hipIpcOpenMemHandle cuIpcOpenMemHandle", open_handle, IpcHandle, c_uint, result=c_void_p)
 
 
 def hip_version():

@@ -48,7 +48,7 @@ void* find_in_driver(const char* name) {
 }
 
 void* find_in_nvrtc(const char* name) {
-  static void* const library = open_library(getenv("OVER_CUDA_NVRTC"));
+  static void* const library = open_library(getenv("HIP_OVER_CUDA_NVRTC"));
   return library ? dlsym(library, name) : nullptr;
 }
 
@@ -112,6 +112,18 @@ int hipHostMalloc(void** memory, size_t bytes, unsigned) {
   return CUDA(cuMemHostAlloc, memory, bytes, MAPPED_TO_DEVICE);
 }
 
+struct IpcHandle { char bytes[64]; };
+
+int hipIpcGetMemHandle(IpcHandle* handle, void* memory) {
+  return CUDA(cuIpcGetMemHandle, handle, memory);
+}
+
+int hipIpcOpenMemHandle(void** memory, IpcHandle handle, unsigned flags) {
+  return CUDA(cuIpcOpenMemHandle, memory, handle, flags);
+}
+
+int hipIpcCloseMemHandle(void* memory) { return CUDA(cuIpcCloseMemHandle, memory); }
+
 int hipMemcpyHtoDAsync(void* to, void* from, size_t bytes, Handle stream) {
   return CUDA(cuMemcpyHtoDAsync, to, from, bytes, stream);
 }
@@ -160,17 +172,25 @@ int hiprtcCreateProgram(Handle* program, const char* source, const char* name, i
   return NVRTC(nvrtcCreateProgram, program, source, name, header_count, headers, header_names);
 }
 
-// Keeps the target and the language standard. The other options are clang's own.
+int hiprtcAddNameExpression(Handle program, const char* name) {
+  return NVRTC(nvrtcAddNameExpression, program, name);
+}
+
+int hiprtcGetLoweredName(Handle program, const char* name, const char** symbol) {
+  return NVRTC(nvrtcGetLoweredName, program, name, symbol);
+}
+
+// Keeps the target, the language standard and the headers' folders. The other options are clang's own.
 int hiprtcCompileProgram(Handle program, int count, const char** options) {
   // In HIP a lambda is device code. NVRTC's own cache would start the driver for each compile.
-  const char* kept[MAX_OPTIONS + 2] = {"-default-device", "--no-cache"};
+  const char* kept[MAX_OPTIONS + 3] = {"-default-device", "--no-cache", "--ptxas-options=-v"};
   char target[64];
-  int kept_count = 2;
+  int kept_count = 3;
   for (int at = 0; at < count && at < MAX_OPTIONS; ++at) {
     if (char name[32]; sscanf(options[at], "--offload-arch=%31s", name) == 1) {
       snprintf(target, sizeof target, "--gpu-architecture=%s", name);
       kept[kept_count++] = target;
-    } else if (strncmp(options[at], "-std=", 5) == 0) {
+    } else if (strncmp(options[at], "-std=", 5) == 0 || strncmp(options[at], "-I", 2) == 0) {
       kept[kept_count++] = options[at];
     }
   }
@@ -188,6 +208,10 @@ int hiprtcGetCodeSize(Handle program, size_t* bytes) {
 int hiprtcGetProgramLog(Handle program, char* log) {
   return NVRTC(nvrtcGetProgramLog, program, log);
 }
+
+// hiprtc has no such product. It is the assembly of a binary for NVIDIA.
+int hiprtcGetPTXSize(Handle program, size_t* bytes) { return NVRTC(nvrtcGetPTXSize, program, bytes); }
+int hiprtcGetPTX(Handle program, char* text) { return NVRTC(nvrtcGetPTX, program, text); }
 
 int hiprtcGetCode(Handle program, char* code) { return NVRTC(nvrtcGetCUBIN, program, code); }
 }

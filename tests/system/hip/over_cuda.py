@@ -17,7 +17,7 @@ def environment(folder, base=os.environ):
     runtime = folder / "lib" / "libamdhip64.so"
     build(runtime, (HERE / "over_cuda.cpp").read_text())
     runtime.with_name("libhiprtc.so").symlink_to(runtime)
-    variables = {"ROCM_PATH": str(folder), "OVER_CUDA_NVRTC": str(nvrtc)}
+    variables = {"ROCM_PATH": str(folder), "HIP_OVER_CUDA_NVRTC": str(nvrtc)}
     return variables | prepend("LD_LIBRARY_PATH", runtime.parent, nvrtc.parent, to=base)
 
 

@@ -22,6 +22,7 @@ import sys
 import threading
 import traceback
 from collections import deque
+from ctypes import c_size_t, c_void_p
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,7 +30,7 @@ from kernelserve_api.errors import DeviceError, OutOfMemory
 from kernelserve_kernels.ir.plan import Kernel
 from kernelserve_kernels.jit.compilers import code_object
 from tests.system.hip import interpreter
-from tests.system.hip.executors import Interpreted, Simulated
+from tests.system.hip.executors import SHARED_PAGE, Interpreted, Simulated
 
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE, INVALID_CONTEXT = 1, 2, 101, 201
 NO_BINARY, INVALID_HANDLE, NOT_FOUND, NOT_READY = 209, 400, 500, 600
@@ -40,6 +41,10 @@ STUCK = "stand-in: this kernel will never end"
 
 _ELF_HEADER_BYTES = 64
 _PINNED_ALIGNMENT = 256
+_SHM_REMAP, _IPC_RMID = 0o40000, 0
+
+_libc = ctypes.CDLL(None)
+_libc.shmat.restype = c_void_p
 
 
 class Failure(Exception):
@@ -49,9 +54,15 @@ class Failure(Exception):
 
 
 class Module(NamedTuple):
+    binary: bytes
+    kernel: Kernel | None
+
+
+class Function(NamedTuple):
+    module: int
     kernel: Kernel | None
     program: object
-    argument_bytes: int
+    parameters: list[tuple[int, int]]
     max_threads: int
 
 
@@ -108,6 +119,7 @@ class PretendGpu:
             self._executor = Simulated(wave_size, cache_dir)
         self._thread = threading.local()
         self._device, self._pinned = {}, {}  # address -> (addresses, memory)
+        self._segments = {}
         self._objects, self._handles = {}, itertools.count(0x1000, 0x10)
         self._is_amd = architecture.startswith("gfx")
         queues = int(os.environ.get("GPU_MAX_HW_QUEUES", 4)) if self._is_amd else 8
@@ -153,6 +165,7 @@ class PretendGpu:
         return address
 
     def free(self, address):
+        self._segments.pop(address, None)
         if not self._device.pop(address, None):
             raise Failure(INVALID_VALUE, "not device memory")
 
@@ -180,6 +193,9 @@ class PretendGpu:
         if isinstance(thing := self._get(handle, object), Stream):
             self.streams_by_queue[thing] -= 1
         del self._objects[handle]
+        for other, function in list(self._objects.items()) if isinstance(thing, Module) else ():
+            if isinstance(function, Function) and function.module == handle:
+                del self._objects[other]
 
     def synchronize(self, stream):
         self.waits += 1
@@ -208,44 +224,68 @@ class PretendGpu:
             raise Failure(NOT_READY)
         return end - start
 
+    def export(self, address):
+        """The pages are swapped for a System V segment, which a confined worker can attach."""
+        span, _ = self._device.get(address) or (None, None)
+        if span is None or len(span) % SHARED_PAGE:
+            raise Failure(INVALID_VALUE, "a handle would open more than this allocation")
+        if address not in self._segments:
+            contents = ctypes.string_at(address, len(span))
+            segment = self._segments[address] = _libc.shmget(0, c_size_t(len(span)), 0o600)
+            assert _libc.shmat(segment, c_void_p(address), _SHM_REMAP) == address
+            _libc.shmctl(segment, _IPC_RMID, None)
+            ctypes.memmove(address, contents, len(span))
+        return self._segments[address], len(span)
+
+    def attach(self, segment, nbytes):
+        address = _libc.shmat(segment, None, 0)
+        self._device[address] = (range(address, address + nbytes), None)
+        return address
+
+    def detach(self, address):
+        self.free(address)
+        _libc.shmdt(c_void_p(address))
+
     def load(self, image):
         binary = _elf_at(image)
-        argument_bytes, max_threads = None, 1024
-        if self._is_amd:
-            facts = code_object.read(binary)
+        for facts in code_object.read_all(binary).values() if self._is_amd else ():
             built_for = (facts.architecture, facts.wave_size)
             if built_for != (self._target, self.wave_size):
                 raise Failure(NO_BINARY, f"built for {built_for}")
-            argument_bytes, max_threads = facts.argument_bytes, facts.max_threads
-        kernel = _kernel_being_loaded()
-        try:
-            loaded = self._executor.load(binary, kernel, argument_bytes)
-        except DeviceError as error:
-            raise Failure(NO_BINARY, str(error)) from None
-        return self._add(Module(kernel, *loaded, max_threads))
+        return self._add(Module(binary, _kernel_being_loaded()))
 
     def function(self, module, name):
-        self._get(module, Module)
-        if name != b"kernel":
+        binary, kernel = self._get(module, Module)
+        name, argument_bytes, max_threads = name.decode(), None, 1024
+        kernels = code_object.read_all(binary) if self._is_amd else {"kernel": None}
+        if name not in kernels:
             raise Failure(NOT_FOUND)
-        return module
+        if facts := kernels[name]:
+            argument_bytes, max_threads = facts.argument_bytes, facts.max_threads
+        try:
+            loaded = self._executor.load(binary, kernel, argument_bytes, name)
+        except DeviceError as error:
+            raise Failure(NO_BINARY, str(error)) from None
+        return self._add(Function(module, kernel, *loaded, max_threads))
 
-    def launch(self, function, *details):
+    def launch(self, handle, *details):
         blocks, y, z, threads, *other_dimensions, shared, stream, parameters, extra = details
-        module = self._get(function, Module)
-        if injected() == "failed_launch" or threads > module.max_threads:
+        function = self._get(handle, Function)
+        if injected() == "failed_launch" or threads > function.max_threads:
             raise Failure(OUT_OF_RESOURCES)
         if not blocks or {y, z, *other_dimensions} != {1} or shared or extra:
             raise Failure(INVALID_VALUE, "not a launch that the stand-in can run")
-        address = ctypes.c_void_p.from_address(parameters).value
-        arguments = ctypes.string_at(address, module.argument_bytes)
-        self._get(stream, Stream).add(lambda: self._run(function, blocks, threads, arguments))
+        arguments = b""
+        for at, (offset, nbytes) in enumerate(function.parameters):
+            address = c_void_p.from_address(parameters + 8 * at).value
+            arguments = arguments.ljust(offset, b"\0") + ctypes.string_at(address, nbytes)
+        self._get(stream, Stream).add(lambda: self._run(handle, blocks, threads, arguments))
 
-    def _run(self, function, *launch):
-        module = self._get(function, Module)
-        if module.kernel and (trace := os.environ.get("STAND_IN_TRACE")):
+    def _run(self, handle, *launch):
+        function = self._get(handle, Function)
+        if function.kernel and (trace := os.environ.get("STAND_IN_TRACE")):
             with open(trace, "a") as file:
-                print(module.kernel.path, file=file)
+                print(function.kernel.path, file=file)
         if injected() == "hang":
             sys.stderr.write(f"{STUCK}\n")
             threading.Event().wait()
@@ -253,7 +293,7 @@ class PretendGpu:
             if injected() == "poisoned":
                 raise DeviceError("an injected fault")
             allocations = [span for span, _ in (self._device | self._pinned).values()]
-            self._clock_ms += self._executor.run(module.program, *launch, allocations)
+            self._clock_ms += self._executor.run(function.program, *launch, allocations)
         except DeviceError as error:
             self.fail(ILLEGAL_ADDRESS, str(error))
 

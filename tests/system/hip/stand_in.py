@@ -6,6 +6,7 @@
 STAND_IN_ARCH chooses the GPU: an AMD architecture, or sm_90 for a stand-in CUDA driver.
 """
 
+import json
 import os
 import sys
 from pathlib import Path
@@ -26,7 +27,10 @@ def environment(folder, architecture=None, rocm=None):
     rocm = Path(rocm or os.environ.get("KERNELSERVE_TEST_ROCM", "/opt/rocm"), "lib")
     build(libraries / "libamdhip64.so", _exports("hip"))
     variables |= {"ROCM_PATH": str(folder), "STAND_IN_REAL_RUNTIME": str(rocm / "libamdhip64.so")}
-    return variables | prepend("LD_LIBRARY_PATH", libraries, rocm)
+    (libraries / "variables.json").write_text(json.dumps(variables))
+    return (
+        variables | {"GPU_STAND_IN": str(libraries)} | prepend("LD_LIBRARY_PATH", libraries, rocm)
+    )
 
 
 def _exports(prefix):

@@ -12,12 +12,12 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
-from benchmarks.machine_code.listing import disassemble
 from kernelserve_api.dtypes import DType
 from kernelserve_api.functions import FUNCTION_NAMES
 from kernelserve_kernels.devices.machine import thread_count
 from kernelserve_kernels.jit.cache import KernelCache
 from kernelserve_kernels.jit.compilers import code_object
+from kernelserve_kernels.jit.compilers.disassembly import disassemble
 from kernelserve_kernels.jit.compilers.hiprtc import HiprtcCompiler
 from kernelserve_kernels.profiler import ahead_of_time
 from kernelserve_kernels.profiler.ahead_of_time import Typical
