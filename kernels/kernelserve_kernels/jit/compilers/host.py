@@ -124,6 +124,9 @@ def host_flags(toolchain: Toolchain, flags: Sequence[str]) -> list[str]:
     if "__AVX512F__" in toolchain.macros:
         # A loop over lanes must fill whole registers, or its halves meet in memory.
         common.append("-mprefer-vector-width=512")
+    if "__x86_64__" in toolchain.macros and not toolchain.is_clang:
+        # With this tuning, GCC 11 and 12 can drop a mask of 0xffff0000 on a float's bits.
+        common.append("-mtune-ctrl=^fast_prefix")
     return [*common, *flags]
 
 
