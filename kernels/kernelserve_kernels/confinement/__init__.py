@@ -1,7 +1,9 @@
 """What a child process gives up before it handles a caller's code. None of it needs privilege."""
 
+import ctypes
 import os
 import resource
+import struct
 
 # The rest may hold secrets, such as the service's token.
 _NEEDED = ("PATH", "LD_LIBRARY_PATH", "PYTHON", "CUDA_", "HIP_", "HSA_", "ROC", "GPU_", "AMD_")
@@ -10,11 +12,24 @@ _NEVER = ("TOKEN", "SECRET", "PASSWORD", "KEY")
 
 def environment() -> dict[str, str]:
     """This process's variables that find Python, libraries and GPUs."""
-    return {
+    kept = {
         name: value
         for name, value in os.environ.items()
         if name.startswith(_NEEDED) and not any(word in name for word in _NEVER)
     }
+    # A child has another working folder. An empty entry would stand for that, and open all of it.
+    for name in kept.keys() & {"PYTHONPATH", "LD_LIBRARY_PATH"}:
+        kept[name] = os.pathsep.join(
+            map(os.path.abspath, filter(None, kept[name].split(os.pathsep)))
+        )
+    return kept
+
+
+def drop_capabilities() -> None:
+    """Those of root, for this thread and the ones that it starts."""
+    version_3, this_thread, none = 0x20080522, 0, bytes(24)
+    if ctypes.CDLL(None).capset(struct.pack("Ii", version_3, this_thread), none):
+        raise OSError("the process cannot give up its capabilities")
 
 
 def limit(which: int, amount: int) -> None:

@@ -5,20 +5,34 @@ import errno
 import os
 from collections.abc import Iterable
 from ctypes import byref, c_uint, c_uint64, c_void_p
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-_ALLOW, _REFUSE = 0x7FFF0000, 0x50000 | errno.EPERM
+_ALLOW, _FAIL = 0x7FFF0000, 0x50000
 _ALL_THREADS = 4
-DIFFERS, MASKED_EQUALS = 1, 7
+_DIFFERS, _MASKED_EQUALS = 1, 7
 
 
 class Only(NamedTuple):
-    """A call, when its argument `differs` from `value`, or is zero under the mask `value`."""
+    """A call, when one of its arguments meets a condition."""
 
     call: str
     position: int
     comparison: int
-    value: int
+    first: int
+    second: int = 0
+
+    @classmethod
+    def unless(cls, call: str, position: int, value: int) -> Self:
+        return cls(call, position, _DIFFERS, value)
+
+    @classmethod
+    def given(cls, call: str, position: int, value: int) -> Self:
+        """For an `int`, whose upper half the kernel ignores."""
+        return cls(call, position, _MASKED_EQUALS, 0xFFFFFFFF, value)
+
+    @classmethod
+    def without(cls, call: str, position: int, flag: int) -> Self:
+        return cls(call, position, _MASKED_EQUALS, flag)
 
 
 class _Condition(ctypes.Structure):
@@ -33,10 +47,10 @@ class Filter:
         self._library.seccomp_init.restype = c_void_p
 
     def allow_only(self, calls: Iterable[str | Only]) -> None:
-        self._load(_REFUSE, _ALLOW, calls)
+        self._load(_FAIL | errno.EPERM, _ALLOW, calls)
 
-    def refuse(self, calls: Iterable[str | Only]) -> None:
-        self._load(_ALLOW, _REFUSE, calls)
+    def refuse(self, calls: Iterable[str | Only], error: int = errno.EPERM) -> None:
+        self._load(_ALLOW, _FAIL | error, calls)
 
     def _load(self, default: int, action: int, calls: Iterable[str | Only]) -> None:
         library = self._library

@@ -1,6 +1,7 @@
 """Native code in this process: shared libraries loaded from bytes, and the threads that run it."""
 
 import ctypes
+import fcntl
 import itertools
 import os
 import struct
@@ -17,6 +18,7 @@ from kernelserve_kernels.ir.plan import Kernel
 from kernelserve_kernels.jit.cache import KernelCache
 from kernelserve_kernels.jit.compilers.host import HostCompiler, Toolchain
 
+_SEALABLE = 3  # MFD_CLOEXEC | MFD_ALLOW_SEALING, which only Linux has
 _HEADER = struct.Struct("Pqq")
 
 _serial_numbers = itertools.count()
@@ -41,9 +43,10 @@ class Library:
         # numbers come round again. So each load spells its path differently.
         detour = f"{next(_serial_numbers):b}".replace("0", "/").replace("1", "./")
         try:
-            with open(os.memfd_create("kernelserve"), "wb") as file:
+            with open(os.memfd_create("kernelserve", _SEALABLE), "wb") as file:
                 file.write(binary)
                 file.flush()
+                fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW)  # or its code could fill it
                 first()
                 self._library = ctypes.CDLL(f"/proc/self/fd/{detour}{file.fileno()}", mode)
         except OSError as error:

@@ -5,6 +5,8 @@ write to host memory. So the worker keeps only the files and calls that a driver
 """
 
 import ctypes
+import errno
+import fcntl
 import os
 import socket
 import struct
@@ -14,7 +16,8 @@ from contextlib import contextmanager
 from glob import glob
 
 from kernelserve_api.errors import DeviceError, InvalidRequest
-from kernelserve_kernels.confinement.calls import DIFFERS, Filter, Only
+from kernelserve_kernels.confinement import drop_capabilities
+from kernelserve_kernels.confinement.calls import Filter, Only
 from kernelserve_kernels.confinement.files import keep_only
 from kernelserve_kernels.devices.base import Dispatch
 from kernelserve_kernels.devices.cuda import CudaDriver
@@ -31,30 +34,43 @@ _READABLE = (
 )
 _AMD_FILES = ("/dev/kfd", "/dev/dri", "/dev/dxg", os.devnull)
 _NVIDIA_FILES = ("/dev/nvidia*", "/dev/shm", "/proc/self/task")  # It names its threads.
-_REFUSED = (
-    *("execve", "execveat", "ptrace", "io_uring_setup", "kill", "tkill", "pidfd_send_signal"),
-    *("rt_sigqueueinfo", "rt_tgsigqueueinfo"),
+_CLONE_THREAD, _F_SETOWN_EX, _FIOSETOWN, _SIOCSPGRP = 0x10000, 15, 0x8901, 0x8902
+_REFUSED: tuple[str | Only, ...] = (
+    *("execve", "execveat", "fork", "vfork", "ptrace", "io_uring_setup"),
+    Only.without("clone", 0, _CLONE_THREAD),
+    Only.unless("prlimit64", 0, 0),
+    *("kill", "tkill", "pidfd_send_signal", "rt_sigqueueinfo", "rt_tgsigqueueinfo"),
+    # The owner of a descriptor is sent signals too.
+    *(Only.given("fcntl", 1, command) for command in (fcntl.F_SETOWN, _F_SETOWN_EX)),
+    *(Only.given("ioctl", 1, command) for command in (_FIOSETOWN, _SIOCSPGRP)),
     # Landlock does not cover a file's attributes.
-    *("chmod", "fchmodat", "fchmodat2", "chown", "lchown", "fchownat", "truncate", "utime"),
-    *("utimes", "utimensat", "setxattr", "lsetxattr", "removexattr", "lremovexattr"),
-    Only("socket", 0, DIFFERS, socket.AF_UNIX),  # ROCm may share memory through one of those.
+    *("chmod", "fchmod", "fchmodat", "fchmodat2", "chown", "fchown", "lchown", "fchownat"),
+    *("truncate", "utime", "utimes", "utimensat", "futimesat", "setxattrat", "removexattrat"),
+    *(f"{way}{change}xattr" for way in ("", "l", "f") for change in ("set", "remove")),
+    Only.unless("socket", 0, socket.AF_UNIX),  # ROCm may share memory through one of those.
 )
 _BALLAST_PER_CACHE, _BALLAST_THREADS, _BALLAST_BLOCKS_PER_UNIT = 2, 256, 8
 
 
 @contextmanager
-def confined() -> Iterator[None]:
-    """Open the driver within this block. Files go before it starts threads, and calls after."""
+def confined(scratch: str) -> Iterator[None]:
+    """Open the driver within this block. Files go before it starts threads, and calls after.
+
+    ROCm compiles its own kernels as it starts, in the folder `scratch`.
+    """
+    os.environ["TMPDIR"] = scratch
     searched = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
     ours = (*sys.path, sys.prefix, sys.base_prefix, os.environ.get("ROCM_PATH", ""), *searched)
     writable = (*_AMD_FILES, *(_NVIDIA_FILES if glob("/dev/nvidia*") + glob("/dev/dxg") else ()))
     calls = Filter()
+    drop_capabilities()
     keep_only(
         [*ours, *(path for pattern in _READABLE for path in glob(pattern))],
-        [path for pattern in writable for path in glob(pattern)],
+        [scratch, *(path for pattern in writable for path in glob(pattern))],
     )
     yield
-    calls.refuse([*_REFUSED, Only("tgkill", 0, DIFFERS, os.getpid())])
+    calls.refuse([*_REFUSED, Only.unless("tgkill", 0, os.getpid())])
+    calls.refuse(["clone3"], errno.ENOSYS)  # A filter cannot read its flags, and libc has `clone`.
 
 
 @contextmanager
@@ -69,7 +85,10 @@ def _failing_as(code: str, what: str) -> Iterator[None]:
 class GpuRunner:
     def __init__(self, order: Start) -> None:
         backend, _, number = order.device.partition(":")
-        with confined(), _failing_as("device_error", f"a worker cannot use {order.device}"):
+        with (
+            confined(os.getcwd()),
+            _failing_as("device_error", f"a worker cannot use {order.device}"),
+        ):
             self._driver: Driver = (HipDriver if backend == "hip" else CudaDriver)(int(number))
             self._prepare(*order.support)
 

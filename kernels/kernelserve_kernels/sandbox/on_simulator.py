@@ -10,7 +10,7 @@ import resource
 
 from kernelserve_api.errors import DeviceError, InvalidRequest
 from kernelserve_kernels import confinement
-from kernelserve_kernels.confinement.calls import MASKED_EQUALS, Filter, Only
+from kernelserve_kernels.confinement.calls import Filter, Only
 from kernelserve_kernels.confinement.files import keep_only
 from kernelserve_kernels.devices.native import Library
 from kernelserve_kernels.devices.simulator import Simulator
@@ -20,7 +20,7 @@ _ALLOWED = (
     *("read", "write", "recvfrom", "recvmsg", "close", "exit", "exit_group", "restart_syscall"),
     *("munmap", "mprotect", "mremap", "brk", "futex", "sched_yield", "clock_gettime"),
     *("rt_sigprocmask", "rt_sigreturn"),
-    Only("mmap", 3, MASKED_EQUALS, mmap.MAP_SHARED),  # Shared pages could outlast their limit.
+    Only.without("mmap", 3, mmap.MAP_SHARED),  # Shared pages could outlast their limit.
     *("openat", "fstat", "newfstatat", "pread64"),  # for `dlopen`; Landlock leaves it no file
 )
 _SPARE_BYTES, _BYTES_PER_THREAD = 256 << 20, 96 << 20  # of address space, mostly for stacks

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -27,6 +27,7 @@ from kernelserve_kernels.devices.machine import thread_count
 from kernelserve_kernels.devices.simulator import support_binaries
 from kernelserve_kernels.ir.plan import Kernel
 from kernelserve_kernels.jit.cache import KernelCache
+from kernelserve_kernels.jit.compilers.process import scratch_directory
 from kernelserve_kernels.sandbox.orders import LENGTH_BYTES, Open, Order, Start
 
 EVICT = Kernel.of("timing/evict.hip")
@@ -37,6 +38,7 @@ Waiting: TypeAlias = Generator[Literal["wait"], None, float]
 _COMMAND = (sys.executable, "-P", "-u", "-m", f"{__package__}.child")
 # NumPy's threads would start before Landlock, and so escape it. Each arena of malloc's maps 64 MiB.
 _VARIABLES = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MALLOC_ARENA_MAX"), "1")
+_VARIABLES["AMD_COMGR_CACHE"] = "0"
 _POLL_S, _SEND_S, _START_S, _DEATH_S = 0.1, 5, 120, 2
 _ANSWER_BYTES, _LAST_WRITE_BYTES = 8 << 10, 64 << 10
 _MOST_IDLE = 3  # for a program and its reference, and a spare
@@ -53,34 +55,23 @@ class Worker:
 
     def __init__(self, start: Start, log_bytes: int) -> None:
         self._log_bytes = log_bytes
-        self.is_new = True
-        # It cannot grow, so a kernel can print for ever without blocking or filling anything.
-        self._output = os.memfd_create("printed", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(self._output, log_bytes + _LAST_WRITE_BYTES)
-        fcntl.fcntl(self._output, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW)
-        self._socket, theirs = socket.socketpair()
-        self._socket.settimeout(_SEND_S)
-        with theirs:
-            self.process = subprocess.Popen(
-                (*_COMMAND, str(theirs.fileno())),
-                stdin=subprocess.DEVNULL,
-                stdout=self._output,
-                stderr=self._output,
-                pass_fds=[theirs.fileno()],
-                cwd="/",
-                env=confinement.environment() | _VARIABLES,
-                start_new_session=True,
-            )
+        self._is_new = True
+        try:
+            with ExitStack() as parts:
+                self._start(parts)
+                self._parts = parts.pop_all()
+        except OSError as error:
+            raise DeviceError(f"no worker for callers' kernels can start: {error}") from None
         self._send(start)
 
     def ready(self) -> Generator[Literal["wait"], None, None]:
-        if self.is_new:
+        if self._is_new:
             try:
                 yield from self._answer(_START_S)
             except KernelServeError as error:
                 details = f"{error}\n{self.printed()}".strip()
                 raise DeviceError(f"no worker for callers' kernels can start: {details}") from None
-            self.is_new = False
+            self._is_new = False
         self.printed()
 
     def ask(self, order: Order, timeout_s: float) -> Waiting:
@@ -97,8 +88,27 @@ class Worker:
     def reap(self, *held: object) -> None:
         """`held` is memory that it may be using for as long as it lives."""
         self.process.wait()
-        self._socket.close()
-        os.close(self._output)
+        self._parts.close()
+
+    def _start(self, parts: ExitStack) -> None:
+        # It cannot grow, so a kernel can print for ever without blocking or filling anything.
+        self._output = os.memfd_create("printed", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        parts.callback(os.close, self._output)
+        os.ftruncate(self._output, self._log_bytes + _LAST_WRITE_BYTES)
+        fcntl.fcntl(self._output, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW)
+        self._socket, theirs = socket.socketpair()
+        parts.enter_context(self._socket).settimeout(_SEND_S)
+        with theirs:
+            self.process = subprocess.Popen(
+                (*_COMMAND, str(theirs.fileno())),
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                pass_fds=[theirs.fileno()],
+                cwd=parts.enter_context(scratch_directory()),
+                env=confinement.environment() | _VARIABLES,
+                start_new_session=True,
+            )
 
     def _send(self, order: Order) -> None:
         """If this fails, no answer will come, and that is reported."""
@@ -131,7 +141,8 @@ class Worker:
     def _ending(self) -> str:
         with suppress(subprocess.TimeoutExpired):
             if (status := self.process.wait(_DEATH_S)) < 0:
-                return f"the kernels' process crashed ({signal.strsignal(-status)})"
+                cause = "as after a stack overflow or a wild access"
+                return f"the kernels' process crashed ({signal.strsignal(-status)}), {cause}"
         return "the kernels' process ended, or stopped making sense"
 
 
@@ -166,15 +177,13 @@ class Workers:
         if self._last_death:  # A kernel that is still running would slow the next one.
             wait([self._last_death], _DEATH_S)
         with self._lock:
+            for dead in [each for each in self._idle if each.process.poll() is not None]:
+                self._idle.remove(dead)
+                self.retire(dead)
             while len(self._idle) < 2:
-                self._idle.append(
-                    self._parent.submit(Worker, self._start, self._log_bytes).result()
-                )
-            worker = self._idle.pop(0)
-        if worker.process.poll() is None or worker.is_new:
-            return worker
-        self.retire(worker)
-        return self.take()
+                starting = self._parent.submit(Worker, self._start, self._log_bytes)
+                self._idle.append(starting.result())
+            return self._idle.pop(0)
 
     def give_back(self, worker: Worker) -> None:
         with self._lock:
@@ -192,4 +201,4 @@ class Workers:
         for worker in idle:
             self.retire(worker)
         self._parent.shutdown()
-        self._reaper.shutdown(wait=False)
+        self._reaper.shutdown()

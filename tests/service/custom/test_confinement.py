@@ -2,15 +2,19 @@
 
 import os
 import platform
+import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from kernelserve import InvalidRequest, Launch, Out, Program
+from kernelserve import DeviceError, EvaluateRequest, InvalidRequest, Launch, Out, Program
+from kernelserve_kernels.confinement import environment
+from kernelserve_kernels.devices.native import Library
 from tests.servers import Server, ServerFailed, needs_landlock
 from tests.service.support import assert_serves, children, eventually
 
@@ -150,27 +154,92 @@ def test_hiprtc_cannot_read_a_file(with_rocm, marker):
     assert_unread(with_rocm, "gfx942", marker, INCLUDE, INCBIN)
 
 
-@pytest.mark.parametrize(
-    "confinement",
-    [
-        "from kernelserve_kernels.sandbox.on_gpu import confined\nwith confined(): pass",
-        "from kernelserve_kernels.jit.custom.child import Job, confine\n"
-        "confine(Job('', [], [], '', sys.path, [], False, 1 << 30, 0, 0), os.devnull, set())",
-    ],
-    ids=["a GPU's worker", "a compiler"],
-)
-def test_a_process_that_a_source_has_taken_over_is_still_confined(confinement, marker):
+AS_A_COMPILER = """
+from kernelserve_kernels.jit.custom.child import Job, confine
+confine(Job("", [], [], "", sys.path, [], False, 1 << 30, 0, 0), os.getcwd(), set())
+"""
+AS_A_GPU_S_WORKER = """
+from kernelserve_kernels.sandbox.on_gpu import confined
+with confined(os.getcwd()):
+    pass
+"""
+
+
+@pytest.fixture
+def in_child(tmp_path, monkeypatch):
+    """Runs a script as the service would start it. `PYTHONPATH` ends in an empty entry."""
+    monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", "") + os.pathsep)
+    (scratch := tmp_path / "scratch").mkdir()
+
+    def run(script, variables=()):
+        variables = environment() | {"OPENBLAS_NUM_THREADS": "1"} | dict(variables)
+        command = [sys.executable, "-P", "-c", f"import fcntl, os, resource, socket, sys\n{script}"]
+        return subprocess.check_output(command, env=variables, cwd=scratch, text=True).split()
+
+    return run
+
+
+@pytest.mark.parametrize("confinement", [AS_A_COMPILER, AS_A_GPU_S_WORKER], ids=["compiler", "gpu"])
+def test_a_process_that_a_source_has_taken_over_is_still_confined(in_child, confinement, marker):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         attempts = [
             f"open({str(marker)!r})",
             f"open({str(marker.with_name('new'))!r}, 'w')",
             f"socket.socket().connect({listener.getsockname()})",
         ]
+        if confinement is AS_A_GPU_S_WORKER:
+            attempts += [
+                f"os.chmod({str(marker)!r}, 0)",
+                "os.fchmod(os.open('own', os.O_CREAT), 0)",
+                "os.fork() or os._exit(0)",
+                "os.kill(os.getppid(), 0)",
+                "fcntl.fcntl(1, fcntl.F_SETOWN, os.getppid())",
+                "resource.prlimit(os.getppid(), resource.RLIMIT_CORE)",
+            ]
         attempt = "try: {}\nexcept PermissionError: print('refused')\n".format
-        script = f"import os, socket, sys\n{confinement}\n" + "".join(map(attempt, attempts))
-        variables = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
-        printed = subprocess.check_output([sys.executable, "-P", "-c", script], env=variables)
-    assert printed.split() == [b"refused"] * len(attempts)
+        assert in_child(confinement + "".join(map(attempt, attempts))) == ["refused"] * len(
+            attempts
+        )
+
+
+def test_a_gpu_s_worker_has_what_a_driver_needs(in_child, rocm_of):
+    """It starts threads, and ROCm compiles kernels of its own."""
+    script = """
+from concurrent.futures import ThreadPoolExecutor
+from kernelserve_kernels.jit.compilers.rtc_child import Rtc
+"""
+    script += AS_A_GPU_S_WORKER
+    script += """
+compiler = Rtc("hiprtc", "libhiprtc.so")
+compiler.create(b"__global__ void f() {}")
+code, _ = ThreadPoolExecutor().submit(compiler.compile, ["--offload-arch=gfx942"], []).result()
+print(code[1:4].decode())
+"""
+    assert in_child(script, rocm_of(6)) == ["ELF"]
+
+
+def test_a_library_cannot_fill_the_file_that_it_is_loaded_from():
+    def append():
+        descriptors = Path("/proc/self/fd").iterdir()
+        (file,) = set(filter(is_in_memory, descriptors)) - before
+        os.write(int(file.name), b"more")
+
+    def is_in_memory(descriptor):
+        return descriptor.exists() and "memfd" in str(descriptor.readlink())
+
+    before = set(filter(is_in_memory, Path("/proc/self/fd").iterdir()))
+    with pytest.raises(DeviceError, match="not permitted"):
+        Library(b"never loaded", first=append)
+
+
+def test_zig_compiles_under_confinement_too(start_server, marker):
+    folder = Path(pytest.importorskip("ziglang", reason="needs the cpu extra").__file__).parent
+    ks = start_server(allow_kernels=True, env={"CXX": f"{folder / 'zig'} cc"}).client()
+    source = "__global__ void f(float* y) { *y = expf(*y); }"
+    launches = [Launch("f", 1, 1, ["y"])]
+    y = ks.launch(Program(source=source, outputs={"y": Out((), fill=1)}, launches=launches))
+    assert y == np.float32(np.e)
+    assert_unread(ks, None, marker, INCLUDE, INCBIN)
 
 
 def test_a_kernel_gets_only_the_tensors_that_it_is_passed(cpu_ks):
@@ -218,14 +287,24 @@ def test_a_host_that_cannot_confine_refuses_to_start(start_server):
     assert server.client().explain("softmax", (4, 64)).kernels
 
 
+def test_a_spare_that_has_died_is_replaced(start_server):
+    server = start_server(allow_kernels=True)
+    workers = children(server.process.pid, b"sandbox.child")
+    for worker in workers:
+        os.kill(worker, signal.SIGKILL)
+    eventually(lambda: not any(map(is_running, workers)))
+    assert server.client().evaluate(EvaluateRequest(**EvaluateRequest.example)).status == "passed"
+
+
+def is_running(process):
+    with suppress(OSError):
+        return "zombie" not in Path(f"/proc/{process}/status").read_text()
+    return False
+
+
 def test_no_worker_outlives_a_killed_service(start_server):
     server = start_server(allow_kernels=True)
     workers = children(server.process.pid, b"sandbox.child")
     assert workers
     server.process.kill()
-
-    def is_running(worker):
-        status = Path(f"/proc/{worker}/status")
-        return status.exists() and "zombie" not in status.read_text()
-
     eventually(lambda: not any(map(is_running, workers)))

@@ -52,7 +52,7 @@ class CompilerCommand:
     log_bytes: int = 4000
 
     def build(self, source: str, flags: Sequence[str], is_wanted: Callable[[], bool]) -> bytes:
-        with _scratch_directory() as scratch:
+        with scratch_directory() as scratch:
             unit, output = scratch / "kernel.cpp", scratch / "kernel.so"
             unit.write_text(source, encoding="utf-8")
             self._run((str(unit), "-o", str(output), *flags), scratch, is_wanted)
@@ -66,7 +66,7 @@ class CompilerCommand:
 
     def ask(self, *options: str) -> str:
         """What it prints when it is called with these alone."""
-        with _scratch_directory() as scratch:
+        with scratch_directory() as scratch:
             return self._run(options, scratch, lambda: True).decode()
 
     def _run(self, options: Sequence[str], scratch: Path, is_wanted: Callable[[], bool]) -> bytes:
@@ -125,8 +125,8 @@ def _background_process(
 
 
 @contextmanager
-def _scratch_directory() -> Iterator[Path]:
-    """A private folder for one compile. It is in memory if the disk is full or read-only."""
+def scratch_directory() -> Iterator[Path]:
+    """A private folder for one child. It is in memory if the disk is full or read-only."""
     parent = "/dev/shm"
     with suppress(OSError):
         if shutil.disk_usage(tempfile.gettempdir()).free >= _SCRATCH_BYTES:
