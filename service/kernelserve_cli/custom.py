@@ -43,8 +43,11 @@ def launch(
     cache_dir: CacheDir = None,
 ) -> None:
     """Run your own kernels once. It takes a job of `evaluate` too."""
-    for_judging = EvaluateRequest.field_names - LaunchRequest.field_names
-    fields = {name: value for name, value in _fields(job, seed).items() if name not in for_judging}
+    fields = _fields(job, seed)
+    if fields.keys() - LaunchRequest.field_names:
+        judged = EvaluateRequest(**fields)
+        fields = {name: fields.get(name) for name in LaunchRequest.field_names}
+        fields["defines"] = judged.usual_defines
     request = LaunchRequest(**fields | {"keep": None})
     with writer(output, request.output_names) as write:
         with connect(url, token, device, cache_dir, allow_kernels=True) as client:
@@ -96,7 +99,12 @@ def compile_file(
     cache_dir: CacheDir = None,
 ) -> None:
     """Compile your own kernels, and show what they take of a GPU."""
-    source, values = read_text(file), fields_from_text(pair("-D", text) for text in defines or ())
+    source, values = (
+        read_text(file),
+        fields_from_text(
+            pair("-D", text if "=" in text else f"{text}=1") for text in defines or ()
+        ),
+    )
     with connect(url, token, device, cache_dir, allow_kernels=True) as client:
         report = client.compile(source, values, kernels=kernels, arch=arch, assembly=assembly)
     if as_json:

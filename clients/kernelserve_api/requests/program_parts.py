@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Annotated, Any, Literal, TypeAlias, TypeGuard, TypeVar
 
+import ml_dtypes
 import numpy as np
 from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema
 
@@ -19,7 +20,6 @@ from kernelserve_api.fields import (
     Finite,
     Model,
     Shape,
-    at_most,
     finite,
     integer,
     mapping,
@@ -61,7 +61,9 @@ def named(read: Callable[[Any], T]) -> Callable[[object], dict[str, T]]:
 
 
 def _few(entries: Any) -> Any:
-    return at_most(MAX_ENTRIES, entries, "entries", "a list of the program")
+    if len(entries) > MAX_ENTRIES:
+        raise InvalidRequest(f"it has {len(entries)} entries, and the most is {MAX_ENTRIES}")
+    return entries
 
 
 def _each(read: Callable[[Any], T], entries: Mapping[Any, Any]) -> dict[Any, T]:
@@ -78,10 +80,10 @@ def _is_short_text(value: object) -> TypeGuard[str]:
     return isinstance(value, str) and len(value) <= _LONGEST_TEXT
 
 
-def _identifier(value: object) -> str:
+def _identifier(value: object, wanted: str = "a C++ identifier") -> str:
     if _is_short_text(value) and re.fullmatch(_IDENTIFIER, value, re.ASCII):
         return value
-    raise InvalidRequest(f"expected a C++ identifier, got {brief(value)}")
+    raise InvalidRequest(f"expected {wanted}, got {brief(value)}")
 
 
 def _scalar(value: object) -> int | float:
@@ -92,7 +94,7 @@ def _scalar(value: object) -> int | float:
 
 def define(value: object) -> Value:
     if isinstance(value, str):
-        return _identifier(value)
+        return _identifier(value, "a number, such as 1e-5, or a C++ identifier")
     finite(scalar := _scalar(value))
     return scalar
 
@@ -185,7 +187,7 @@ class Launch(Model):
     args: Annotated[
         tuple[Annotated[Value, PlainSerializer(strict)], ...], BeforeValidator(listed(_argument))
     ] = ()
-    """A string names a tensor. A number is converted to its parameter's type."""
+    """A string names a tensor, or else a define. A number is converted to its parameter's type."""
     shared_bytes: Annotated[int | str, BeforeValidator(_size)] = 0
     """Of dynamic shared memory."""
 
@@ -206,6 +208,18 @@ class Launch(Model):
 
 
 Launches = Annotated[tuple[Launch, ...], Field(min_length=1), BeforeValidator(listed(Launch.parse))]
+
+
+def _range_of(dtype: DType) -> tuple[float, float]:
+    """What `low` and `high` may be."""
+    if dtype is DType.BOOL:
+        return 0, 2
+    if not dtype.is_float:
+        return np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max + 1
+    largest = float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
+    if dtype.itemsize >= 4 or dtype is DType.BFLOAT16:
+        largest /= 2  # so that their difference fits too
+    return -largest, largest
 
 
 class Random(Model):
@@ -239,6 +253,9 @@ class Random(Model):
             raise InvalidRequest("low and high are for a uniform tensor, and this one is normal")
         if not 0 < high - low < math.inf:
             raise InvalidRequest(f"low is {low:g} and high is {high:g}, which leaves no range")
+        least, most = _range_of(self.dtype)
+        if (self.high is not None and high > most) or low < least:
+            raise InvalidRequest(f"{self.dtype} does not reach from {low:g} to {high:g}")
 
 
 class Out(Model):

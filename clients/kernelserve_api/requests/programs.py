@@ -50,7 +50,9 @@ _PROGRAM = {
 
 
 def _architecture(value: object) -> str:
-    if isinstance(value, str) and re.fullmatch(r"gfx[0-9a-f]{3,4}(:[\w:+-]*)?|sm_\d{2,3}", value):
+    if isinstance(value, str) and re.fullmatch(
+        r"gfx[0-9a-f]{3,4}(:[\w:+-]*)?|sm_\d{2,3}[af]?", value
+    ):
         return value.partition(":")[0]
     raise InvalidRequest(f"expected an architecture such as gfx942 or sm_90, got {brief(value)}")
 
@@ -129,6 +131,8 @@ class Program(Request):
         }
 
     def _check(self) -> None:
+        if "__metadata__" in self.inputs | self.outputs:
+            raise InvalidRequest("safetensors has no room for a tensor named __metadata__")
         referred = set()
         for place, operand in self.operands().items():
             field = place.partition(".")[0]
@@ -149,7 +153,7 @@ class Program(Request):
 
     def _check_arguments(self, launches: Launches, field: str) -> None:
         for launch in launches:
-            check_names(launch.tensors, self.inputs | self.outputs, field)
+            check_names(launch.tensors, {**self.inputs, **self.outputs, **self.defines}, field)
 
 
 class ProgramRequest(Program):
@@ -261,10 +265,14 @@ class EvaluateRequest(ProgramRequest):
         return [self.defines | dict(zip(self.tune, each, strict=True)) for each in combinations]
 
     @property
+    def usual_defines(self) -> dict[str, Value]:
+        """With the first value of each that only `tune` has."""
+        return {name: values[0] for name, values in self.tune.items()} | self.defines
+
+    @property
     def reference_defines(self) -> dict[str, Value]:
         """The same for every variant, so that the reference is compiled once."""
-        first = {name: values[0] for name, values in self.tune.items()}
-        return first | self.defines | (self.reference.defines if self.reference else {})
+        return self.usual_defines | (self.reference.defines if self.reference else {})
 
     @property
     def checked(self) -> list[str]:

@@ -1,7 +1,7 @@
 """From a program's launches to what a worker runs: sizes worked out, and arguments packed."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from math import prod
 
 from kernelserve_api.dtypes import DType
@@ -27,7 +27,9 @@ def kernel_names(launches: Sequence[Launch]) -> list[str]:
     return list(dict.fromkeys(launch.kernel for launch in launches))
 
 
-def calls_of(launches: Sequence[Launch], defines: Mapping[str, Value], build: Build) -> list[Call]:
+def calls_of(
+    launches: Sequence[Launch], defines: Mapping[str, Value], build: Build, tensors: Collection[str]
+) -> list[Call]:
     """The build must have been asked for `kernel_names`."""
     entries, calls = dict(zip(kernel_names(launches), build.entries, strict=True)), []
     for launch in launches:
@@ -36,13 +38,22 @@ def calls_of(launches: Sequence[Launch], defines: Mapping[str, Value], build: Bu
             if isinstance(symbol, str) and symbol not in build.kernels:
                 raise InvalidRequest("it is not a __global__ function")
             geometry = _geometry(launch, defines)
-            calls.append(Call(launch.kernel, symbol, *geometry, _packed(launch.args, entry)))
+            arguments = [_value(each, defines, tensors) for each in launch.args]
+            calls.append(Call(launch.kernel, symbol, *geometry, _packed(arguments, entry)))
         except InvalidRequest as error:
             signature = f"{launch.kernel}({', '.join(map(_spelled, parameters))})"
             raise InvalidRequest(
                 f"{signature}: {error}", code="kernel_launch_error", field="launches"
             ) from None
     return calls
+
+
+def _value(argument: Value, defines: Mapping[str, Value], tensors: Collection[str]) -> Value:
+    if not isinstance(argument, str) or argument in tensors:
+        return argument
+    if isinstance(value := defines[argument], str):
+        raise InvalidRequest(f"{argument} is defined as {value}, which is no number")
+    return value
 
 
 def _spelled(parameter: Parameter) -> str:
@@ -92,7 +103,7 @@ def _word(argument: Value) -> Piece:
 
 
 def _piece(argument: Value, parameter: Parameter) -> Piece:
-    if parameter.type.endswith("*"):
+    if re.search(r"\*$|^[^<]*\(\*\)", parameter.type):
         if isinstance(argument, str) or argument == 0:
             return argument if isinstance(argument, str) else bytes(8)
         raise InvalidRequest(f"expected a tensor's name, or 0 for null, got {brief(argument)}")

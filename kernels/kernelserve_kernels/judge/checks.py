@@ -43,6 +43,8 @@ class Errors(NamedTuple):
     mismatches: int
     max_abs_error: float
     bias: float
+    outward_bias: float
+    """Of the magnitudes. The errors of truncation cancel where values have both signs."""
 
 
 def default_rtol(dtype: DType) -> float:
@@ -61,28 +63,27 @@ def _fn(name: str, *arguments: object, **fields: object) -> dict[str, Any]:
     return {"fn": name, "args": arguments, **fields}
 
 
-def _words(tensor: DeviceTensor, size: int) -> DeviceTensor:
-    return DeviceTensor(tensor.memory, DType(f"uint{8 * size}"), (tensor.nbytes // size,))
+def _bits(tensor: DeviceTensor) -> Operand:
+    return DeviceTensor(
+        tensor.memory, DType(f"uint{8 * tensor.dtype.itemsize}"), tensor.shape
+    ).operand()
 
 
 def _differs(tensor: DeviceTensor, other: DeviceTensor) -> Mask:
     """In any bit."""
-    size = tensor.dtype.itemsize
-    return _fn("ne", _words(tensor, size).operand(), _words(other, size).operand())
+    return _fn("ne", _bits(tensor), _bits(other))
 
 
 def _is_breached(arena: Arena, guard: Guard, poison: int, size: int) -> Mask:
     """For each word of `size` bytes, or for each byte if the guard starts between words."""
     size = 1 if guard.start % size else size
-    whole = DeviceTensor(arena.memory, DType.UINT8, (arena.memory.nbytes,))
+    words = DeviceTensor(arena.memory, DType(f"uint{8 * size}"), (arena.memory.nbytes // size,))
     band = Slice(slice=[Range(start=guard.start // size, stop=guard.stop // size)])
-    return _fn("ne", _words(whole, size).operand((band,)), int.from_bytes([poison] * size))
+    return _fn("ne", words.operand((band,)), int.from_bytes([poison] * size))
 
 
 def _is_poison(tensor: DeviceTensor, poison: int) -> Mask:
-    size = tensor.dtype.itemsize
-    bits = DeviceTensor(tensor.memory, DType(f"uint{8 * size}"), tensor.shape)
-    return _fn("eq", bits.operand(), int.from_bytes([poison] * size))
+    return _fn("eq", _bits(tensor), int.from_bytes([poison] * tensor.dtype.itemsize))
 
 
 def _wanted(y: DeviceTensor, target: Target) -> Mask | Operand:
@@ -92,6 +93,10 @@ def _wanted(y: DeviceTensor, target: Target) -> Mask | Operand:
         return exact
     rounded = _fn("cast", exact, dtype=y.dtype)
     return _fn("where", _fn("isinf", rounded), rounded, exact)
+
+
+def _magnitude(x: Mask | Operand) -> Mask:
+    return _fn("abs", _fn("cast", x, dtype=DType.FLOAT64))
 
 
 def _is_mismatch(y: DeviceTensor, target: Target) -> Mask:
@@ -129,24 +134,25 @@ class Checker:
     ) -> Steps[tuple[dict[str, Errors], list[Finding]]]:
         """The outputs' errors, and what the run has done to inputs and guards."""
         tensors = arena.tensors
-        comparisons = [
-            CompareRequest(
-                x=tensors[name].operand(),
-                expected=_wanted(tensors[name], target),
-                rtol=target.rtol,
-                atol=target.atol,
-            )
-            for name, target in targets.items()
-        ]
+        comparisons = []
+        for name, target in targets.items():
+            y, wanted = tensors[name].operand(), _wanted(tensors[name], target)
+            comparisons += [
+                CompareRequest(x=y, expected=wanted, rtol=target.rtol, atol=target.atol),
+                CompareRequest(x=_magnitude(y), expected=_magnitude(wanted)),
+            ]
         changes = {name: _differs(tensors[name], x) for name, x in inputs.items()}
         breaches = (_is_breached(arena, guard, poison, 4) for guard in arena.guards)
         masks = map(self._counting, (*changes.values(), *breaches))
         results = iter((yield from self._run(*comparisons, *masks)))
 
-        errors = {
-            name: Errors(*(found[field] for field in Errors._fields))
-            for name, found in zip(targets, results, strict=False)
-        }
+        errors = {}
+        for name, target in targets.items():
+            signed, unsigned = next(results), next(results)
+            count, largest = signed["mismatches"], signed["max_abs_error"]
+            if count and largest <= target.atol:  # so the wrong ones are not finite
+                largest = math.inf
+            errors[name] = Errors(count, largest, signed["bias"], unsigned["bias"])
         findings = []
         for (name, mask), found in zip(changes.items(), results, strict=False):
             if found["y"]:
@@ -165,14 +171,10 @@ class Checker:
         run = self._engine.prepare_copies({"x": tensor.operand()}, ["x"])
         return (yield from self._bench.finish(run)).kept["x"]
 
-    def is_partly_poison(self, y: DeviceTensor, poison: int) -> Steps[bool]:
-        (found,) = yield from self._run(self._counting(_is_poison(y, poison)))
-        return bool(found["y"])
-
     def diagnose(
         self, name: str, target: Target, y: DeviceTensor, runs: Mapping[int, DeviceTensor]
     ) -> Steps[list[Finding]]:
-        """Why `y` is wrong. `runs` has it after a run under each poison, if any of it is poison."""
+        """Why `y` is wrong. `runs` has it after a run under each poison, unless it is filled."""
         findings, wrong, size = [], _is_mismatch(y, target), math.prod(y.shape)
         if runs:
             unwritten = _fn("and", *(_is_poison(each, poison) for poison, each in runs.items()))
@@ -188,6 +190,8 @@ class Checker:
                 f"{_place(name, index, y.shape)} is {got}, and should be {wanted} "
                 f"({count} of {size} are beyond rtol {target.rtol:.3g}, atol {target.atol:.3g})"
             )
+            if runs and (yield from self._locate(_fn("and", wrong, _differs(*runs.values())))):
+                message += f"; it depends on what {name} held before, or varies: is a fill missing?"
             findings.append(Finding("mismatch", message))
         return findings
 

@@ -27,6 +27,7 @@ _FEW_ROWS = 16
 
 class Stress(StrEnum):
     LARGE_MEAN = "a large mean"
+    LARGE_NEGATIVE_MEAN = "a large negative mean"
     OUTLIERS = "outliers"
     CONSTANT_ROWS = "constant rows"
     HUGE = "huge values"
@@ -42,9 +43,12 @@ def _large_mean(dtype: DType) -> float:
     return min(2 * _sum_epsilon(dtype) ** -0.5, 0.1 / float(limits(dtype).eps))
 
 
-def large_mean_rtol(dtype: DType) -> float:
-    """What the rounding of a plain sum costs a right kernel on such data."""
-    return 32 * _large_mean(dtype) * _sum_epsilon(dtype)
+def added_rtol(random: Random, stress: Stress | None) -> float:
+    """What rounding a plain sum along a row costs a right kernel, where the mean is large."""
+    if stress not in (Stress.LARGE_MEAN, Stress.LARGE_NEGATIVE_MEAN) or not random.dtype.is_float:
+        return 0
+    ulps = min(max(32, math.prod(random.shape[-1:]) // 64), 320)
+    return ulps * _large_mean(random.dtype) * _sum_epsilon(random.dtype)
 
 
 def drawing(facts: Facts, random: Random, stream: str, stress: Stress | None) -> Routine:
@@ -81,6 +85,8 @@ def _stressed(
     match stress:
         case Stress.LARGE_MEAN:
             return f("add", x, _large_mean(tensor.dtype))
+        case Stress.LARGE_NEGATIVE_MEAN:
+            return f("sub", x, _large_mean(tensor.dtype))
         case Stress.OUTLIERS:  # about one in a row, and several in all
             is_outlier = f("lt", noise, max(1 / length, min(8 / tensor.size, 0.5)))
             return f("where", is_outlier, f("mul", x, min(_OUTLIER, largest)), x)

@@ -31,7 +31,7 @@ from kernelserve_kernels.judge.checks import (
     default_atol,
     default_rtol,
 )
-from kernelserve_kernels.judge.data import Stress, large_mean_rtol
+from kernelserve_kernels.judge.data import Stress, added_rtol
 from kernelserve_kernels.judge.oracle import Oracle
 from kernelserve_kernels.judge.session import Facilities, Session, passed
 from kernelserve_kernels.judge.tensors import Tensors
@@ -42,6 +42,7 @@ from kernelserve_kernels.sandbox.orders import Run
 TIMED_RUNS = 7
 
 _REFERENCE = "reference"
+_FEW, _SURVEYS = 4, 3
 
 
 class _Trial(NamedTuple):
@@ -70,7 +71,8 @@ class _Record:
     def accuracy(self) -> dict[str, float]:
         if not self.errors:
             return {}
-        biases = (fmean(each.bias for each in errors) for errors in self.errors.values())
+        biases = [fmean(each.bias for each in errors) for errors in self.errors.values()]
+        biases += [fmean(each.outward_bias for each in errors) for errors in self.errors.values()]
         worst = max(each.max_abs_error for errors in self.errors.values() for each in errors)
         return {"max_abs_error": worst, "bias": max(biases, key=abs)}
 
@@ -101,7 +103,9 @@ class Evaluating:
         scratch = tensors.outputs.keys() - request.checked
         self._traffic = sum(x.nbytes for name, x in shared.items() if name not in scratch)
         self._is_timed = facilities.workers.on_gpu
-        self.bench = Bench(engine, self._traffic if self._is_timed else math.inf)
+        self.bench = Bench(
+            engine, 0 if self._is_timed else math.inf
+        )  # It always evicts, as a worker does.
         self._checker = Checker(engine, self.bench)
         _, self.arena_bytes = offsets(shared)
         if request.reference:
@@ -166,6 +170,7 @@ class Evaluating:
                     reference = Session(*parts, launches, values, right, request.timeout_s)
                 sessions.enter_context(reference)
             yield from self.tensors.upload(self.bench)
+            yield from self._survey(record)
             findings: list[Finding] = []
             for trial in self._trials():
                 if findings := (yield from self._run(trial, session, reference, record)):
@@ -181,6 +186,17 @@ class Evaluating:
         speed = (yield from self._speed(record)) if self._is_timed else {}
         return {"status": "passed", "message": f"right in {trial.number + 1} runs", **speed}
 
+    def _survey(self, record: _Record) -> Steps[None]:
+        """A lone sum can be near zero by chance, which makes its rounding no smaller."""
+        outputs = self.tensors.outputs
+        lone = [name for name in self._request.expected if math.prod(outputs[name].shape) < _FEW]
+        for number in range(_SURVEYS if lone and self._request.random_inputs else 0):
+            yield from self.tensors.draw(self.bench, -1 - number)
+            values = yield from self._oracle.values(self.bench)
+            for name in lone:
+                rms = yield from self._checker.rms(values[name])
+                record.rms[name] = max(rms, record.rms.get(name, 0))
+
     def _trials(self) -> Iterator[_Trial]:
         request, number = self._request, 0
         for number in range(max(request.trials, len(POISONS))):
@@ -192,6 +208,7 @@ class Evaluating:
             yield _Trial(number := number + 1, f"on data with {stress}", stress)
         # A given input does not change, so what a kernel has kept of it must go.
         is_given = bool(passed(self.tensors, request.launches).keys() & request.given_inputs)
+        is_given |= any(math.prod(fill.shape) > 1 for fill in self.tensors.fills.values())
         order = Run(evicts=True, reloads=is_given or not request.random_inputs)
         enough = time.monotonic() + REPEAT_FOR_S
         for done in range(TIMED_RUNS if self._is_timed else 0):
@@ -233,16 +250,14 @@ class Evaluating:
         self, name: str, values: DeviceTensor, trial: _Trial, record: _Record
     ) -> Steps[Target]:
         request, dtype = self._request, self.tensors.outputs[name].dtype
-        if (rtol := request.rtol) is None:
-            rtol = default_rtol(dtype)
-            if rtol and trial.stress is Stress.LARGE_MEAN:
-                floats = (x.dtype for x in request.random_inputs.values() if x.dtype.is_float)
-                rtol += max(map(large_mean_rtol, floats))
+        rtol = default_rtol(dtype) if request.rtol is None else request.rtol
+        if rtol and request.rtol is None:
+            randoms = request.random_inputs.values()
+            rtol += max((added_rtol(x, trial.stress) for x in randoms), default=0)
         if request.atol is not None or not rtol:
             return Target(values, rtol, request.atol or 0.0)
         rms = yield from self._checker.rms(values)
         if trial.stress is not Stress.TINY:
-            # A lone sum can be near zero by chance, which makes its rounding no smaller.
             rms = max(rms, record.rms.get(name, 0))
         if not trial.stress:
             record.rms[name] = rms
@@ -253,16 +268,13 @@ class Evaluating:
     ) -> Steps[list[Finding]]:
         """A run under the other poison tells an unwritten element from one that only looks so."""
         checker, outputs = self._checker, session.arena.tensors
-        first, suspects, findings = {}, [], []
+        first, findings = {}, []
         for name in wrong:
             first[name] = yield from checker.copy(outputs[name])
-            is_filled = name in self.tensors.fills
-            if not is_filled and (yield from checker.is_partly_poison(first[name], poison)):
-                suspects.append(name)
-        if suspects:
+        if poisoned := wrong.keys() - self.tensors.fills.keys():
             yield from session.run(self.bench, other, Run())
         for name, target in wrong.items():
-            runs = {poison: first[name], other: outputs[name]} if name in suspects else {}
+            runs = {poison: first[name], other: outputs[name]} if name in poisoned else {}
             found = yield from checker.diagnose(name, target, first[name], runs)
             findings += found or [Finding("mismatch", f"{name} is just beyond the tolerance")]
         return findings

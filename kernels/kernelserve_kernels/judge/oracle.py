@@ -1,14 +1,17 @@
 """What `expected` asks for, by built-in kernels: in float64 to judge by, and as given to race."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest
+from kernelserve_api.expressions import expression_to_json
 from kernelserve_api.fields import replaced
-from kernelserve_api.operands import Computed
+from kernelserve_api.operands import Computed, Operand
 from kernelserve_api.requests import OperationRequest
 from kernelserve_api.requests.operations import MapRequest
 from kernelserve_api.requests.programs import Expected
+from kernelserve_api.tensors import to_operand
 from kernelserve_api.views import Broadcast, view_shape
 from kernelserve_kernels.engine import Engine
 from kernelserve_kernels.engine.builder import Checkpoint, carry_on
@@ -31,7 +34,12 @@ class Oracle:
         for name, (request, output) in expected.items():
             with blaming(f"expected.{name}"):
                 y = self._prepare(request, checkpoint).graph.outputs[output]
-                exact = {"acc_dtype": DType.FLOAT64, "fast": False, "instance": None}
+                exact: dict[str, object] = {
+                    "acc_dtype": DType.FLOAT64,
+                    "fast": False,
+                    "instance": None,
+                }
+                exact["x"] = self._widened(request.x, tensors.outputs[name].dtype)
                 is_quantized = "scale" in request.output_names
                 if y.dtype.is_float and not is_quantized:
                     exact["out_dtype"] = DType.FLOAT64
@@ -58,6 +66,18 @@ class Oracle:
             yield bench.cold([routine])
             total += yield from bench.time(routine, memory)
         return total
+
+    def _widened(self, x: Operand, output: DType) -> Operand:
+        """An expression's integers would wrap in their own type, though the output has room."""
+        if not isinstance(x.source, Computed):
+            return x
+        leaves: list[Any] = []
+        for tensor in x.tensors:
+            dtype = self._tensors.of(tensor).dtype
+            is_narrow = dtype.itemsize < (8 if output.is_float else output.itemsize)
+            widens = is_narrow and not dtype.is_float and dtype is not DType.BOOL
+            leaves.append({"fn": "cast", "args": [tensor], "dtype": "int64"} if widens else tensor)
+        return to_operand(expression_to_json(x.source, leaves))
 
     def _prepare(self, request: OperationRequest, checkpoint: Checkpoint = carry_on) -> GraphRun:
         bound = {field: self._tensors.bound(x) for field, x in request.operands().items()}

@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
+from kernelserve_api.errors import InvalidRequest
 from kernelserve_api.requests.program_parts import Launch, Value
 from kernelserve_kernels.engine import Engine
 from kernelserve_kernels.engine.run import DeviceTensor
 from kernelserve_kernels.jit.compilers import Recipe
 from kernelserve_kernels.jit.custom.builds import Build, Builds, Ticket
+from kernelserve_kernels.jit.custom.dialect import Adapted
 from kernelserve_kernels.judge.arena import Arena
 from kernelserve_kernels.judge.calls import calls_of, kernel_names
 from kernelserve_kernels.judge.tensors import Tensors
@@ -16,6 +18,7 @@ from kernelserve_kernels.sandbox.orders import Close, Open, Order, Run
 from kernelserve_kernels.sandbox.workers import Worker, Workers
 
 _LOAD_S = 10  # On the simulator, loading runs the source's initializers.
+_THREADS_PER_UNIT, _USUAL_STACK_BYTES = 2048, 1024
 
 
 class Facilities(NamedTuple):
@@ -25,9 +28,11 @@ class Facilities(NamedTuple):
     builds: Builds
     recipe: Recipe
     workers: Workers
+    most_bytes: int
+    """For a program's own variables and stacks."""
 
     def build(
-        self, source: str, defines: Mapping[str, Value], launches: Sequence[Launch]
+        self, source: Adapted, defines: Mapping[str, Value], launches: Sequence[Launch]
     ) -> Ticket:
         return self.builds.request(self.recipe, source, defines, kernel_names(launches))
 
@@ -51,8 +56,21 @@ class Session:
         timeout_s: float,
     ) -> None:
         self._workers, self._tensors, self._timeout_s = facilities.workers, tensors, timeout_s
-        calls = calls_of(launches, defines, build)
-        self.arena = arena = Arena(facilities.engine.device, passed(tensors, launches))
+        device, outlines = facilities.engine.device, passed(tensors, launches)
+        calls = calls_of(launches, defines, build, outlines)
+        stack_bytes = max((each.scratch_bytes or 0 for each in build.kernels.values()), default=0)
+        own_bytes = (
+            build.variable_bytes + stack_bytes * device.facts.compute_units * _THREADS_PER_UNIT
+        )
+        if own_bytes > facilities.most_bytes:
+            raise InvalidRequest(
+                f"the kernels' variables and stacks would take {own_bytes:,} bytes; "
+                f"the limit is {facilities.most_bytes:,} (--max-program-bytes)",
+                code="kernel_launch_error",
+            )
+        # CUDA never gives back the memory that it has found for large stacks.
+        self._spares_worker = self._workers.on_gpu and stack_bytes <= _USUAL_STACK_BYTES
+        self.arena = arena = Arena(device, outlines)
         self._opening = Open(arena.handle, arena.memory.nbytes, arena.places, build.code, calls)
         self._worker: Worker | None = None
         self.printed = ""
@@ -84,7 +102,7 @@ class Session:
 
     def close(self) -> Steps[None]:
         """Let the worker serve another program, if it is of a kind that can."""
-        if (worker := self._worker) and self._workers.on_gpu:
+        if (worker := self._worker) and self._spares_worker:
             yield "wait"
             yield from worker.ask(Close(), _LOAD_S)
             self._worker = None

@@ -81,9 +81,13 @@ class Tensors:
         _, dtype, shape = run.graph.outputs[output]
         return DeviceTensor(NOWHERE, dtype, shape)
 
+    def of(self, leaf: Operand) -> DeviceTensor:
+        """What an operand of the program's that is no expression reads."""
+        return self._tensors[leaf.identity]
+
     def bound(self, operand: Operand) -> Operand:
         """An operand of the program's, on this trial's tensors."""
-        return operand.with_tensors(lambda x: self._tensors[x.identity].operand(x.view))
+        return operand.with_tensors(lambda x: self.of(x).operand(x.view))
 
     def upload(self, bench: Bench) -> Steps[None]:
         while self._uploads:

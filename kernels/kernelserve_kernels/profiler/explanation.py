@@ -54,21 +54,21 @@ class Explaining:
             arch=self._plan.facts.target,
             instance=self._plan.instance,
             log="\n".join(filter(None, (build.log for build in builds))),
-            kernels=list(map(_explained, self._plan.launches, builds)),
+            kernels=list(map(self._explained, self._plan.launches, builds)),
         )
 
+    def _explained(self, launch: Launch, build: Build) -> ExplainedKernel:
+        return ExplainedKernel(
+            **dict(build.kernels["kernel"]) | {"name": launch.kernel.path},
+            source=render(launch.kernel),
+            grid=launch.blocks,
+            block=launch.threads,
+            args=list(map(self._argument, launch.words)),
+        )
 
-def _explained(launch: Launch, build: Build) -> ExplainedKernel:
-    return ExplainedKernel(
-        **dict(build.kernels["kernel"]) | {"name": launch.kernel.path},
-        source=render(launch.kernel),
-        grid=launch.blocks,
-        block=launch.threads,
-        args=list(map(_argument, launch.words)),
-    )
-
-
-def _argument(word: Word) -> int | float | str:
-    if not isinstance(word, Descriptor):
-        return 0 if word is None else word
-    return f"{word.buffer}+{word.offset}" if word.offset else word.buffer
+    def _argument(self, word: Word) -> int | float | str:
+        if not isinstance(word, Descriptor):
+            return 0 if word is None else word
+        outputs = {tensor.buffer: name for name, tensor in self._plan.outputs.items()}
+        name = outputs.get(word.buffer, word.buffer)
+        return f"{name}+{word.offset}" if word.offset else name

@@ -6,7 +6,7 @@ another, and a long evaluation gives way between its variants.
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from itertools import islice
 
@@ -18,7 +18,9 @@ from kernelserve_api.requests.programs import CompileRequest, EvaluateRequest, L
 from kernelserve_kernels.engine import Engine
 from kernelserve_kernels.engine.graph import Value
 from kernelserve_kernels.jit.cache import Tier
-from kernelserve_kernels.jit.custom.builds import Build, BuildLimits, Builds, Ticket
+from kernelserve_kernels.jit.compilers import Recipe
+from kernelserve_kernels.jit.custom.builds import Build, BuildLimits, Builds, Ticket, adapted
+from kernelserve_kernels.jit.custom.dialect import Adapted
 from kernelserve_kernels.jit.custom.targets import recipe_for
 from kernelserve_kernels.judge.evaluation import Evaluating, blaming_reference
 from kernelserve_kernels.judge.launch import Launching
@@ -55,7 +57,9 @@ class CustomKernels:
         if settings.allow_kernels:
             workers = Workers(engine.device, settings.cache_dir, settings.max_log_bytes)
             recipe = recipe_for(None, engine.device.compiler)
-            self._facilities = Facilities(engine, self._builds, recipe, workers)
+            self._facilities = Facilities(
+                engine, self._builds, recipe, workers, settings.max_program_bytes
+            )
 
     def check_allowed(self) -> Facilities:
         if self._facilities is None:
@@ -65,10 +69,9 @@ class CustomKernels:
 
     async def compile(self, job: Job, request: CompileRequest) -> Compilation:
         self.check_allowed()
-        self._check_source(request.source)
         compiler = self._engine.device.compiler
         recipe = await self._scheduler.on_thread(job, recipe_for, request.arch, compiler)
-        source = request.source, request.defines, request.kernels
+        source = await self._adapted(job, recipe, request.source), request.defines, request.kernels
         build, _ = await self._built(
             job, self._builds.request(recipe, *source, assembly=request.assembly)
         )
@@ -84,11 +87,11 @@ class CustomKernels:
     ) -> tuple[dict[str, Array | Resident], LaunchRun]:
         """`text_bytes` says how much memory the reply needs to spell outputs out."""
         facilities, scheduler = self.check_allowed(), self._scheduler
-        self._check_source(request.source)
+        source = await self._adapted(job, facilities.recipe, request.source)
         request = self._settings.limited(request, "timeout_s", "max_launch_s")
         work = await scheduler.plan(job, partial(Launching, facilities, request, self._resolve))
         self._admit(job, work)
-        ticket = facilities.build(request.source, request.defines, request.launches)
+        ticket = facilities.build(source, request.defines, request.launches)
         build, tier = await self._built(job, ticket)
         async with scheduler.memory.taking(job, work.peak_bytes):
             await self._follow(job, work, work.steps(build))
@@ -105,8 +108,7 @@ class CustomKernels:
 
     async def evaluate(self, job: Job, request: EvaluateRequest) -> Evaluation:
         facilities, settings = self.check_allowed(), self._settings
-        self._check_source(request.source)
-        self._check_source(request.reference.source if request.reference else "")
+        source = await self._adapted(job, facilities.recipe, request.source)
         settings.check("max_variants", request.variant_count, "tune has {} combinations")
         request = settings.limited(request, "timeout_s", "max_launch_s")
         request = settings.limited(request, "time_limit_s", "max_profile_s")
@@ -115,12 +117,13 @@ class CustomKernels:
         self._admit(job, work)
         reference = None
         if right := request.reference:
+            plain = await self._adapted(job, facilities.recipe, right.source)
             with blaming_reference():
-                ticket = facilities.build(right.source, request.reference_defines, right.launches)
+                ticket = facilities.build(plain, request.reference_defines, right.launches)
                 reference, _ = await self._built(job, ticket)
 
         variants = request.variants
-        requested = (facilities.build(request.source, each, request.launches) for each in variants)
+        requested = (facilities.build(source, each, request.launches) for each in variants)
         async with self._scheduler.memory.taking(job, work.peak_bytes):
             with closing(self._ahead(requested)) as tickets:
                 for defines, ticket in zip(variants, tickets, strict=True):
@@ -138,8 +141,9 @@ class CustomKernels:
         if self._facilities:
             self._facilities.workers.close()
 
-    def _check_source(self, source: str) -> None:
+    async def _adapted(self, job: Job, recipe: Recipe, source: str) -> Adapted:
         self._settings.check("max_source_bytes", len(source.encode()), "the source has {} bytes")
+        return await self._scheduler.on_thread(job, adapted, recipe, source)
 
     def _admit(self, job: Job, work: Launching | Evaluating) -> None:
         self._settings.check("max_program_bytes", work.arena_bytes, "the tensors take {} bytes")
@@ -168,6 +172,10 @@ class CustomKernels:
     async def _follow(self, job: Job, work: Launching | Evaluating, steps: Steps[None]) -> None:
         load = Load(work.peak_bytes, is_large=True)
         async with self._on_device.taking(job, 1):
-            with closing(steps):  # If the caller leaves, this ends the worker.
+            try:
                 async for _ in self._scheduler.follow(job, steps, work.bench.programs, load):
                     pass
+            finally:
+                # This ends the worker. If the service is stopping, a thread may still be in a step.
+                with suppress(ValueError):
+                    steps.close()

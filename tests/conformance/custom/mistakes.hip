@@ -6,7 +6,7 @@
 enum Mistake {
   NONE, ZEROS, SKIPS_LAST_ROW, SKIPS_TAIL, WRITES_PAST, WRITES_BEFORE, SCRIBBLES, REMEMBERS,
   ASSUMES_32_LANES, LACKS_BARRIER, READS_WILDLY, TRAPS, SPINS, WRITES_NAN, SUBTRACTS_SQUARES,
-  TRUNCATES, CACHES,
+  TRUNCATES, CACHES, STARTS_AT_ZERO,
 };
 
 constexpr int THREADS = 128;
@@ -43,9 +43,11 @@ template <class Y> __global__ void softmax(float* x, Y* y, int n, int mistake, l
   if (mistake == TRAPS) __builtin_trap();
   x += blockIdx.x * n, y += blockIdx.x * n;
 
-  float top = -INFINITY, total = 0;
+  float top = mistake == STARTS_AT_ZERO ? 0 : -INFINITY, total = 0;
   if (mistake == READS_WILDLY) top = x[1ll << 40];
-  for (long long spin = 0; mistake == SPINS && spin < spins; ++spin) top = *(volatile float*)x;
+  // Each load waits for the one before, so a GPU takes over 100 ns a spin.
+  for (long long spin = 0; mistake == SPINS && spin < spins; ++spin)
+    top = ((volatile float*)x)[top > 100];
   for (int at = threadIdx.x; at < n; at += THREADS) top = fmaxf(top, x[at]);
   top = over_block(top, [](float a, float b) { return fmaxf(a, b); }, NONE);
   for (int at = threadIdx.x; at < n; at += THREADS) total += expf(x[at] - top);
@@ -62,14 +64,16 @@ template <class Y> __global__ void softmax(float* x, Y* y, int n, int mistake, l
   is_done[blockIdx.x] = true;
 }
 
-__global__ void layernorm(const float* x, float* y, int n, int mistake, long long) {
+template <class Y>
+__global__ void layernorm(const float* x, Y* y, int n, int mistake, long long) {
   x += blockIdx.x * n, y += blockIdx.x * n;
   float total = 0, squares = 0;
   for (int at = threadIdx.x; at < n; at += THREADS) total += x[at];
   const float mean = sum(total) / n, centre = mistake == SUBTRACTS_SQUARES ? 0 : mean;
   for (int at = threadIdx.x; at < n; at += THREADS) squares += (x[at] - centre) * (x[at] - centre);
   const float variance = sum(squares) / n - (mean - centre) * (mean - centre);
-  for (int at = threadIdx.x; at < n; at += THREADS) y[at] = (x[at] - mean) / sqrtf(variance + 1e-5f);
+  for (int at = threadIdx.x; at < n; at += THREADS)
+    store(y + at, (x[at] - mean) / sqrtf(variance + 1e-5f), mistake);
 }
 
 // With CACHES it adds each row up once, and from then on repeats that answer.

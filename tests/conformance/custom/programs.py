@@ -11,8 +11,8 @@ ROWS, LENGTH = 5, 1001
 
 
 def job(operation="softmax", mistake="none", dtype="float32", spins=0, **fields):
-    softmax = f"softmax<{'float' if dtype == 'float32' else '__hip_bfloat16'}>"
-    kernel = {"softmax": softmax, "layernorm": "layernorm", "reduce": "row_sums"}[operation]
+    stored = "float" if dtype == "float32" else "__hip_bfloat16"
+    kernel = "row_sums" if operation == "reduce" else f"{operation}<{stored}>"
     options = {"op": "add", "axes": 1} if operation == "reduce" else {}
     arguments = ["x", "y", LENGTH, MISTAKES.index(mistake), spins]
     usual = {

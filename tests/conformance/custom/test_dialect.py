@@ -19,7 +19,7 @@ from kernelserve_kernels.devices.native import Library
 from kernelserve_kernels.devices.simulator import Simulator, support_binaries
 from kernelserve_kernels.jit.compilers.host import find_toolchain
 from kernelserve_kernels.jit.compilers.process import RTC_CHILD, CompilerCommand
-from kernelserve_kernels.jit.custom.dialect import include_folders, simulator_flags, unit
+from kernelserve_kernels.jit.custom.dialect import Adapted, include_folders, simulator_flags, unit
 
 SOURCES = {file.stem: file.read_text() for file in Path(__file__).with_name("dialect").iterdir()}
 DEFINES = {"cuda": {"N": "128", "T": "double", "a": "1", "b": "2", "H": "3", "bits": "4"}}
@@ -38,7 +38,7 @@ RANDOM = np.random.default_rng(0)
 
 
 def build(toolchain, source, defines=(), kernels=()):
-    text = unit(source, dict(defines), kernels, simulated=True)
+    text = unit(Adapted.of(source, simulated=True), dict(defines), kernels)
     flags = [*simulator_flags(toolchain), *INCLUDES]
     return CompilerCommand("the compiler", toolchain.command).build(text, flags, lambda: True)
 
@@ -291,7 +291,7 @@ def vendor_command(vendor):
 def test_each_vendor_compiles_both_spellings(vendor, sources):
     command, flags = vendor_command(vendor)
     defines = DEFINES.get(sources[-1], {})
-    text = unit("".join(map(SOURCES.get, sources)), defines, (), simulated=False)
+    text = unit(Adapted.of("".join(map(SOURCES.get, sources)), simulated=False), defines, ())
     binary = command.build(text, [*flags, "-std=c++17", *INCLUDES], lambda: True)
     for kernel in (kernel for source in sources for kernel in KERNELS[source]):
         assert re.search(r"(\w+)(<|$)", kernel)[1].encode() in binary
@@ -299,6 +299,6 @@ def test_each_vendor_compiles_both_spellings(vendor, sources):
 
 def test_nvrtc_without_its_headers_says_what_to_install():
     command, flags = vendor_command("nvrtc")
-    text = unit("#include <hip/hip_bf16.h>", {}, (), simulated=False)
+    text = unit(Adapted.of("#include <hip/hip_bf16.h>", simulated=False), {}, ())
     with pytest.raises(DeviceError, match="pip install nvidia-cuda-runtime"):
         command.build(text, [*flags, INCLUDES[0]], lambda: True)

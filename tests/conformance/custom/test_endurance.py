@@ -13,6 +13,7 @@ from tests.service.support import MIB, Wire, children, eventually, get, in_progr
 from tests.system.cluster.soak import open_files
 
 EVALUATIONS = int(os.environ.get("KERNELSERVE_TEST_EVALUATIONS", "14"))
+OURS = ("/memfd:printed", "/memfd:kernelserve")
 MIX = {
     "none": "passed",
     "reads_wildly": "fault",
@@ -58,7 +59,7 @@ def test_mixed_evaluations(start_server):
         eventually(lambda: len(workers()) <= 2)  # one that is ready, and a spare
         with open(f"/proc/{pid}/statm") as sizes:
             memory = int(sizes.read().split()[1]) * os.sysconf("SC_PAGESIZE")
-        return memory, sum("memfd" in name for name in open_files(server))
+        return memory, sum(name.startswith(OURS) for name in open_files(server))
 
     with ThreadPoolExecutor(1) as thread:
         answers = thread.submit(call_built_ins)

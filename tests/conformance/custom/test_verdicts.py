@@ -85,22 +85,29 @@ def test_the_simulator_names_the_threads_of_a_race(ks, is_simulated):
     assert len(set(re.findall(r"thread (\d+)", report.message))) == 2, report.message
 
 
-def test_only_stress_shows_a_variance_that_cancels(ks):
-    naive = job("layernorm", "subtracts_squares")
-    assert ks.evaluate(naive).status == "passed"
-    report = ks.evaluate(naive, stress=True)
+@pytest.mark.parametrize(
+    ("operation", "mistake", "data"),
+    [
+        ("layernorm", "subtracts_squares", "a large mean"),
+        ("softmax", "starts_at_zero", "a large negative mean"),
+    ],
+)
+def test_some_mistakes_show_only_under_stress(ks, operation, mistake, data):
+    report = ks.evaluate(job(operation, mistake), stress=True)
     assert report.results[0].problems == ["mismatch"]
-    assert report.message.endswith("on data with a large mean")
+    assert report.message.endswith(f"on data with {data}")  # which follows the usual trials
 
 
-def test_truncation_shows_as_a_bias(ks):
+@pytest.mark.parametrize(("operation", "magnitude"), [("softmax", 1 / LENGTH), ("layernorm", 0.8)])
+def test_truncation_shows_as_a_bias(ks, operation, magnitude):
     rounded, truncated = (
-        ks.evaluate(job(mistake=mistake, dtype="bfloat16")).results[0]
+        ks.evaluate(job(operation, mistake, "bfloat16")).results[0]
         for mistake in ("none", "truncates")
     )
     assert rounded.status == truncated.status == "passed"
-    # On average half an ulp is lost, which is 2**-9 to 2**-8 of a value. Their mean is 1 / LENGTH.
-    assert 2**-9 < -truncated.bias * LENGTH < 2**-8
+    assert any(kernel.name.startswith(operation) for kernel in rounded.kernels)
+    # On average half an ulp is lost, which is 2**-9 to 2**-8 of a value.
+    assert 2**-9 < -truncated.bias / magnitude < 2**-8
     assert abs(rounded.bias) < -truncated.bias / 10
 
 

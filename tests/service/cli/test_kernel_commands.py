@@ -55,6 +55,7 @@ def test_evaluate_ranks_variants_and_exits_with_the_verdict(cli, job):
 
 
 def test_launch_starts_a_private_service_and_writes_the_outputs(cli, job, cache_dir):
+    job.write_text(JOB.replace("defines = { FACTOR = 2 }", "tune.FACTOR = [2, 3]"))
     cli(f"launch {job} -o y.npy --device cpu --cache-dir {cache_dir}")
     assert np.load("y.npy").tolist() == [0, 2, 4, 6]
 

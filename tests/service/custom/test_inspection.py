@@ -37,6 +37,12 @@ def check_target(ks, arch, barrier):
     assert barrier in reverse.assembly
     assert barrier not in crowded.assembly
 
+    with pytest.raises(InvalidRequest, match="ends too soon") as refusal:
+        ks.compile("__global__ void f() {", kernels=["f"], arch=arch)
+    assert refusal.value.code == "kernel_compile_error"
+    with pytest.raises(InvalidRequest, match="misspelt"):
+        ks.compile("__global__ void f() {}", kernels=["g"], arch=arch)
+
     explained = ks.explain("reduce", (4096, 4096), op="max", axes=0, arch=arch, assembly=True)
     assert explained.arch == arch
     assert [kernel.name for kernel in explained.kernels][-1] == "gpu/reduce/combine.hip"
@@ -70,12 +76,11 @@ def test_an_explanation_names_the_instance_that_runs(cpu_ks):
 
 def test_a_built_in_kernel_can_be_changed_and_evaluated(with_rocm):
     (kernel,) = with_rocm.explain("softmax", (9, 100), arch="gfx942").kernels
-    x, y = (name for name in kernel.args if isinstance(name, str) and name != "Infinity")
     program = Program(
         source=kernel.source,
-        inputs={x: Random((9, 100))},
-        outputs={y: Out((9, 100))},
+        inputs={"x": Random((9, 100))},
+        outputs={"y": Out((9, 100))},
         launches=[Launch("kernel", kernel.grid, kernel.block, kernel.args)],
     )
-    report = with_rocm.evaluate(program, {y: {"operation": "softmax", "x": {"ref": x}}})
+    report = with_rocm.evaluate(program, {"y": {"operation": "softmax", "x": {"ref": "x"}}})
     assert report.status == "passed", report.message

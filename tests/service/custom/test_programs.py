@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import ml_dtypes
 import numpy as np
@@ -43,6 +44,9 @@ __global__ void numbers(double* y, signed char a, unsigned long b, __half c, boo
   y[0] = a, y[1] = b, y[2] = __half2float(c), y[3] = d, y[4] = e == nullptr;
 }
 __global__ void nothing() {}
+enum class Small : short {};
+__global__ void rows(int y[][2], Small a, int b) { y[0][0] = int(a), y[0][1] = b; }
+__global__ void square(const signed char* x, int* y) { y[threadIdx.x] = x[threadIdx.x] * *x; }
 """
 X = np.arange(5, dtype=np.float32)
 
@@ -137,6 +141,46 @@ def test_a_launch_that_fails_says_why(cpu_ks, program, code, cause):
     assert (refusal.value.code, refusal.value.status) == (f"kernel_{code}", 422)
 
 
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("__global__ void scale() {", "ends too soon|kernel.hip:1"),
+        ("namespace open { __global__ void scale() {}", "ends too soon"),
+        ("__global__ void scale() {} struct Last {}", "ends too soon|kernel.hip:1"),
+        ("typedef float four __attribute__((ext_vector_type(4)));", "use_float4"),
+    ],
+)
+def test_a_source_that_could_be_misread_is_a_compile_error(cpu_ks, source, cause):
+    report = cpu_ks.evaluate(scaling(), {"y": 1}, source=source)
+    assert (report.status, bool(re.search(cause, report.message))) == ("compile_error", True)
+
+
+def test_arrays_enums_and_defines_can_be_passed(cpu_ks):
+    launches = [Launch("rows", 1, 1, ["y", -3, "N"])]
+    outputs = {"y": Out((2,), "int32")}
+    program = Program(source=SOURCE, defines={"N": 7}, outputs=outputs, launches=launches)
+    assert cpu_ks.launch(program).tolist() == [-3, 7]
+
+
+def test_narrow_integers_do_not_wrap_in_what_is_expected(cpu_ks):
+    x, launches = np.array([100, -90], np.int8), [Launch("square", 1, 2, ["x", "y"])]
+    outputs = {"y": Out((2,), "int32")}
+    program = Program(source=SOURCE, inputs={"x": x}, outputs=outputs, launches=launches)
+    assert cpu_ks.evaluate(program, {"y": lazy(x) * x[:1]}).status == "passed"
+
+
+def test_a_missing_fill_is_named(cpu_ks):
+    (result,) = cpu_ks.evaluate(scaling(y=Out((5,))), {"y": 2 * X}).results
+    assert "is a fill missing?" in result.message
+    assert result.max_abs_error == np.inf
+
+
+@pytest.mark.parametrize(("dtype", "high"), [("uint8", 300), ("float16", 1e6), ("float32", 3e38)])
+def test_a_range_must_fit_its_type(dtype, high):
+    with pytest.raises(InvalidRequest, match=f"{dtype} does not reach"):
+        Random((1,), dtype, high=high)
+
+
 def test_what_a_kernel_prints_is_shown_as_text(cpu_ks, capsys):
     cpu_ks.launch(scaling(-1))
     assert capsys.readouterr().out == "by -1\\x1b[2J\n"
@@ -187,7 +231,7 @@ def test_an_operation_s_other_output_can_be_expected(cpu_ks):
         ),
         ({"expected": {"y": {"operation": "softmax", "x": X, "axes": 3}}}, "expected.y: axes"),
         ({"expected": {"y": 1}, "stress": True}, "stress needs a Random input"),
-        ({"expected": {"y": 1}, "defines": {"A": "1;int"}}, "expected a C.. identifier"),
+        ({"expected": {"y": 1}, "defines": {"A": "1;int"}}, "or a C.. identifier"),
         ({"expected": {"y": 1}, "inputs": {"x": X, "y": X}}, "both an input and an output"),
         ({"expected": {"y": 1}, "outputs": {"y": Out((5,), fill=X[:2])}}, "outputs.y.fill: "),
         ({"reference": {"source": "?", "launches": scaling().launches}}, "reference: .*error"),
@@ -210,7 +254,13 @@ def test_the_async_client_has_the_same_calls(cpu_url):
 
     y, report, compiled, explained = asyncio.run(main())
     assert (y.tolist(), report.status) == (list(2 * X), "passed")
-    assert {kernel.name for kernel in compiled.kernels} == {"scale", "numbers", "nothing"}
+    assert {kernel.name for kernel in compiled.kernels} == {
+        "scale",
+        "numbers",
+        "nothing",
+        "rows",
+        "square",
+    }
     assert "Args" in explained.kernels[0].source
 
 
@@ -282,6 +332,13 @@ DOUBLING = "".join(f"#define M{at + 1} M{at} M{at}\n" for at in range(40))
 def test_a_compile_past_a_limit_fails(limited, source, cause):
     with pytest.raises(InvalidRequest, match=f"--max-{cause}"):
         limited.compile(source)
+
+
+def test_a_kernel_s_own_variables_count_as_its_tensors_do(limited):
+    source = "__device__ char a[2 << 20]; __global__ void f(char* y) { *y = a[*y]++; }"
+    launches = [Launch("f", 1, 1, ["y"])]
+    with pytest.raises(InvalidRequest, match=r"variables and stacks .* \(--max-program-bytes\)"):
+        limited.launch(Program(source=source, outputs={"y": [0]}, launches=launches))
 
 
 def test_a_compile_has_a_time_limit(start_server):

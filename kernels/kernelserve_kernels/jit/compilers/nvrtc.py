@@ -23,7 +23,7 @@ class NvrtcCompiler:
             raise DeviceError(
                 f"NVRTC was not found: install kernelserve with its `cuda` extra ({error})"
             ) from error
-        if int(architecture.removeprefix("sm_")) not in targets:
+        if int(architecture.removeprefix("sm_").rstrip("af")) not in targets:
             raise DeviceError(
                 f"NVRTC {major}.{minor}, of the `cuda` extra, cannot build for {architecture}: "
                 f"it needs a GPU from sm_{min(targets)} to sm_{max(targets)}"

@@ -41,9 +41,11 @@ class Rtc:
         return self._fetch(_NAMES[self._api][1]), log
 
     def symbol(self, name: str) -> str:
-        """Of one of the `names`."""
+        """Of one of the `names`. It is empty if that is no kernel's."""
         symbol = ctypes.c_char_p()
-        self._call("GetLoweredName", self._program, name.encode(), ctypes.byref(symbol))
+        self._library[f"{self._api}GetLoweredName"](
+            self._program, name.encode(), ctypes.byref(symbol)
+        )
         return (symbol.value or b"").decode()
 
     def text(self, product: str) -> str:

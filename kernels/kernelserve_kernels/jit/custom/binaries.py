@@ -16,6 +16,7 @@ Listing: TypeAlias = Callable[[], str]
 
 # NVIDIA's binaries do not count spills, but the log of `--ptxas-options=-v` does.
 _PTXAS_LINE = re.compile(r"^(ptxas info|ptxas +\.| +\d+ bytes stack frame).*\n?", re.MULTILINE)
+_SHARED_MEMORY = (".nv.shared", ".tbss")
 _PTXAS_FIGURES = {
     "registers": r"Used (\d+) registers",
     "shared_bytes": r"(\d+) bytes smem",
@@ -34,6 +35,11 @@ def kernels(code: bytes, log: str, listing: Listing | None) -> dict[str, Figures
     read = {"EM_AMDGPU": _amd, "EM_CUDA": _nvidia}.get(elf["e_machine"], _host)
     found = read(code, log, listing and cache(listing))
     return {symbol: {"name": _demangled(symbol), **figures} for symbol, figures in found}
+
+
+def variable_bytes(code: bytes) -> int:
+    blank = ELFFile(io.BytesIO(code)).iter_sections("SHT_NOBITS")
+    return sum(part["sh_size"] for part in blank if not part.name.startswith(_SHARED_MEMORY))
 
 
 def _amd(code: bytes, log: str, listing: Listing | None) -> Iterator[tuple[str, Figures]]:

@@ -25,8 +25,8 @@ FOLDER = "custom"
 """Within the cache's folder."""
 
 _KEPT_IN_MEMORY = 64
-_REPORT_VERSION = 1
-_AFTER_THE_SOURCE = {"entries.h", "launches", "__nv_name_map"}
+_REPORT_VERSION = 2
+_AFTER_THE_SOURCE = {dialect.LAUNCHES_NAME, "__nv_name_map"}
 
 
 class BuildLimits(NamedTuple):
@@ -58,6 +58,8 @@ class Build:
     """By symbol."""
     entries: list[Entry]
     """In the order of the names."""
+    variable_bytes: int
+    """Of its `__device__` variables that start as zeros, and so take no room in the code."""
 
     @classmethod
     def read(cls, product: bytes) -> Self:
@@ -69,14 +71,18 @@ class Build:
             if found := re.match(r"ks_probe_(\d+)\(", name := figures["name"]):
                 parameters = re.findall(r"ks_parameter<(.*?), (\d+)>(?=, ks_| ?>\*\)$)", name)
                 probes[int(found[1])] = [Parameter(kind, int(size)) for kind, size in parameters]
-            elif not name.startswith("ks_"):
+            elif not name.startswith(("ks_entry_", "ks_sim_")):
                 kernels[symbol] = CompiledKernel(**figures | {"name": _bare(name)})
         symbols = report["symbols"] or range(len(probes))
         entries = [Entry(symbol, probes.get(at, [])) for at, symbol in enumerate(symbols)]
-        return cls(product[:start], report["log"], kernels, entries)
+        return cls(product[:start], report["log"], kernels, entries, report["variable_bytes"])
 
 
 Ticket: TypeAlias = Future[tuple[Build, Tier]]
+
+
+def adapted(recipe: Recipe, source: str) -> dialect.Adapted:
+    return dialect.Adapted.of(source, simulated=recipe.api == "host")
 
 
 def _bare(signature: str) -> str:
@@ -105,7 +111,9 @@ class _Child:
         except DeviceError as error:
             log = error.message
         places = set(re.findall(r"^([^\s:(]+)[:(]\d.*\berror\b", log, re.MULTILINE))
-        if places and places <= _AFTER_THE_SOURCE:
+        if dialect.END_NAME in places and dialect.SOURCE_NAME not in places:
+            log = f"{dialect.SOURCE_NAME} ends too soon: a closing brace or a semicolon is missing"
+        elif places and places <= _AFTER_THE_SOURCE:
             cause = "a kernel's name is misspelt or overloaded, or lacks its template's arguments"
             message = f"{cause}:\n{_explained(log)}"
             raise InvalidRequest(message, code="kernel_launch_error", field="launches")
@@ -148,7 +156,7 @@ class Builds:
     def request(
         self,
         recipe: Recipe,
-        source: str,
+        source: dialect.Adapted,
         defines: Mapping[str, object],
         kernels: Sequence[str],
         *,
@@ -156,9 +164,9 @@ class Builds:
     ) -> Ticket:
         """A caller's source, with an entry for each of `kernels`."""
         values = {name: str(value) for name, value in defines.items()}
-        unit = dialect.unit(source, values, kernels, simulated=recipe.api == "host")
+        unit = dialect.unit(source, values, kernels)
         probes = "".join(f"KS_PROBE({at}, {name})\n" for at, name in enumerate(kernels))
-        text = f'{unit}\n#line 1 "launches"\n{expand("custom/probe.h")}{probes}'
+        text = unit + expand("custom/probe.h") + probes
         folders = list(map(str, dialect.include_folders()))
         flags = (*recipe.flags, *(f"-I{folder}" for folder in folders))
         recipe = recipe._replace(flags=flags, fingerprint=recipe.fingerprint + _digest(*folders))

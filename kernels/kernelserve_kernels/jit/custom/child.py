@@ -98,12 +98,17 @@ def main(source: Path, output: Path) -> None:
     log = binaries.without_statistics(compiled.log)
     if not compiled.code:
         sys.exit(log)
+    listing = compiled.listing if job.wants_assembly else None
+    kernels = binaries.kernels(compiled.code, compiled.log, listing)
+    if job.api == "host":  # which does not export a kernel that is static, or has a hidden type
+        exported = " ".join(kernel["name"] for kernel in kernels.values())
+        hidden = (name for name in job.kernels if name.partition("<")[0] not in exported)
+        kernels |= {name: {"name": name} for name in hidden}
     report = {
         "log": log.encode()[: job.log_bytes].decode(errors="ignore"),
-        "kernels": binaries.kernels(
-            compiled.code, compiled.log, compiled.listing if job.wants_assembly else None
-        ),
+        "kernels": kernels,
         "symbols": compiled.symbols,
+        "variable_bytes": binaries.variable_bytes(compiled.code),
     }
     trailer = json.dumps(report).encode()
     if (size := len(compiled.code) + len(trailer)) > job.binary_bytes:
@@ -118,4 +123,4 @@ if __name__ == "__main__":
     try:
         main(Path(sys.argv[1]), Path(sys.argv[3]))
     except (MemoryError, OSError, ValueError) as error:
-        sys.exit(f"{type(error).__name__}: {error}")
+        sys.exit(f"the confined compiler met a {type(error).__name__}: {error}")

@@ -4,14 +4,17 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from kernelserve_kernels.jit.compilers.host import Toolchain, host_flags
 from kernelserve_kernels.jit.compilers.sim import checking_flags
 from kernelserve_kernels.jit.custom.declarations import rewritten
 from kernelserve_kernels.jit.source import SOURCES, expand
 
-SOURCE_NAME = "kernel.hip"
+SOURCE_NAME, END_NAME, LAUNCHES_NAME = "kernel.hip", "end", "launches"
+"""What a compiler's log calls the parts of a unit."""
 
+_ONLY_AT_THE_TOP = "namespace ks_end { template <int> struct ks_top; } using ::ks_end::ks_top;"
 _STAND_INS = SOURCES / "custom/include"
 _REFUSALS = SOURCES / "custom/unsupported"
 _NVIDIA_HEADERS = "nvidia/cu13/include"
@@ -23,18 +26,28 @@ _INCLUDE = re.compile(
 )
 
 
-def unit(
-    source: str, defines: Mapping[str, str], kernels: Sequence[str], *, simulated: bool
-) -> str:
+class Adapted(NamedTuple):
+    """A source that is ready for any defines. Making one is slow if it is long."""
+
+    includes: list[str]
+    text: str
+    is_simulated: bool
+
+    @classmethod
+    def of(cls, source: str, *, simulated: bool) -> Self:
+        names = dict.fromkeys(_INCLUDE.findall(source))
+        includes = [f"#include <{name}>" for name in names if (_STAND_INS / name).is_file()]
+        return cls(includes, rewritten(source, simulated=simulated), simulated)
+
+
+def unit(source: Adapted, defines: Mapping[str, str], kernels: Sequence[str]) -> str:
     """The whole text to compile. The source keeps its line numbers."""
     # Headers go ahead of the defines too, which could be any of the names in them.
-    headers = (name for name in _INCLUDE.findall(source) if (_STAND_INS / name).is_file())
-    lines = ['#line 1 "prelude.h"', expand("custom/prelude.h")]
-    lines += [f"#include <{name}>" for name in dict.fromkeys(headers)]
+    lines = ['#line 1 "prelude.h"', expand("custom/prelude.h"), *source.includes]
     lines += ['#line 1 "defines.h"', *(f"#define {name} {text}" for name, text in defines.items())]
-    lines += [f'#line 1 "{SOURCE_NAME}"', rewritten(source, simulated=simulated)]
-    lines += ["", '#line 1 "entries.h"']  # The blank line ends a source's last backslash.
-    if simulated:
+    lines += [f'#line 1 "{SOURCE_NAME}"', source.text, ""]  # A blank line ends a last backslash.
+    lines += [f'#line 1 "{END_NAME}"', _ONLY_AT_THE_TOP, f'#line 1 "{LAUNCHES_NAME}"']
+    if source.is_simulated:
         lines += [f"KS_ENTRY({entry_name(at)}, {name})" for at, name in enumerate(kernels)]
     return "\n".join(lines) + "\n"
 
@@ -66,4 +79,7 @@ def simulator_flags(toolchain: Toolchain) -> list[str]:
     flags += ["-nostdinc", "-fvisibility=hidden", "-fno-threadsafe-statics", "-Wno-attributes"]
     flags += ["-fno-builtin-memcpy", "-fno-builtin-memset"]  # which would escape the checks
     flags += ["-g1", "-gdwarf-4", "-fno-optimize-sibling-calls"]  # for the line of a fault
-    return host_flags(toolchain, flags)
+    # The worker has the C library already, and zig would spend seconds on building its own.
+    return [
+        flag for flag in host_flags(toolchain, [*flags, "-nostdlib"]) if flag not in ("-lm", "-lc")
+    ]

@@ -31,3 +31,8 @@ namespace std {
 KS_UNARY_MATH(KS_USE) KS_BINARY_MATH(KS_USE) KS_USE(fma) KS_USE(ldexp) KS_USE(frexp) KS_USE(modf)
 using ::abs, ::isnan, ::isinf, ::isfinite, ::signbit, ::printf, ::memcpy, ::memset, ::abort;
 }
+
+// The other compilers would ignore the attribute, and leave a scalar.
+#ifndef __clang__
+#define ext_vector_type(LANES) aligned(ks_only_clang_has_ext_vector_type_so_use_float4_and_its_kin)
+#endif
