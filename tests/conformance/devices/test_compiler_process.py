@@ -124,7 +124,7 @@ def test_part_of_a_binary_is_never_cached_or_loaded(subject, tmp_path, monkeypat
     with monkeypatch.context() as patch:
         start = process._background_process
         cut = ("sh", "-c", '"$@" && truncate -s 1000 "$TMPDIR/kernel.so"', "sh")
-        patch.setattr(process, "_background_process", lambda c, v: start((*cut, *c), v))
+        patch.setattr(process, "_background_process", lambda c, *rest: start((*cut, *c), *rest))
         with pytest.raises(DeviceError, match="1000 bytes of output are not a whole") as caught:
             cache.program(kernel)
     assert (caught.value.code, loaded, disk.usage()) == ("compile_failed", [], (0, 0))

@@ -174,7 +174,7 @@ def test_a_profile_uses_the_device_and_the_compiler_only_where_it_says_so(engine
             wait([profile.programs.request(kernel) for kernel in need])
         with monkeypatch.context() as patch:
             patch.setattr(engine.cache, "request", None)
-            if need != "device":
+            if need not in ("device", "alone"):
                 patch.setattr(engine.device, "submit", None)
             need = next(steps, None)
     assert [result.ok for result in profile.report().results] == [True] * profile.total

@@ -5,7 +5,9 @@ import os
 
 import pytest
 
+from kernelserve_kernels.devices.lane import GATE
 from kernelserve_kernels.jit.source import SOURCES
+from kernelserve_kernels.sandbox.workers import EVICT
 
 WAVE_SIZES = {"gfx90a": 64, "gfx942": 64, "gfx950": 64, "gfx1100": 32, "gfx1201": 32}
 BUILDS = [(6, "gfx90a"), (6, "gfx942"), (6, "gfx1100"), (7, "gfx950"), (7, "gfx1201")]
@@ -27,7 +29,7 @@ def kernels(request, python, rocm_of, cache_dir):
 
 def test_every_kernel_file_compiles(kernels):
     files = {str(path.relative_to(SOURCES)) for path in SOURCES.rglob("*.hip")}
-    assert {kernel["path"] for kernel in kernels} == files - {"timing/gate.hip"}
+    assert {kernel["path"] for kernel in kernels} == files - {GATE.path, EVICT.path}
 
 
 def test_no_default_instance_spills_or_uses_scratch(kernels):

@@ -8,6 +8,7 @@ import pytest
 
 import kernelserve_kernels
 from kernelserve_kernels.jit.source import SOURCES
+from kernelserve_kernels.sandbox.workers import EVICT
 from tests.system.hip.launcher import prepend
 
 GPUS = [(6, "gfx942"), (7, "gfx950")]
@@ -57,7 +58,7 @@ def test_a_sample_that_runs_every_kernel_file_passes(check, gpu, tmp_path):
     report = check(gpu | {"STAND_IN_TRACE": trace}, "hip", *SAMPLE)
     assert f"{len(SAMPLE)} passed, 0 failed, 0 skipped" in report
     files = {str(path.relative_to(SOURCES)) for path in SOURCES.rglob("*.hip")}
-    assert set(trace.read_text().split()) == files
+    assert set(trace.read_text().split()) == files - {EVICT.path}  # as in test_callers_kernels
 
 
 # As (right, wrong, a case of the sample, what it reports).
