@@ -1,5 +1,6 @@
 """The `kernelserve` program. A command imports the service and the kernels only when it runs."""
 
+import gc
 import sys
 from contextlib import suppress
 from importlib.metadata import version
@@ -11,6 +12,8 @@ import typer
 from kernelserve_api.errors import KernelServeError
 from kernelserve_cli import cache, check, custom, files, profile, serve
 from kernelserve_cli.terminal import error_line
+
+_NEW_OBJECTS_PER_COLLECTION = 50_000
 
 
 def build_app() -> typer.Typer:
@@ -31,6 +34,9 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    # Modules live as long as the program. Walking them would take a fifth of a short command.
+    gc.freeze()
+    gc.set_threshold(_NEW_OBJECTS_PER_COLLECTION)
     if isinstance(sys.stdout, TextIOWrapper):
         # A name may be beyond the stream's encoding, and a full disk must show before the exit.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)

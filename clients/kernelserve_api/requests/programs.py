@@ -6,7 +6,7 @@ from itertools import product
 from math import prod
 from typing import Annotated, Any, ClassVar, NamedTuple
 
-from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
+from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer, PlainValidator
 
 from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.fields import Flag, finite, integer, sequence
@@ -31,6 +31,9 @@ from kernelserve_api.requests.table import operation_named
 from kernelserve_api.tensors import Encoding, Name, Tensor, operand_to_json, to_operand
 
 MAX_TRIALS = 1000
+
+# These are slow to build, and most programs that import the SDK never use them.
+_ON_FIRST_USE = ConfigDict(defer_build=True)
 
 _DOUBLING = """\
 __global__ void twice(const float* x, float* y, int n) {
@@ -64,6 +67,7 @@ Seconds = Annotated[float, Field(gt=0), BeforeValidator(finite)]
 class CompileRequest(Request):
     """Compile a source, and report on its kernels."""
 
+    model_config = _ON_FIRST_USE
     path = "/v1/compile"
     example: ClassVar[dict[str, Any]] = {"source": _DOUBLING, "defines": {"BLOCK": 64}}
 
@@ -101,6 +105,7 @@ _Input = Annotated[
 class Program(Request):
     """A caller's source, its tensors, and the launches to make, in order."""
 
+    model_config = _ON_FIRST_USE
     example: ClassVar[dict[str, Any]] = _PROGRAM
 
     source: Source
