@@ -2,8 +2,12 @@ import os
 
 import pytest
 
+from kernelserve_cli.check.cases import CASES
 from kernelserve_cli.check.runner import run_case
 from kernelserve_cli.check.target import Target
+
+# Every second one. The rest pin the same kernel files, with other tiles.
+LEFT_OUT = sorted(case.name for case in CASES if case.name.startswith("instances/"))[::2]
 
 
 @pytest.fixture(scope="session")
@@ -12,8 +16,11 @@ def passes(ks, device):
     target = Target.of(ks)
 
     def run(case, *, in_sample=True):
-        if device == "sim:32" and not in_sample and "KERNELSERVE_TEST_DEVICES" not in os.environ:
-            pytest.skip("sim:64 runs this: KERNELSERVE_TEST_DEVICES=sim:32 runs it at wave 32")
+        if not in_sample and "KERNELSERVE_TEST_DEVICES" not in os.environ:
+            if device == "sim:32":
+                pytest.skip("sim:64 runs this: KERNELSERVE_TEST_DEVICES=sim:32 runs it at wave 32")
+            if device == "sim:64" and case.name in LEFT_OUT:
+                pytest.skip("it compiles many instances: KERNELSERVE_TEST_DEVICES=sim:64 runs it")
         verdict = run_case(target, case)
         if verdict.failed:
             pytest.fail("\n".join(verdict.findings.faults), pytrace=False)

@@ -287,7 +287,7 @@ def test_a_host_that_cannot_confine_refuses_to_start(start_server):
     assert server.client().explain("softmax", (4, 64)).kernels
 
 
-def test_a_spare_that_has_died_is_replaced(start_server):
+def test_workers_that_die_are_replaced_and_none_outlives_the_service(start_server):
     server = start_server(allow_kernels=True)
     workers = children(server.process.pid, b"sandbox.child")
     for worker in workers:
@@ -295,16 +295,13 @@ def test_a_spare_that_has_died_is_replaced(start_server):
     eventually(lambda: not any(map(is_running, workers)))
     assert server.client().evaluate(EvaluateRequest(**EvaluateRequest.example)).status == "passed"
 
+    workers = children(server.process.pid, b"sandbox.child")
+    assert workers
+    server.process.kill()
+    eventually(lambda: not any(map(is_running, workers)))
+
 
 def is_running(process):
     with suppress(OSError):
         return "zombie" not in Path(f"/proc/{process}/status").read_text()
     return False
-
-
-def test_no_worker_outlives_a_killed_service(start_server):
-    server = start_server(allow_kernels=True)
-    workers = children(server.process.pid, b"sandbox.child")
-    assert workers
-    server.process.kill()
-    eventually(lambda: not any(map(is_running, workers)))
