@@ -103,9 +103,8 @@ class Evaluating:
         scratch = tensors.outputs.keys() - request.checked
         self._traffic = sum(x.nbytes for name, x in shared.items() if name not in scratch)
         self._is_timed = facilities.workers.on_gpu
-        self.bench = Bench(
-            engine, 0 if self._is_timed else math.inf
-        )  # It always evicts, as a worker does.
+        # With no traffic to empty the caches, it always does so itself, as a worker does.
+        self.bench = Bench(engine, 0 if self._is_timed else math.inf)
         self._checker = Checker(engine, self.bench)
         _, self.arena_bytes = offsets(shared)
         if request.reference:

@@ -10,9 +10,10 @@ from kernelserve_kernels.jit.source import SOURCES
 from kernelserve_kernels.sandbox.workers import EVICT
 
 WAVE_SIZES = {"gfx90a": 64, "gfx942": 64, "gfx950": 64, "gfx1100": 32, "gfx1201": 32}
-BUILDS = [(6, "gfx90a"), (6, "gfx942"), (6, "gfx1100"), (7, "gfx950"), (7, "gfx1201")]
+BUILDS = [(6, "gfx942"), (6, "gfx1100"), (7, "gfx950")]
 if os.environ.get("KERNELSERVE_TEST_FULL_SURVEY"):
-    BUILDS += [(6, "gfx1201"), (7, "gfx90a"), (7, "gfx942"), (7, "gfx1100")]
+    BUILDS += [(version, target) for version in (6, 7) for target in ("gfx90a", "gfx1201")]
+    BUILDS += [(7, "gfx942"), (7, "gfx1100")]
 # These read only the few partial results of other kernels.
 SECOND_PASSES = ("clear.hip", "combine.hip", "merge.hip")
 
