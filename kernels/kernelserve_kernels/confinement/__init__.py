@@ -22,7 +22,7 @@ def environment() -> dict[str, str]:
         kept[name] = os.pathsep.join(
             map(os.path.abspath, filter(None, kept[name].split(os.pathsep)))
         )
-    return kept
+    return kept | {"AMD_COMGR_CACHE": "0"}  # ROCm 7 would write to the home folder.
 
 
 def drop_capabilities() -> None:

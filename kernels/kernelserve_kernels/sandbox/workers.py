@@ -38,7 +38,6 @@ Waiting: TypeAlias = Generator[Literal["wait"], None, float]
 _COMMAND = (sys.executable, "-P", "-u", "-m", f"{__package__}.child")
 # NumPy's threads would start before Landlock, and so escape it. Each arena of malloc's maps 64 MiB.
 _VARIABLES = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MALLOC_ARENA_MAX"), "1")
-_VARIABLES["AMD_COMGR_CACHE"] = "0"
 _POLL_S, _SEND_S, _START_S, _DEATH_S = 0.1, 5, 120, 2
 _ANSWER_BYTES, _LAST_WRITE_BYTES = 8 << 10, 64 << 10
 _MOST_IDLE = 3  # for a program and its reference, and a spare

@@ -97,8 +97,7 @@ class _Child:
     fingerprint = f"custom {_REPORT_VERSION}"
 
     def __init__(self, limits: BuildLimits) -> None:
-        # ROCm 7 would keep a second copy of each kernel, and GCC would use curly quotes.
-        variables = confinement.environment() | {"AMD_COMGR_CACHE": "0", "LC_ALL": "C"}
+        variables = confinement.environment() | {"LC_ALL": "C"}  # or GCC would use curly quotes
         command = (sys.executable, "-P", "-X", "utf8", "-m", child.__name__)
         self.recipe = Recipe("child", command, (), self.fingerprint)
         self._command = CompilerCommand(
