@@ -69,8 +69,7 @@ class Build:
         kernels, probes = {}, {}
         for symbol, figures in report["kernels"].items():
             if found := re.match(r"ks_probe_(\d+)\(", name := figures["name"]):
-                parameters = re.findall(r"ks_parameter<(.*?), (\d+)>(?=, ks_| ?>\*\)$)", name)
-                probes[int(found[1])] = [Parameter(kind, int(size)) for kind, size in parameters]
+                probes[int(found[1])] = _parameters(name)
             elif not name.startswith(("ks_entry_", "ks_sim_")):
                 kernels[symbol] = CompiledKernel(**figures | {"name": _bare(name)})
         symbols = report["symbols"] or range(len(probes))
@@ -83,6 +82,12 @@ Ticket: TypeAlias = Future[tuple[Build, Tier]]
 
 def adapted(recipe: Recipe, source: str) -> dialect.Adapted:
     return dialect.Adapted.of(source, simulated=recipe.api == "host")
+
+
+def _parameters(probe: str) -> list[Parameter]:
+    """From `ks_parameter<float*, 8>, …`. A source can choose a name, so the time must be linear."""
+    parts = (part.rstrip(" ,>*)").rpartition(", ") for part in probe.split("ks_parameter<")[1:])
+    return [Parameter(kind, int(size[:10])) for kind, _, size in parts if size.isdecimal()]
 
 
 def _bare(signature: str) -> str:
