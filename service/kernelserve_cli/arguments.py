@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from inspect import signature
+from inspect import Parameter, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -36,15 +36,19 @@ ListDType = Annotated[
 Command = Callable[..., None]
 
 
+def with_parameters(command: Command, parameters: list[Parameter]) -> Command:
+    """Makes typer see these parameters in place of the command's own."""
+    command.__signature__ = signature(command).replace(parameters=parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
+
+
 def with_flags(model: type[OperationRequest]) -> Callable[[Command], Command]:
     """Gives a command, in place of its `**flags`, a flag for each of the model's fields."""
 
     def decorate(command: Command) -> Command:
         file, *common, _ = signature(command).parameters.values()
-        parameters = [file, *flags_of(model), *common]
-        command.__signature__ = signature(command).replace(parameters=parameters)  # type: ignore[attr-defined]
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return command
+        return with_parameters(command, [file, *flags_of(model), *common])
 
     return decorate
 

@@ -8,7 +8,7 @@ import typer
 
 from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.formats.query import fields_from_text
-from kernelserve_cli.arguments import Command
+from kernelserve_cli.arguments import Command, with_parameters
 from kernelserve_cli.flags import chain_of
 
 
@@ -55,10 +55,7 @@ def with_problem(command: Command) -> Command:
     def with_flags(**given: Any) -> None:
         command(_problem(**{name: given.pop(name) for name in flags}), **given)
 
-    parameters = [*flags.values(), *own]
-    with_flags.__signature__ = signature(command).replace(parameters=parameters)  # type: ignore[attr-defined]
-    with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return with_flags
+    return with_parameters(with_flags, [*flags.values(), *own])
 
 
 def pair(flag: str, text: str) -> tuple[str, str]:

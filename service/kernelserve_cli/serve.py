@@ -1,11 +1,12 @@
 """`kernelserve serve`. Its flags are made from the fields of `Settings`."""
 
-from inspect import Parameter, Signature
+from inspect import Parameter
 from typing import Any
 
 import typer
 from pydantic.fields import FieldInfo
 
+from kernelserve_cli.arguments import with_parameters
 from kernelserve_service.settings import ENV_PREFIX, Settings, flag
 
 _EXAMPLE = '{"x": [[1, 5, 2], [7, 0, 7]], "op": "MAX", "axes": [1]}'
@@ -14,10 +15,8 @@ _METAVARS = {"bytes": "SIZE", "s": "SECONDS", "certfile": "FILE", "keyfile": "FI
 
 def register(app: typer.Typer) -> None:
     options = [_option(name, field) for name, field in Settings.model_fields.items()]
-    serve.__signature__ = Signature(options)  # type: ignore[attr-defined]
-    serve.__annotations__ = {option.name: option.annotation for option in options}
     app.command(epilog=f"Each flag is also a variable, such as {ENV_PREFIX}MAX_BODY_BYTES=1GiB.")(
-        serve
+        with_parameters(serve, options)
     )
 
 
