@@ -125,6 +125,10 @@ def returned(request: OperationRequest, outputs: Collection[Any]) -> Any:
     """What an operation's method returns: its one output, or a tuple, which may be a named one."""
     if request.result_type is not None:
         return request.result_type(*outputs)
+    return _one_or_all(outputs)
+
+
+def _one_or_all(outputs: Collection[Any]) -> Any:
     return next(iter(outputs)) if len(outputs) == 1 else tuple(outputs)
 
 
@@ -264,8 +268,7 @@ def launched(result: Result) -> Any:
     """What `launch` returns. It shows what the kernels printed, as a local GPU would."""
     assert isinstance(result.run, LaunchRun)
     print(end=escaped_lines(result.run.printed))
-    outputs = tuple(result.outputs.values())
-    return outputs[0] if len(outputs) == 1 else outputs
+    return _one_or_all(result.outputs.values())
 
 
 def profile(

@@ -7,11 +7,11 @@ from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest, brief
-from kernelserve_api.fields import DTypeField, Flag, Shape, at_most, finite, mapping, sequence
+from kernelserve_api.fields import DTypeField, Flag, Shape, at_most, mapping, sequence
 from kernelserve_api.operands import Ref
 from kernelserve_api.requests.base import Request
 from kernelserve_api.requests.operations import NormInstance, OperationRequest
-from kernelserve_api.requests.programs import Architecture
+from kernelserve_api.requests.programs import Architecture, Seconds
 from kernelserve_api.requests.table import OPERATIONS, operation_named
 
 MAX_PROFILED_INSTANCES = 1024
@@ -89,7 +89,7 @@ class ProfileRequest(ProblemRequest):
     """Instances to try, or shell-style patterns. By default, the candidates for the problem."""
     save: Flag = False
     """Make the fastest correct instance the node's default for such problems."""
-    time_limit_s: Annotated[float, Field(gt=0), BeforeValidator(finite)] = 60.0
+    time_limit_s: Seconds = 60.0
 
 
 class ExplainRequest(ProblemRequest):

@@ -53,21 +53,16 @@ class GpuDevice:
         self.slice_effort = self.facts.compute_units * (256 << 20)
         self.fault: str | None = None
         self._frees = DeferredFrees()
-        self._memory = Pool(
+        pool = partial(
+            Pool,
             "device memory",
             partial(self._acquire, driver.allocate),
             lambda block: self._release_later(driver.free, block.address),
             capacity=self.facts.memory_bytes,
-            idle_limit=self.facts.memory_bytes // 8,
         )
+        self._memory = pool(idle_limit=self.facts.memory_bytes // 8)
         # What another process has mapped never holds anything else.
-        self._shareable = Pool(
-            "device memory",
-            partial(self._acquire, driver.allocate),
-            lambda block: self._release_later(driver.free, block.address),
-            capacity=self.facts.memory_bytes,
-            idle_limit=self.facts.memory_bytes // 128,
-        )
+        self._shareable = pool(idle_limit=self.facts.memory_bytes // 128)
         self._pinned = Pool(
             "pinned host memory",
             partial(self._acquire, driver.allocate_pinned),

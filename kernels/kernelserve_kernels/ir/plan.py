@@ -26,7 +26,7 @@ Fields: TypeAlias = dict[str, Argument]
 
 _KINDS = {int: "integer", float: "f64", Descriptor: "pointer", type(None): "pointer"}
 MAX_GRID_THREADS = 2**32 - 1  # HIP's limit
-_MAX_GPU_WORDS = 512
+MAX_GPU_WORDS = 512
 
 
 class Trailing(list[Argument]):
@@ -101,10 +101,10 @@ class Plan:
         signature: list[str] = []
         for name, value in fields.items():
             _flatten(name, value, words, signature)
-        if len(words) > _MAX_GPU_WORDS and self.facts.family == "gpu":
+        if len(words) > MAX_GPU_WORDS and self.facts.family == "gpu":
             raise LimitExceeded(
                 f"the numbers and strides of this problem take {len(words)} kernel arguments, and "
-                f"a GPU has room for {_MAX_GPU_WORDS}: work out a part of the expression first"
+                f"a GPU has room for {MAX_GPU_WORDS}: work out a part of the expression first"
             )
         checked = Kernel(kernel.path, kernel.parameters, "\n".join(signature))
         self.launches.append(Launch(checked, blocks, threads, tuple(words)))

@@ -9,11 +9,11 @@ from kernelserve_api.elements import array_from_elements
 from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.requests.program_parts import Launch, Value, calculate
 from kernelserve_kernels.devices.driver import Extent
-from kernelserve_kernels.ir.plan import MAX_GRID_THREADS
+from kernelserve_kernels.ir.plan import MAX_GPU_WORDS, MAX_GRID_THREADS
 from kernelserve_kernels.jit.custom.builds import Build, Entry, Parameter
 from kernelserve_kernels.sandbox.orders import Call, Piece
 
-_MOST_THREADS, _MOST_SHARED_BYTES, _MOST_WORDS = 1024, 1 << 20, 512
+_MOST_THREADS, _MOST_SHARED_BYTES = 1024, 1 << 20
 _MOST_IN_BLOCK, _MOST_IN_GRID = (1024, 1024, 64), (2**31 - 1, 65535, 65535)
 _FLOATS = {
     **dict.fromkeys(("__half", "_Float16"), DType.FLOAT16),
@@ -80,7 +80,7 @@ def _geometry(launch: Launch, defines: Mapping[str, Value]) -> tuple[Extent, Ext
 
 def _packed(arguments: Sequence[Value], entry: Entry) -> list[list[Piece]]:
     match entry.parameters:
-        case [("Args", nbytes)] if 1 < len(arguments) <= nbytes // 8 <= _MOST_WORDS:
+        case [("Args", nbytes)] if 1 < len(arguments) <= nbytes // 8 <= MAX_GPU_WORDS:
             return [[*map(_word, arguments), bytes(nbytes - 8 * len(arguments))]]
     if len(arguments) != (count := len(entry.parameters)):
         raise InvalidRequest(f"it takes {count} arguments, and args has {len(arguments)}")

@@ -40,6 +40,10 @@ def rocm_version() -> str:
     return f"{number // 10_000_000}.{number // 100_000 % 100}.{number % 100_000}"
 
 
+def _flags(target: str) -> tuple[str, ...]:
+    return f"--offload-arch={target}", *_FLAGS
+
+
 class HiprtcCompiler:
     def __init__(self, architecture: str) -> None:
         target, version = bare_architecture(architecture), rocm_version()
@@ -52,8 +56,7 @@ class HiprtcCompiler:
         )
         self._target = target
         self.fingerprint = " ".join((target, "hiprtc", version, *_FLAGS))
-        flags = (f"--offload-arch={target}", *_FLAGS)
-        self.recipe = Recipe("hiprtc", (os.fsdecode(library),), flags, self.fingerprint)
+        self.recipe = Recipe("hiprtc", (os.fsdecode(library),), _flags(target), self.fingerprint)
 
     def compile(self, source: str, is_wanted: Callable[[], bool] = lambda: True) -> bytes:
         try:
@@ -75,4 +78,4 @@ class HiprtcCompiler:
         return True
 
     def _build(self, source: str, target: str, is_wanted: Callable[[], bool]) -> bytes:
-        return self._command.build(source, (f"--offload-arch={target}", *_FLAGS), is_wanted)
+        return self._command.build(source, _flags(target), is_wanted)
