@@ -58,10 +58,8 @@ class Tensors:
             if out.fill:
                 with blaming(f"outputs.{name}.fill"):
                     fill = self.planned(self._filling(out.fill), "x")
-                    dtype, shape = (
-                        out.dtype or fill.dtype,
-                        fill.shape if out.shape is None else shape,
-                    )
+                    dtype = out.dtype or fill.dtype
+                    shape = fill.shape if out.shape is None else shape
                     view_shape(fill.shape, [Broadcast(broadcast=shape)], "x")
             self.outputs[name] = DeviceTensor(NOWHERE, dtype, shape)
 

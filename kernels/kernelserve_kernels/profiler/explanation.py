@@ -34,7 +34,8 @@ class Explaining:
         device, self._wants_assembly = engine.device, request.assembly
         self._compiler = compiler_for(request.arch, device.compiler)
         views = {field: View.of(tensor) for field, tensor in inputs_of(request).items()}
-        operation, arithmetic = request.request(), Arithmetic.of(request.request())
+        operation = request.request()
+        arithmetic = Arithmetic.of(operation)
         if request.arch and self._compiler is not device.compiler:
             work = Workspace(_large_gpu(request.arch), views, arithmetic=arithmetic)
             self._plan = plan_views(operation, work)
