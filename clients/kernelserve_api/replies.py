@@ -190,7 +190,7 @@ class Verdict(Reply):
     problems: list[Problem] = []
     max_abs_error: AnyFloat | None = None
     bias: AnyFloat | None = None
-    """The mean of the output less what was expected."""
+    """The mean of the output less what was expected, or of their magnitudes if that is larger."""
     kernel_ms: AnyFloat | None = None
     gb_per_s: AnyFloat | None = None
     copy_share: AnyFloat | None = None

@@ -17,7 +17,7 @@ inline dim3 ks_dim3(ks_sim_Extent extent) { return {extent.x, extent.y, extent.z
 #define warpSize ks_warpSize_is_not_a_constant_on_the_simulator
 static int warpSize;
 
-// `dialect.py` makes `extern __shared__` a pointer to this in a function, and an alias outside.
+// `declarations.py` turns `extern __shared__` into a pointer to this, or at file scope an alias.
 #define KS_DYNAMIC_LABEL __asm__("ks_dynamic_shared")
 #define HIP_DYNAMIC_SHARED(TYPE, NAME) TYPE* const NAME = ks_DynamicShared();
 alignas(128) __thread char ks_dynamic_shared[KS_SIM_DYNAMIC_BYTES];
