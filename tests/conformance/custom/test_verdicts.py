@@ -165,3 +165,13 @@ def test_a_launch_gives_the_outputs_of_its_kernel(ks):
     exact = np.exp(x.astype(np.float64))
     y = ks.launch(job(inputs={"x": x}))
     np.testing.assert_allclose(y, exact / exact.sum(axis=1, keepdims=True), rtol=1e-5)
+
+
+def test_what_a_kernel_prints_comes_back(ks):
+    program = Program(
+        source='__global__ void tell(int* y) { printf("%d: %.2f\\n", *y = 7, 0.5); }',
+        outputs={"y": Out((1,), "int32")},
+        launches=[Launch("tell", grid=1, block=1, args=["y"])],
+    )
+    (result,) = ks.evaluate(program, {"y": np.int32([7])}, trials=1).results
+    assert (result.status, set(result.printed.splitlines())) == ("passed", {"7: 0.50"})
