@@ -1,14 +1,15 @@
-"""Layouts, divisors and vector sizes: the Python side of `gpu/layout.h`."""
+"""Layouts, divisors and vector sizes: the Python side of `gpu/layout.h` and `operand.h`."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from math import gcd, prod
 from typing import Self
 
-from kernelserve_kernels.ir.descriptor import Axis, Descriptor, merge_axes
+from kernelserve_kernels.ir.descriptor import Axis, Descriptor, cpp_type, merge_axes
 from kernelserve_kernels.ir.plan import Fields
 
-VECTOR_BYTES = 16
+ALONG_M, ALONG_K = 0, 1
+VECTOR_BYTES, MAX_VECTOR = 16, 8
 BLOCK = 256
 MAX_TERMS = 128  # that a thread may add in sequence, which bounds the rounding error
 _ANY_STEP = "ANY_STEP"
@@ -93,3 +94,34 @@ class Layout:
             return 1
         outer_strides = (stride for _, stride in self.axes[:-1] + across.axes)
         return gcd(limit, self.run, offset, *outer_strides)
+
+
+def vector_size(
+    tensor: Descriptor, reduced: Collection[int], dim: int, limit: int, broadcasts: bool
+) -> int:
+    """The longest vector along `dim`. If the tensor `broadcasts`, that may repeat one element."""
+    rows, columns = Layout.split(tensor, reduced)
+    along, across = (columns, rows) if dim == ALONG_K else (rows, columns)
+    if broadcasts and along.step == 0:
+        return gcd(limit, along.run)
+    return along.vector_size(limit, across, tensor.offset)
+
+
+def operand(
+    tensor: Descriptor | None,
+    reduced: Collection[int],
+    dim: int,
+    limit: int,
+    broadcasts: bool,
+    element: str = "",
+) -> tuple[str, Fields]:
+    """An `Operand`'s type and fields. A zero stride is compiled in only if it `broadcasts`."""
+    if tensor is None:
+        return "Absent", {"data": None, "rows": {"stride": 0}, "columns": {"stride": 0}}
+    rows, columns = Layout.split(tensor, reduced)
+    size = vector_size(tensor, reduced, dim, limit, broadcasts)
+    zero = (0,) if broadcasts else ()
+    row_steps = zero if dim == ALONG_K else (1, *zero)
+    layouts = f"{rows.cpp_type(*row_steps)}, {columns.cpp_type(1, *zero, per_element=True)}"
+    fields: Fields = {"data": tensor, "rows": rows.fields, "columns": columns.fields}
+    return f"Operand<{element or cpp_type(tensor.dtype)}, {layouts}, {dim}, {size}>", fields

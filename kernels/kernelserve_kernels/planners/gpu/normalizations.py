@@ -1,18 +1,25 @@
 """Launches for a normalization: whole rows, rows shared by blocks, or two passes."""
 
 from collections.abc import Mapping
-from math import gcd, inf, sqrt
+from math import inf, sqrt
 
 import numpy as np
 
 from kernelserve_api.dtypes import DType
-from kernelserve_kernels.ir.descriptor import Descriptor, ceil_div, cpp_type
+from kernelserve_kernels.ir.descriptor import Descriptor, ceil_div
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.normalizations import Norm, Normalization
 from kernelserve_kernels.ir.plan import Argument, Fields, Kernel, Parameter, Plan
 from kernelserve_kernels.planners.gpu import tiles
-from kernelserve_kernels.planners.gpu.geometry import BLOCK, Layout, divisor
-from kernelserve_kernels.planners.gpu.tiles import ALONG_K, ALONG_M, MAX_COOPERATING_BLOCKS, Tile
+from kernelserve_kernels.planners.gpu.geometry import (
+    ALONG_K,
+    ALONG_M,
+    BLOCK,
+    Layout,
+    divisor,
+    operand,
+)
+from kernelserve_kernels.planners.gpu.tiles import MAX_COOPERATING_BLOCKS, Tile
 from kernelserve_kernels.planners.quantization import solve_in_stages
 from kernelserve_kernels.planners.registry import Pinned, Planner, register
 
@@ -163,7 +170,7 @@ class _Launches:
         }
         fields: Fields = {}
         for name, (tensor, dim, size) in operands.items():
-            parameters[name], fields[name.lower()] = _operand(
+            parameters[name], fields[name.lower()] = operand(
                 tensor, problem.axes, dim, size if vectorised else 1, name in _BROADCAST
             )
         qmax = quantizer.qmax if quantizer else 0.0
@@ -182,22 +189,3 @@ class _Launches:
             "qmax": qmax,
             "is_qmax_representable": int(float(nearest) == qmax),
         }
-
-
-def _operand(
-    tensor: Descriptor | None, reduced: tuple[int, ...], dim: int, limit: int, broadcasts: bool
-) -> tuple[str, Fields]:
-    """An `Operand`'s type and fields. A zero stride is compiled in only if it `broadcasts`."""
-    if tensor is None:
-        return "Absent", {"data": None, "rows": {"stride": 0}, "columns": {"stride": 0}}
-    rows, columns = Layout.split(tensor, reduced)
-    along, across = (columns, rows) if dim == ALONG_K else (rows, columns)
-    if broadcasts and along.step == 0:
-        size = gcd(limit, along.run)
-    else:
-        size = along.vector_size(limit, across, tensor.offset)
-    zero = (0,) if broadcasts else ()
-    row_steps = zero if dim == ALONG_K else (1, *zero)
-    layouts = f"{rows.cpp_type(*row_steps)}, {columns.cpp_type(1, *zero, per_element=True)}"
-    fields: Fields = {"data": tensor, "rows": rows.fields, "columns": columns.fields}
-    return f"Operand<{cpp_type(tensor.dtype)}, {layouts}, {dim}, {size}>", fields

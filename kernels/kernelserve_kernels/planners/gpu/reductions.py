@@ -10,9 +10,16 @@ from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.plan import Fields, Kernel, Parameter, Plan, tuple_fields, tuple_type
 from kernelserve_kernels.ir.problems import Reduction
 from kernelserve_kernels.planners.gpu import schedules
-from kernelserve_kernels.planners.gpu.geometry import BLOCK, MAX_TERMS, Layout, clamp, divisor
+from kernelserve_kernels.planners.gpu.geometry import (
+    ALONG_K,
+    ALONG_M,
+    BLOCK,
+    MAX_TERMS,
+    Layout,
+    clamp,
+    divisor,
+)
 from kernelserve_kernels.planners.gpu.schedules import ColumnSchedule, RowSchedule, SlabSchedule
-from kernelserve_kernels.planners.gpu.tiles import ALONG_K, ALONG_M
 from kernelserve_kernels.planners.gpu.traversals import (
     ColumnTraversal,
     RowTraversal,

@@ -11,16 +11,17 @@ from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.instances import MAX_TILE, LayernormInstance
 from kernelserve_kernels.ir.normalizations import Normalization
 from kernelserve_kernels.planners.gpu.geometry import (
+    ALONG_K,
+    ALONG_M,
     BLOCK,
+    MAX_VECTOR,
     VECTOR_BYTES,
     Layout,
     ceil_power_of_two,
     clamp,
 )
 
-ALONG_M, ALONG_K = 0, 1
 MAX_COOPERATING_BLOCKS = 128
-_MAX_VECTOR = 8
 _SMALL_BLOCK, _MAX_BLOCK = 128, 1024
 _LONGEST_WHOLE_ROW = {DType.FLOAT32: 32768, DType.FLOAT64: 8192}  # by accumulator
 
@@ -147,7 +148,7 @@ def default_tile(problem: Normalization) -> Tile:
     if capacity > _LONGEST_WHOLE_ROW[problem.acc]:
         return Tile.along_rows(BLOCK, BLOCK, 1, elements, size)
     # Neighbouring threads must cover whole cache lines, but each adds to the cost of a row's sums.
-    is_short = capacity <= (128 if size == _MAX_VECTOR else 32)
+    is_short = capacity <= (128 if size == MAX_VECTOR else 32)
     lanes = 1 if capacity <= 4 else 4 if is_short else 8
     return _row_tile(capacity, elements, size, _SMALL_BLOCK, lanes)
 
@@ -170,7 +171,7 @@ def candidate_tiles(problem: Normalization) -> Iterator[Tile]:
 
 
 def _full_vector(problem: Normalization) -> int:
-    return min(VECTOR_BYTES // problem.x.dtype.itemsize, _MAX_VECTOR)
+    return min(VECTOR_BYTES // problem.x.dtype.itemsize, MAX_VECTOR)
 
 
 def _row_vector(problem: Normalization) -> int:

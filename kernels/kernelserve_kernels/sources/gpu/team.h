@@ -9,6 +9,11 @@ template <class T, int COUNT> static KS_FN T* shared_slots() {
   return slots;
 }
 
+template <class S> KS_FN S merged(S a, S b) {
+  a.merge(b);
+  return a;
+}
+
 // SIZE threads, a power of two, whose numbers are STRIDE apart: either neighbours, or one in every
 // BLOCK / SIZE. Every thread of the block must make the same calls.
 template <int SIZE, int STRIDE> struct Team {

@@ -5,7 +5,7 @@
 #pragma once
 #include "common/functions.h"
 #include "gpu/norm/norms.h"
-#include "gpu/norm/operand.h"
+#include "gpu/operand.h"
 #include "gpu/norm/quantizer.h"
 #include "parameters.h"
 

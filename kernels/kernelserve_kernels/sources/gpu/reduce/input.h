@@ -1,7 +1,7 @@
 // The first pass's input: a formula of one or more tensors, whose rows are the slices.
 // Parameters: Operands (a tuple of them), Pre, VECTOR.
 #pragma once
-#include "gpu/norm/operand.h"
+#include "gpu/operand.h"
 #include "gpu/reduce/state.h"
 
 // N neighbouring elements of an operand. The first operand decides where vectors lie, so it takes

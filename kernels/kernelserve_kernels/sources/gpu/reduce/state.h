@@ -10,11 +10,6 @@ template <class T> using StateOf = Partial<Op, T, Choose<INDEXED, Position, NoIn
 using State = StateOf<Acc>;
 static_assert(sizeof(State) <= STATE_BYTES, "the planner allows this much for each partial");
 
-template <class S> KS_FN S merged(S a, S b) {
-  a.merge(b);
-  return a;
-}
-
 // Adds `value(0)` to `value(N - 1)`, whose positions are `spacing` apart.
 template <int N, class S, class Value>
 KS_FN void add_all(S& state, Value value, Position first, int spacing) {
