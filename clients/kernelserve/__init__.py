@@ -46,6 +46,14 @@ from kernelserve_api.requests.program_parts import Launch, Out, Random
 from kernelserve_api.requests.programs import EvaluateRequest, LaunchRequest, Program
 from kernelserve_api.requests.quantization import QuantizeRequest
 from kernelserve_api.requests.statistics import CompareRequest, DescribeRequest, LogsumexpRequest
+from kernelserve_api.requests.training import (
+    BatchnormBackwardRequest,
+    BatchnormRequest,
+    GroupnormBackwardRequest,
+    LayernormBackwardRequest,
+    RmsnormBackwardRequest,
+    SoftmaxBackwardRequest,
+)
 from kernelserve_api.results import Comparison, Description
 
 __all__ = [
@@ -55,6 +63,8 @@ __all__ = [
     "Batch",
     "BatchRequest",
     "BatchResult",
+    "BatchnormBackwardRequest",
+    "BatchnormRequest",
     "Client",
     "CompareRequest",
     "Comparison",
@@ -66,6 +76,7 @@ __all__ = [
     "Evaluation",
     "Explanation",
     "Expression",
+    "GroupnormBackwardRequest",
     "GroupnormRequest",
     "HistogramRequest",
     "IndicesType",
@@ -74,6 +85,7 @@ __all__ = [
     "KernelServeError",
     "Launch",
     "LaunchRequest",
+    "LayernormBackwardRequest",
     "LayernormInstance",
     "LayernormRequest",
     "LimitExceeded",
@@ -96,8 +108,10 @@ __all__ = [
     "ReduceTensorOp",
     "RemoteTensor",
     "Result",
+    "RmsnormBackwardRequest",
     "RmsnormRequest",
     "Run",
+    "SoftmaxBackwardRequest",
     "SoftmaxRequest",
     "Summary",
     "Transfer",

@@ -34,12 +34,10 @@ def fields_of(model: type[OperationRequest], flags: Mapping[str, Any]) -> dict[s
     """The request's fields from the flags that were given. Tensors are left out: they are files."""
     pairs: list[tuple[str, Any]] = []
     for name, given in flags.items():
-        if not given or name in model.tensor_fields:
+        if name in model.tensor_fields or given is None:
             continue
-        if given is True:
-            pairs.append(
-                (name, ReduceTensorIndices.FLATTENED_INDICES if name == "indices" else True)
-            )
+        if isinstance(given, bool):
+            pairs.append((name, ReduceTensorIndices(given) if name == "indices" else given))
         else:
             pairs += [
                 (name, chain_of(text) if name in model.chain_fields else text) for text in given
@@ -70,22 +68,23 @@ def _flag(model: type[OperationRequest], name: str, field: FieldInfo) -> Paramet
 
     default = None if field.is_required() else field.default
     shown = ",".join(map(str, default)) if isinstance(default, tuple) else str(default).lower()
+    dashed = name.replace("_", "-")
     option = typer.Option(
-        ... if field.is_required() else False if is_switch else None,
-        "--" + name.replace("_", "-"),
+        ... if field.is_required() else None,
+        f"--{dashed}/--no-{dashed}" if default is True else f"--{dashed}",
         help=help,
         metavar=None if is_switch else metavar,
         show_default=not is_switch and default is not None and (shown or False),
         hidden=name == "out_dtype" and not field.is_required() and _has_fixed_types(model),
     )
     # Keep every repeat of a flag. A list joins its repeats, and any other field refuses them.
-    annotation = bool if is_switch else str | None if metavar == "FILE" else list[str] | None
-    return Parameter(name, Parameter.KEYWORD_ONLY, default=option, annotation=annotation)
+    kind = bool if is_switch else str if metavar == "FILE" else list[str]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=option, annotation=kind | None)
 
 
 def _has_fixed_types(model: type[OperationRequest]) -> bool:
-    """Every request has `out_dtype`, but it is of use only for a `y`."""
-    return "y" not in model.parse(model.example).output_names
+    """Every request has `out_dtype`, but it is of use only for a `y` or a `dx`."""
+    return {"y", "dx"}.isdisjoint(model.parse(model.example).output_names)
 
 
 def _function(step: str) -> str | dict[str, Any]:

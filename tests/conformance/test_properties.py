@@ -17,9 +17,11 @@ from kernelserve_api.quantization import Quantization
 from kernelserve_cli.check import data
 from kernelserve_cli.check.case import Case
 from kernelserve_cli.check.cases.expressions import edges
+from kernelserve_cli.check.cases.gradients import hard_pairs
 from kernelserve_cli.check.cases.quantize import QUANTIZED, hard_values
 from kernelserve_cli.check.cases.reduce import EXTREMES, FLOAT_KINDS
 from kernelserve_cli.check.cases.statistics import hard_tensors
+from kernelserve_kernels.reference.normalizations import other_axes
 
 SEEDS = range(int(os.environ.get("KERNELSERVE_TEST_EXAMPLES", "10")))
 MAX_ELEMENTS = 100_000
@@ -102,6 +104,40 @@ def random_normalization(probe):
         fields |= some(rng, beta=weights())
     for kind, rows in kinds(rng, slicing.rows, dtype):
         probe.check(operation, kind, x=slicing.arrange(rows, dtype), **fields)
+
+
+def random_training(probe):
+    rng = probe.rng
+    slicing, dtype = any_slicing(rng, min_axes=1), pick(rng, data.FLOATS)
+    shape, axis = slicing.shape, slicing.axes[-1] - pick(rng, [0, len(slicing.shape)])
+    norm = pick(rng, ["layernorm", "rmsnorm", "softmax", "groupnorm", "batchnorm"])
+    fields = any_types(rng, dtype)
+
+    def tensor(shape):
+        return data.normal(rng, shape, pick(rng, [dtype, *data.FLOATS]))
+
+    if norm == "groupnorm":
+        groups = pick(rng, [n for n in range(1, shape[axis] + 1) if shape[axis] % n == 0])
+        slicing = data.Slicing.of_groups(shape, groups, axis)
+        fields |= {"groups": groups, "channel_axis": axis, **some(rng, gamma=tensor(shape[axis]))}
+    elif norm == "batchnorm":
+        slicing = data.Slicing(shape, other_axes(axis, len(shape)))
+        running = {"running_mean": tensor(shape[axis]), "running_var": abs(tensor(shape[axis]))}
+        fields |= {"channel_axis": axis, **some(rng, gamma=tensor(shape[axis]))}
+        fields |= pick(rng, [{}, running, running | {"training": False}])
+    elif norm == "softmax":
+        fields |= {"axes": any_spelling(rng, slicing), **some(rng, log=True)}
+    else:
+        gamma = tensor(pick(rng, [slicing.slice_shape, [pick(rng, [1, n]) for n in shape]]))
+        fields |= {"axes": any_spelling(rng, slicing), **some(rng, gamma=gamma, dsum=tensor(shape))}
+    kinds = list(hard_pairs(rng, f"{norm}_backward", slicing.rows, dtype))
+    if "training" in fields:  # Running statistics leave x huge, so the terms of dgamma overflow.
+        kinds = [each for each in kinds if "huge" not in each[0]]
+    for kind, *pair, options in (kinds[at] for at in rng.permutation(len(kinds))[:5]):
+        x, dy = (slicing.arrange(rows, dtype).reshape(shape) for rows in pair)
+        probe.check(f"{norm}_backward", kind, x=x, dy=dy, **fields, **options)
+        if norm == "batchnorm" and np.isfinite(x).all():
+            probe.check(norm, kind, x=x, stats=True, **fields, **options)
 
 
 def any_quantization(rng, shape, axes):
@@ -211,3 +247,8 @@ def random_expression(probe):
 )
 def test_any_request_is_within_its_bound(passes, body, seed):
     passes(Case(f"{body.__name__}/{seed}", body), in_sample=seed < 3)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::3])  # Each compiles several kernels.
+def test_any_training_request_is_within_its_bound(passes, seed):
+    passes(Case(f"random_training/{seed}", random_training), in_sample=seed == 0)

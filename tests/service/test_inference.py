@@ -14,6 +14,7 @@ triton = pytest.importorskip("tritonclient.http", reason="needs tritonclient[htt
 utils = pytest.importorskip("tritonclient.utils")
 
 X = np.random.default_rng(0).normal(size=(2, 4, 3)).astype(np.float32)
+DY = X[::-1].copy()
 
 
 @pytest.fixture(scope="module")
@@ -48,11 +49,15 @@ def standardized(x, axes, centred=True):
     return x / np.sqrt((x * x).mean(axes, keepdims=True) + 1e-5)
 
 
+def softmax(x):
+    return np.exp(x, dtype=float) / np.exp(x, dtype=float).sum(-1, keepdims=True)
+
+
 CALLS = {
     "layernorm": ({"axes": "1,2"}, standardized(X, (1, 2))),
     "rmsnorm": ({"epsilon": 1e-5}, standardized(X, -1, centred=False)),
     "groupnorm": ({"groups": 2}, standardized(X.reshape(2, 2, 6), -1).reshape(X.shape)),
-    "softmax": ({"log": True}, X - np.log(np.exp(X, dtype=float).sum(-1, keepdims=True))),
+    "softmax": ({"log": True}, np.log(softmax(X))),
     "reduce": ({"op": "max", "axes": 0}, X.max(0)),
     "map": ({"steps": "abs,sqrt"}, np.sqrt(np.abs(X, dtype=float))),
     "describe": ({"axes": 2}, X.std(2, dtype=float)),
@@ -61,8 +66,17 @@ CALLS = {
     "histogram": ({"bins": 4, "range": "-1,1"}, np.histogram(X, 4, (-1, 1))[0]),
     "quantile": ({"q": "0.25,0.5", "axes": 2}, np.quantile(X, (0.25, 0.5), 2)),
     "quantize": ({"out_dtype": "int8"}, np.rint(127 * X / np.abs(X).max(2, keepdims=True))),
+    "layernorm_backward": ({}, (DY * standardized(X, -1)).sum((0, 1))),
+    "rmsnorm_backward": ({}, (DY * standardized(X, -1, centred=False)).sum((0, 1))),
+    "groupnorm_backward": ({"groups": 4}, (DY * standardized(X, -1)).sum((0, 2))),
+    "softmax_backward": ({"log": True}, DY - softmax(X) * DY.sum(-1, keepdims=True)),
+    "batchnorm": ({"training": True}, standardized(X, (0, 2))),
+    "batchnorm_backward": ({"channel_axis": -1}, (DY * standardized(X, (0, 1))).sum((0, 1))),
 }
 CHECKED = {"describe": "std", "compare": "mismatches", "histogram": "counts"}
+CHECKED |= {f"{norm}norm_backward": "dgamma" for norm in ("layer", "rms", "group", "batch")}
+CHECKED |= {"softmax_backward": "dx"}
+INPUTS = {"x": X, "dy": DY, "expected": np.zeros_like(X)}
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
@@ -75,7 +89,7 @@ def test_every_operation(client, operation, binary):
     output = CHECKED.get(operation, "y")
     result = client.infer(
         operation,
-        [tensor(name, X * (name == "x"), binary=binary) for name in required],
+        [tensor(name, INPUTS[name], binary=binary) for name in required],
         outputs=[triton.InferRequestedOutput(output, binary_data=binary)],
         parameters=parameters,
         request_id="r1",
@@ -108,6 +122,21 @@ def test_a_norm_takes_every_input_that_it_lists_and_can_quantize(client):
     inputs = [tensor("x", np.float32([-3, 3])), tensor("scale", np.float32([0.25]).reshape(()))]
     result = client.infer("rmsnorm", inputs, parameters={"quantize": "int8"})
     assert (result.as_numpy("y").tolist(), result.as_numpy("scale")) == ([-4, 4], 0.25)
+
+
+def test_the_running_statistics_are_both_inputs_and_outputs(client):
+    zeros = np.zeros(4, np.float32)
+    inputs = [tensor("x", X), tensor("running_mean", zeros), tensor("running_var", zeros)]
+    outputs = [triton.InferRequestedOutput(name) for name in ("mean", "running_var")]
+    result = client.infer("batchnorm", inputs, outputs=outputs, parameters={"momentum": 1})
+    np.testing.assert_allclose(result.as_numpy("mean"), X.mean((0, 2)), atol=1e-5)
+    np.testing.assert_allclose(result.as_numpy("running_var"), X.var((0, 2), ddof=1), rtol=4e-5)
+
+
+def test_a_dy_of_the_wrong_shape_is_a_422_that_names_both(client):
+    with pytest.raises(utils.InferenceServerException, match=r"\[4, 3\].*\[2, 4, 3\]") as refusal:
+        client.infer("softmax_backward", [tensor("x", X), tensor("dy", DY[0])])
+    assert refusal.value.status() == "422"
 
 
 def test_bfloat16(client):

@@ -222,6 +222,19 @@ def test_placeholders_have_outlines_after_a_long_chain():
     assert (y.dtype, at.dtype, (y[:, None] > at).shape) == ("float64", "int32", (5, 5))
 
 
+def test_a_weight_s_gradient_is_shaped_as_gamma_or_as_gamma_would_be():
+    batch, x = Batch(None), np.ones((2, 4, 6), np.float16)
+    for (dx, *others), shape in [
+        (batch.layernorm_backward(x, x, axes=(2, 0)), (2, 6)),
+        (batch.rmsnorm_backward(x, x, gamma=np.ones((1, 4, 1))), (1, 4, 1)),
+        (batch.groupnorm_backward(x, x, groups=2), (4,)),
+        (batch.batchnorm_backward(x, x, channel_axis=-1), (6,)),
+        (batch.batchnorm(x, running_mean=x[0, :, 0], running_var=x[0, :, 0], stats=True), (4,)),
+    ]:
+        assert (dx.dtype, dx.shape) == ("float16", x.shape)
+        assert {(other.dtype.name, other.shape) for other in others} == {("float32", shape)}
+
+
 def test_a_placeholder_of_another_batch_is_seen_in_an_expression():
     batch, other = Batch(None), Batch(None)
     ours, theirs = batch.map(VALUES), other.map(VALUES)

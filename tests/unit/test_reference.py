@@ -109,6 +109,47 @@ def test_the_bounds_are_the_documented_ones(operation, fields, value, bound):
 
 
 @pytest.mark.parametrize(
+    ("x", "mean", "variance"),
+    [(99_999 + f32(0, 1, 2, 3), 10_000.05, 1.0666667), (f32(5), 0.5, 1), (f32(), 0, 1)],
+)
+def test_known_running_statistics(x, mean, variance):
+    new = expect("batchnorm", x=x[:, None], running_mean=f32(0), running_var=f32(1))
+    assert new["running_mean"].value == pytest.approx([mean])
+    assert new["running_var"].value == pytest.approx([variance])
+
+
+def test_known_gradients():
+    x, dy = f32([1, 2], [3, 4]), f32([1, 0], [0, 2])
+    dgamma = expect("layernorm_backward", x=x, dy=dy, axes=(0, 1))["dgamma"]
+    assert accepts(dgamma, -1.3416354, 0, 0, 2.6832708)
+    dx = expect("rmsnorm_backward", x=x.ravel(), dy=f32(1, 1, 1, 1), gamma=f32(1, 0, 2, 1))["dx"]
+    assert accepts(dx, 0.2312607, -0.2677749, 0.3286339, -0.1704017)
+    dx = expect("softmax_backward", x=f32(0, 0, -200), dy=f32(1, 0, 2), log=True)["dx"]
+    assert accepts(dx, -0.5, -1.5, 2)
+
+
+PAIR = {"x": f32(-2, 2), "dy": f32(3, 3), "epsilon": 0}
+CHANNEL = {**PAIR, "channel_axis": 0, "x": f32([-2, 2]), "dy": f32([3, 3])}
+
+
+@pytest.mark.parametrize(
+    ("operation", "fields", "output", "value", "bound"),
+    [
+        ("layernorm_backward", PAIR, "dx", [0, 0], 4e-5 * 0.5 * 2 * 3),
+        ("layernorm_backward", PAIR | {"x": np.array([-2.0, 2])}, "dx", [0, 0], 2e-11 * 3),
+        ("batchnorm_backward", CHANNEL, "dgamma", [0], 4e-5 * 12),
+        ("batchnorm_backward", CHANNEL, "dbeta", [6], 4e-5 * 6),
+        ("softmax_backward", {"x": f32(0, 0), "dy": f32(3, 3)}, "dx", [0, 0], 4e-5 * 0.5 * 6),
+        ("softmax_backward", {"x": f32(0, 0), "dy": f32(3, 3), "log": True}, "dx", [0, 0], 24e-5),
+    ],
+)
+def test_the_bounds_of_gradients_are_the_documented_ones(operation, fields, output, value, bound):
+    expected = expect(operation, **fields)[output]
+    assert accepts(expected, np.add(value, 0.98 * bound))
+    assert not accepts(expected, np.add(value, 1.2 * bound))
+
+
+@pytest.mark.parametrize(
     ("lead", "loss"), [(10, 4.539890e-5), (30, 9.357623e-14), (60, 8.756511e-27)]
 )
 def test_a_confident_class_is_held_to_the_relative_bound(lead, loss):
@@ -142,6 +183,12 @@ def test_no_tolerance_lets_a_wrong_special_value_pass(got, wanted, tolerance):
     comparison = compare(f32(got), Expected(DType.FLOAT32, np.array([float(wanted)]), tolerance))
     assert not comparison.ok
     assert comparison.bound_share > 1
+
+
+@pytest.mark.parametrize(("value", "right"), [(0.0, [INF, -INF]), (1e40, [INF]), (-1e40, [-INF])])
+def test_a_result_may_overflow_only_where_its_bound_reaches(value, right):
+    expected = Expected(DType.FLOAT32, np.array([value]), 1e39)
+    assert [got for got in (INF, -INF, NAN) if accepts(expected, got)] == right
 
 
 def test_type_shape_last_bit_and_sign_of_zero_count():

@@ -22,6 +22,14 @@ from kernelserve_api.requests.operations import (
 )
 from kernelserve_api.requests.quantization import QuantizeRequest
 from kernelserve_api.requests.statistics import CompareRequest, DescribeRequest, LogsumexpRequest
+from kernelserve_api.requests.training import (
+    BatchnormBackwardRequest,
+    BatchnormRequest,
+    GroupnormBackwardRequest,
+    LayernormBackwardRequest,
+    RmsnormBackwardRequest,
+    SoftmaxBackwardRequest,
+)
 
 R = TypeVar("R")
 
@@ -45,8 +53,11 @@ class FusedOptions(Options, total=False):
     post: Chain | None
 
 
-class NormOptions(FusedOptions, total=False):
+class StatsOptions(FusedOptions, total=False):
     stats: bool
+
+
+class NormOptions(StatsOptions, total=False):
     residual: TensorLike | None
     quantize: DTypeLike | Mapping[str, Any] | None
 
@@ -203,3 +214,97 @@ class Operations(ABC, Generic[R]):
         return self._submit(
             QuantizeRequest, x=x, out_dtype=out_dtype, **slices, **scales, **options
         )
+
+    def layernorm_backward(
+        self,
+        x: TensorLike,
+        dy: TensorLike,
+        gamma: TensorLike | None = None,
+        axes: AxesLike = None,
+        epsilon: float | None = None,
+        dsum: TensorLike | None = None,
+        **options: Unpack[Options],
+    ) -> R:
+        """Gives dx, dgamma and dbeta. `dsum` is added to dx."""
+        fields = {"gamma": gamma, "axes": axes, "epsilon": epsilon, "dsum": dsum}
+        return self._submit(LayernormBackwardRequest, x=x, dy=dy, **fields, **options)
+
+    def rmsnorm_backward(
+        self,
+        x: TensorLike,
+        dy: TensorLike,
+        gamma: TensorLike | None = None,
+        axes: AxesLike = None,
+        epsilon: float | None = None,
+        dsum: TensorLike | None = None,
+        **options: Unpack[Options],
+    ) -> R:
+        """Gives dx and dgamma. `dsum` is added to dx."""
+        fields = {"gamma": gamma, "axes": axes, "epsilon": epsilon, "dsum": dsum}
+        return self._submit(RmsnormBackwardRequest, x=x, dy=dy, **fields, **options)
+
+    def groupnorm_backward(
+        self,
+        x: TensorLike,
+        dy: TensorLike,
+        groups: int,
+        gamma: TensorLike | None = None,
+        epsilon: float | None = None,
+        channel_axis: int | None = None,
+        **options: Unpack[Options],
+    ) -> R:
+        """Gives dx, dgamma and dbeta."""
+        fields = {"gamma": gamma, "epsilon": epsilon, "channel_axis": channel_axis}
+        return self._submit(
+            GroupnormBackwardRequest, x=x, dy=dy, groups=groups, **fields, **options
+        )
+
+    def softmax_backward(
+        self,
+        x: TensorLike,
+        dy: TensorLike,
+        axes: AxesLike = None,
+        log: bool | None = None,
+        **options: Unpack[Options],
+    ) -> R:
+        """Gives dx. `x` is the input of softmax, not its result."""
+        return self._submit(SoftmaxBackwardRequest, x=x, dy=dy, axes=axes, log=log, **options)
+
+    def batchnorm(
+        self,
+        x: TensorLike,
+        gamma: TensorLike | None = None,
+        beta: TensorLike | None = None,
+        running_mean: TensorLike | None = None,
+        running_var: TensorLike | None = None,
+        training: bool | None = None,
+        momentum: float | None = None,
+        epsilon: float | None = None,
+        channel_axis: int | None = None,
+        **options: Unpack[StatsOptions],
+    ) -> R:
+        """Normalize each channel of `channel_axis` (1), with `momentum` (0.1) and `epsilon` (1e-5).
+
+        Gives y, then mean and inv_std with `stats`, then in `training` (the default) the new
+        running_mean and running_var, if they were given.
+        """
+        running = {"running_mean": running_mean, "running_var": running_var, "momentum": momentum}
+        fields = {"training": training, "epsilon": epsilon, "channel_axis": channel_axis, **running}
+        return self._submit(BatchnormRequest, x=x, gamma=gamma, beta=beta, **fields, **options)
+
+    def batchnorm_backward(
+        self,
+        x: TensorLike,
+        dy: TensorLike,
+        gamma: TensorLike | None = None,
+        running_mean: TensorLike | None = None,
+        running_var: TensorLike | None = None,
+        training: bool | None = None,
+        epsilon: float | None = None,
+        channel_axis: int | None = None,
+        **options: Unpack[Options],
+    ) -> R:
+        """Gives dx, dgamma and dbeta. The running statistics matter only without `training`."""
+        running = {"running_mean": running_mean, "running_var": running_var}
+        fields = {"training": training, "epsilon": epsilon, "channel_axis": channel_axis, **running}
+        return self._submit(BatchnormBackwardRequest, x=x, dy=dy, gamma=gamma, **fields, **options)

@@ -11,6 +11,7 @@ from kernelserve_api.errors import InvalidRequest
 from kernelserve_api.formulas import Formula, dtype_of, shape_of
 from kernelserve_api.operands import Computed, Operand, Ref, Resident
 from kernelserve_api.requests import OperationRequest
+from kernelserve_api.requests.training import WEIGHT_GRADIENTS
 from kernelserve_api.views import view_shape
 
 T = TypeVar("T")
@@ -87,7 +88,7 @@ class Output(Ref):
         request, name, x = self.step.request, self.name.partition(".")[2], self.step.x()
         if name == "scale" and (given := request.operands().get(name)):  # It is returned as it is.
             return outline_of(given, name)
-        return Outline(
-            None if x.dtype is None else request.output_dtype(name, x.dtype),
-            None if x.shape is None else request.output_shape(name, x.shape),
-        )
+        dtype = None if x.dtype is None else request.output_dtype(name, x.dtype)
+        if name in WEIGHT_GRADIENTS and (gamma := request.operands().get("gamma")):
+            return Outline(dtype, outline_of(gamma, "gamma").shape)
+        return Outline(dtype, None if x.shape is None else request.output_shape(name, x.shape))

@@ -53,6 +53,7 @@ AccDType = Annotated[
     DType, _one_of(*_ACCUMULATORS), WithJsonSchema({"type": "string", "enum": [*_ACCUMULATORS]})
 ]
 Epsilon = Annotated[float, Field(ge=0), BeforeValidator(finite)]
+Groups = Annotated[int, Field(ge=1), BeforeValidator(integer)]
 InstanceName = Annotated[Name, BeforeValidator(_name_if_listed)]
 NormInstance = Annotated[str | LayernormInstance, BeforeValidator(_instance)]
 Quantize = Annotated[
@@ -138,7 +139,7 @@ class NormRequest(OperationRequest):
     """Pins a kernel instance, by name or by its parameters."""
 
 
-class _AlongAxes(NormRequest):
+class AlongAxes(OperationRequest):
     axes: Axes = (-1,)
     """The axes that a slice spans."""
 
@@ -148,7 +149,7 @@ class _AlongAxes(NormRequest):
             raise InvalidRequest(f"axes: {self.operation} needs at least one axis", field="axes")
 
 
-class _WithStatistics(_AlongAxes):
+class _WithStatistics(NormRequest, AlongAxes):
     statistics: ClassVar[tuple[str, ...]]
 
     gamma: Tensor | None = None
@@ -242,14 +243,14 @@ class GroupnormRequest(NormRequest):
     operation = "groupnorm"
     example: ClassVar[dict[str, Any]] = {"x": [[[1, 2], [3, 5], [0, 4], [8, 6]]], "groups": 2}
 
-    groups: Annotated[int, Field(ge=1), BeforeValidator(integer)]
+    groups: Groups
     gamma: Tensor | None = None
     beta: Tensor | None = None
     epsilon: Epsilon = 1e-5
     channel_axis: Integer = 1
 
 
-class SoftmaxRequest(_AlongAxes):
+class SoftmaxRequest(NormRequest, AlongAxes):
     """y = exp(x) / sum(exp(x)), or its logarithm."""
 
     operation = "softmax"

@@ -13,6 +13,7 @@ from kernelserve_api.requests.base import Request
 from kernelserve_api.requests.operations import NormInstance, OperationRequest
 from kernelserve_api.requests.programs import Architecture, Seconds
 from kernelserve_api.requests.table import OPERATIONS, operation_named
+from kernelserve_api.requests.training import RUNNING
 
 MAX_PROFILED_INSTANCES = 1024
 
@@ -43,6 +44,7 @@ class ProblemRequest(Request):
         model = OPERATIONS[self.operation]
         asked = {name: field.is_required() for name, field in model.model_fields.items()}
         asked |= {"gamma": True, "beta": True, "prior": bool(self.fields.get("beta"))}
+        asked |= dict.fromkeys(RUNNING, self.fields.get("training") is False)
         asked |= {name: value for name, value in self._given.items() if value is not None}
         return tuple(name for name in model.tensor_fields if asked[name])
 

@@ -1,7 +1,7 @@
 """Every operation's model, by name."""
 
 from kernelserve_api.errors import InvalidRequest, brief
-from kernelserve_api.requests import distributions, operations, quantization, statistics
+from kernelserve_api.requests import distributions, operations, quantization, statistics, training
 from kernelserve_api.requests.operations import OperationRequest
 
 _MODELS: tuple[type[OperationRequest], ...] = (
@@ -17,6 +17,12 @@ _MODELS: tuple[type[OperationRequest], ...] = (
     distributions.HistogramRequest,
     distributions.QuantileRequest,
     quantization.QuantizeRequest,
+    training.LayernormBackwardRequest,
+    training.RmsnormBackwardRequest,
+    training.GroupnormBackwardRequest,
+    training.SoftmaxBackwardRequest,
+    training.BatchnormRequest,
+    training.BatchnormBackwardRequest,
 )
 OPERATIONS = {model.operation: model for model in _MODELS}
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple, Self
 
@@ -58,6 +58,13 @@ class Descriptor:
             length == 1 or stride == wanted
             for length, stride, wanted in zip(self.shape, self.strides, dense, strict=True)
         )
+
+
+def numbered(tensor: Descriptor, axes: Iterable[int]) -> Descriptor:
+    """With strides that count through `axes` in row-major order, and are 0 on the others."""
+    lengths = {axis: tensor.shape[axis] for axis in axes}
+    strides = dict(zip(lengths, row_major_strides(list(lengths.values())), strict=True))
+    return replace(tensor, strides=tuple(strides.get(at, 0) for at in range(len(tensor.shape))))
 
 
 class Axis(NamedTuple):

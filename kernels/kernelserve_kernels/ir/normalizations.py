@@ -19,6 +19,10 @@ class Norm(StrEnum):
     LOG_SOFTMAX = "LogSoftmax"
     NONE = "NoNorm"
 
+    @property
+    def has_variance(self) -> bool:
+        return self in (Norm.LAYER, Norm.RMS)
+
 
 @dataclass(frozen=True, slots=True)
 class Quantizer:

@@ -22,6 +22,7 @@ from kernelserve_kernels.operations import (  # noqa: F401
     reduce,
     softmax,
     statistics,
+    training,
 )
 from kernelserve_kernels.operations.registry import OPERATIONS
 from kernelserve_kernels.operations.workspace import Workspace, tensor_names

@@ -3,6 +3,7 @@
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest
 from kernelserve_api.requests.operations import NormRequest
+from kernelserve_api.views import Lengths
 from kernelserve_kernels.ir.arithmetic import chain
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.normalizations import Norm, Normalization
@@ -38,16 +39,22 @@ def weights(work: Workspace, field: str, axes: tuple[int, ...]) -> Descriptor | 
     if field not in work.inputs:
         return None
     given, shape = work.view(field), work.inputs["x"].shape
+    aligned = given.reshape(aligned_shape(field, given.shape, shape, axes))
+    return work.strided(aligned.broadcast(shape))
+
+
+def aligned_shape(field: str, given: Lengths, shape: Lengths, axes: tuple[int, ...]) -> Lengths:
+    """That of weights, with as many axes as x has."""
     slice_shape = tuple(shape[axis] for axis in axes)
-    if given.shape == slice_shape:
-        given = given.reshape([n if axis in axes else 1 for axis, n in enumerate(shape)])
-    elif len(given.shape) != len(shape) or any(
-        length not in (1, wanted) for length, wanted in zip(given.shape, shape, strict=True)
+    if given == slice_shape:
+        return tuple(length if axis in axes else 1 for axis, length in enumerate(shape))
+    if len(given) != len(shape) or any(
+        length not in (1, wanted) for length, wanted in zip(given, shape, strict=True)
     ):
         raise InvalidRequest(
-            f"{field} has shape {list(given.shape)}, but must have shape {list(slice_shape)}, "
+            f"{field} has shape {list(given)}, but must have shape {list(slice_shape)}, "
             f"that of axes {list(axes)} of x, or have rank {len(shape)} and broadcast "
             f"to {list(shape)}",
             field=field,
         )
-    return work.strided(given.broadcast(shape))
+    return given

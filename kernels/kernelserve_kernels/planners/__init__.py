@@ -1,3 +1,3 @@
 """Planners turn problems into launches. Importing a planner's module registers it."""
 
-from kernelserve_kernels.planners import cpu, distributions, elementwise, gpu  # noqa: F401
+from kernelserve_kernels.planners import cpu, distributions, elementwise, gpu, training  # noqa: F401

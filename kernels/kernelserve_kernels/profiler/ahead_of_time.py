@@ -19,6 +19,7 @@ DTYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
 _COMPUTE_UNITS = (2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384)
 _WIDTHS = (64, 128, 256, 512, 768, 1024, 1280, 1536, 2048, 3072, 4096, 5120, 8192, 16384)
 _QUANTIZED_WIDTHS = (768, 2048, 4096, 8192)
+_TRAINED_WIDTHS = (768, 1024, 2048, 4096, 8192)
 # MI300's matrix units take the fnuz type, and later GPUs' the other.
 _QUANTIZED = ("int8", "float8_e4m3fn", "float8_e4m3fnuz")
 _REDUCTIONS: tuple[dict[str, Any], ...] = (
@@ -52,6 +53,17 @@ def typical_requests() -> Iterator[Typical]:
         yield Typical("layernorm", {"x": x, "gamma": row, "beta": row})
         yield Typical("rmsnorm", {"x": x, "gamma": row})
         yield Typical("softmax", {"x": x})
+    for width in _TRAINED_WIDTHS:
+        x, row = (8192, width), (width,)
+        yield Typical("layernorm_backward", {"x": x, "dy": x, "gamma": row})
+        yield Typical("rmsnorm_backward", {"x": x, "dy": x, "gamma": row})
+        yield Typical("softmax_backward", {"x": x, "dy": x})
+    for images, axis in (((64, 64, 56, 56), 1), ((64, 56, 56, 64), -1)):
+        weighted, layout = {"x": images, "gamma": (64,)}, {"channel_axis": axis}
+        others = dict.fromkeys(("beta", "running_mean", "running_var"), (64,))
+        yield Typical("batchnorm", weighted | others, layout)
+        yield Typical("batchnorm_backward", weighted | {"dy": images}, layout)
+        yield Typical("groupnorm_backward", weighted | {"dy": images}, layout | {"groups": 32})
     yield Typical("softmax", {"x": (64, 131072)})
     for channels, side in ((320, 64), (640, 32), (1280, 16)):
         tensors = {"x": (2, channels, side, side), "gamma": (channels,), "beta": (channels,)}

@@ -11,6 +11,14 @@ from kernelserve_api.requests import OperationRequest, ProfileRequest
 from kernelserve_api.requests.distributions import HistogramRequest
 from kernelserve_api.requests.operations import GroupnormRequest, ReduceRequest
 from kernelserve_api.requests.profile import ProblemRequest
+from kernelserve_api.requests.training import (
+    RUNNING,
+    BackwardRequest,
+    BatchnormBackwardRequest,
+    BatchnormRequest,
+    GroupnormBackwardRequest,
+    WeightedRequest,
+)
 from kernelserve_api.views import Lengths, resolve_axes, resolve_axis
 from kernelserve_kernels.engine.builder import count_functions
 from kernelserve_kernels.ir.arithmetic import Arithmetic
@@ -36,6 +44,15 @@ class Workload:
         self.tensors = inputs_of(profile)
 
     def noise(self, field: str) -> Noise | Expression:
+        """Each slice adds to dgamma, so dy is 0 outside the sample, which then gives all of it."""
+        values = self._noise(field)
+        if field == "dy" and "dgamma" in self.request.output_names:
+            for axis, (pick, length) in enumerate(zip(self._picks, self._shape, strict=True)):
+                if len(pick) < length:
+                    values = Arithmetic()("where", _marks(pick, axis, self._shape), values, False)
+        return values
+
+    def _noise(self, field: str) -> Noise | Expression:
         """Values that keep the results finite and telling."""
         request, dtype = self.request, self.tensors[field].dtype
         seed = request.tensor_fields.index(field) << 48
@@ -43,6 +60,8 @@ class Workload:
             return Arithmetic()("gt", Noise(seed, -1, 1), 0)
         if not dtype.is_float:
             return Noise(seed, -120 if dtype.is_signed else 0, 120)
+        if field == "running_var":
+            return Noise(seed, 0.5, 1.5)
         if field == "scale":
             return Noise(seed, 0.01, 0.02)
         if isinstance(request, ReduceRequest) and request.op in (Op.MUL, Op.MUL_NO_ZEROS):
@@ -71,7 +90,7 @@ def inputs_of(problem: ProblemRequest) -> dict[str, Descriptor]:
     return {
         field: Descriptor.contiguous(
             field,
-            DType.FLOAT32 if field in SCALES else problem.dtype,
+            DType.FLOAT32 if field in (*SCALES, *RUNNING) else problem.dtype,
             _shape_of(request, field, problem.shape),
         )
         for field in problem.generated
@@ -88,7 +107,9 @@ def _shape_of(request: OperationRequest, name: str, x_shape: Lengths) -> Lengths
     def spanned_by(fields: object) -> Lengths:
         return tuple(x_shape[axis] for axis in _axes_of(fields, len(x_shape)))
 
-    if name in ("gamma", "beta"):
+    if name in ("gamma", "beta", *RUNNING):
+        if isinstance(request, WeightedRequest):
+            return request.output_shape("dgamma", x_shape)
         if isinstance(request, GroupnormRequest):
             return (x_shape[request.channel_axis],)
         return spanned_by(request)
@@ -101,7 +122,8 @@ def _shape_of(request: OperationRequest, name: str, x_shape: Lengths) -> Lengths
 
 def _reference_bytes(request: OperationRequest, dtype: DType, size: int) -> int:
     """The reference holds several arrays of the sample's size, in a wider type than its own."""
-    arrays = 18 if any(getattr(request, name) for name in request.chain_fields) else 14
+    is_chained = any(getattr(request, name) for name in request.chain_fields)
+    arrays = 18 if is_chained or isinstance(request, BackwardRequest) else 14
     if isinstance(request, ReduceRequest) and not request.pre and size > SAMPLE_SIZE:
         arrays = 4  # The sample is one long slice, so the outputs are tiny.
     return size * arrays * (16 if dtype is DType.FLOAT64 else 8)
@@ -113,7 +135,9 @@ def _axes_of(fields: object, rank: int) -> tuple[int, ...]:
 
 def _spanned_axes(request: OperationRequest, rank: int) -> tuple[int, ...]:
     """The axes of x that a sample must take whole."""
-    if isinstance(request, GroupnormRequest):
+    if isinstance(request, BatchnormRequest | BatchnormBackwardRequest):
+        return tuple(axis for axis in range(rank) if axis not in request.weight_axes(rank))
+    if isinstance(request, GroupnormRequest | GroupnormBackwardRequest):
         return tuple(range(min(1, resolve_axis(request.channel_axis, rank, "channel_axis")), rank))
     if isinstance(request, HistogramRequest) and request.range is None:
         return tuple(range(rank))  # The edges depend on every element.
@@ -131,3 +155,12 @@ def _spread(shape: tuple[int, ...], spanned: tuple[int, ...], most: int) -> list
         # A step that is a power of three visits every position within a tile.
         picks[longest] = picks[longest][::-3][::-1]
     return picks
+
+
+def _marks(pick: range, axis: int, shape: tuple[int, ...]) -> View:
+    """True where the index on `axis` is one that `_spread` picked. It is nothing but padding."""
+    nothing = View.of(Descriptor.contiguous("dy", DType.BOOL, (0,)))
+    runs = nothing.pad([(0, 1)], 1).broadcast((len(pick), 1)).pad([(0, 0), (pick.step - 1, 0)], 0)
+    end = len(pick) * pick.step
+    line = runs.reshape([end]).slice([range(end - shape[axis], end)])
+    return line.reshape([shape[axis]] + [1] * (len(shape) - axis - 1)).broadcast(shape)

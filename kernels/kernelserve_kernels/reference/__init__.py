@@ -12,6 +12,7 @@ from kernelserve_api.dtypes import DType
 from kernelserve_kernels.reference import (  # noqa: F401
     distributions,
     expressions,
+    gradients,
     normalizations,
     quantize,
     reductions,

@@ -64,8 +64,8 @@ def _float_errors(actual: Array, expected: Expected) -> tuple[Array, Array]:
 
 def _is_right(got: Array, value: Array, tolerance: Array, expected: Expected) -> Array:
     """Judge the elements with no finite error ratio: exact results, NaN, infinity and overflow."""
-    reach = np.abs(value) + np.where(np.isfinite(tolerance), tolerance, 0)
-    overflowed = (reach > float(limits(expected.dtype).max)) & (got == value * np.inf)
+    reach = np.sign(got) * value + np.where(np.isfinite(tolerance), tolerance, 0)
+    overflowed = np.isinf(got) & (reach > float(limits(expected.dtype).max))
     overflowed &= not saturates(expected.dtype)
     return np.asarray((got == value) | (np.isnan(got) & np.isnan(value)) | overflowed)
 

@@ -1,7 +1,7 @@
 """Values in higher precision, each with the error that a kernel is allowed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
@@ -26,6 +26,10 @@ class Expected:
     """Whether -0 and +0 count as different."""
     rivals: Array | None = None
     """For indices: a row for each element, which marks the other values that are right too."""
+
+    def reshape(self, shape: tuple[int, ...]) -> "Expected":
+        tolerance = np.broadcast_to(self.tolerance, self.value.shape)
+        return replace(self, value=self.value.reshape(shape), tolerance=tolerance.reshape(shape))
 
 
 class Estimate(NamedTuple):

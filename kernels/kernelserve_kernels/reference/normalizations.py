@@ -1,8 +1,8 @@
-"""Layernorm, rmsnorm and groupnorm."""
+"""Layernorm, rmsnorm, groupnorm and batchnorm."""
 
 from collections.abc import Mapping, Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -27,6 +27,55 @@ NORM_BOUND = {DType.FLOAT32: 2e-5, DType.FLOAT64: 1e-11}
 """Times 1 + |result| for a normalized value or a log-softmax; relative for inv_std and softmax."""
 
 
+class Moments(NamedTuple):
+    """What each slice of x is normalized by. All three broadcast against x."""
+
+    mean: Estimate
+    deviations: Array
+    variance: Array
+
+    @classmethod
+    def of(cls, x: Array, over: tuple[int, ...], acc: DType, *, centered: bool = True) -> Self:
+        wide = deviations = widen(x, acc)
+        mean = Estimate(average(wide, over), SUM_BOUND[acc] * average(np.abs(wide), over))
+        if centered:
+            # A mean far above the spread is rounded even in the wider type, so centre twice.
+            deviations = wide - mean.value
+            deviations -= average(deviations, over)
+        return cls(mean, deviations, average(np.square(deviations), over))
+
+    @classmethod
+    def given(cls, x: Array, over: tuple[int, ...], acc: DType, *running: Array) -> Self:
+        mean, variance = (np.expand_dims(widen(statistic, acc), over) for statistic in running)
+        return cls(Estimate(mean), widen(x, acc) - mean, variance)
+
+
+def average(values: Array, over: tuple[int, ...]) -> Array:
+    return np.asarray(values.sum(over, keepdims=True) / prod(values.shape[axis] for axis in over))
+
+
+def other_axes(channel_axis: int, rank: int) -> tuple[int, ...]:
+    return tuple(axis for axis in range(rank) if axis != channel_axis % rank)
+
+
+class Groups(NamedTuple):
+    """Groupnorm is a layernorm of each sample's group, once the channel axis is split in two."""
+
+    shape: tuple[int, ...]
+    per_channel: tuple[int, ...]
+    axes: tuple[int, ...]
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], groups: int, channel_axis: int) -> Self:
+        axis = channel_axis % len(shape)
+        split = (groups, shape[axis] // groups)
+        return cls(
+            shape=(*shape[:axis], *split, *shape[axis + 1 :]),
+            per_channel=(*[1] * axis, *split, *[1] * (len(shape) - axis - 1)),
+            axes=tuple(other for other in range(1, len(shape) + 1) if other != axis),
+        )
+
+
 @reference
 def layernorm(x: Array, **fields: Any) -> dict[str, Expected]:
     return _normalize(x, centered=True, **fields)
@@ -39,20 +88,46 @@ def rmsnorm(x: Array, **fields: Any) -> dict[str, Expected]:
 
 @reference
 def groupnorm(x: Array, groups: int, channel_axis: int = 1, **fields: Any) -> dict[str, Expected]:
-    """A layernorm of each sample's group, once the channel axis is split in two."""
-    axis = channel_axis % x.ndim
-    split = (groups, x.shape[axis] // groups)
-    shape = (*x.shape[:axis], *split, *x.shape[axis + 1 :])
-    per_channel = (*[1] * axis, *split, *[1] * (x.ndim - axis - 1))
+    shape, per_channel, axes = Groups.of(x.shape, groups, channel_axis)
     for name, new in {"gamma": per_channel, "beta": per_channel, "residual": shape}.items():
         if name in fields:
             fields[name] = fields[name].reshape(new)
-    axes = [other for other in range(1, len(shape)) if other != axis]
     outputs = layernorm(x.reshape(shape), axes=axes, **fields)
     for name in outputs.keys() & {"y", "sum"}:
-        whole = outputs[name]
-        tolerance = np.broadcast_to(whole.tolerance, shape).reshape(x.shape)
-        outputs[name] = Expected(whole.dtype, whole.value.reshape(x.shape), tolerance)
+        outputs[name] = outputs[name].reshape(x.shape)
+    return outputs
+
+
+@reference
+def batchnorm(
+    x: Array,
+    running_mean: Array | None = None,
+    running_var: Array | None = None,
+    training: bool = True,
+    momentum: float = 0.1,
+    channel_axis: int = 1,
+    **fields: Any,
+) -> dict[str, Expected]:
+    acc, over = accumulator(x, fields.get("acc_dtype")), other_axes(channel_axis, x.ndim)
+    for name in fields.keys() & {"gamma", "beta"}:
+        fields[name] = np.expand_dims(fields[name], over)
+    if running_mean is None or running_var is None:
+        return layernorm(x, axes=over, **fields)
+    if not training:
+        given = Moments.given(x, over, acc, running_mean, running_var)
+        return layernorm(x, axes=over, moments=given, **fields)
+
+    moments, count = Moments.of(x, over, acc), prod(x.shape[axis] for axis in over)
+    outputs = layernorm(x, axes=over, moments=moments, **fields)
+    unbiased = moments.variance * count / (count - 1)
+    for name, old, new, is_known in [
+        ("running_mean", running_mean, moments.mean, count > 0),
+        ("running_var", running_var, Estimate(unbiased, 2 * NORM_BOUND[acc] * unbiased), count > 1),
+    ]:
+        updated = Estimate(np.expand_dims(widen(old, acc), over))
+        if is_known:
+            updated = affine(new, momentum, (1 - momentum) * updated.value, acc)
+        outputs[name] = updated.stored(acc, acc).reshape(old.shape)
     return outputs
 
 
@@ -60,6 +135,7 @@ def _normalize(
     x: Array,
     *,
     centered: bool,
+    moments: Moments | None = None,
     gamma: Array | None = None,
     beta: Array | None = None,
     axes: Axes = -1,
@@ -75,22 +151,14 @@ def _normalize(
     acc_dtype: str | None = None,
 ) -> dict[str, Expected]:
     dtype, acc, over = DType.of(x.dtype), accumulator(x, acc_dtype), ascending(axes, x.ndim)
-    length = prod(x.shape[axis] for axis in over)
-
-    def average(values: Array) -> Array:
-        return np.asarray(values.sum(over, keepdims=True) / length)
 
     def weights(given: Array | None, default: float) -> Array | float:
         return default if given is None else per_element(given, x.shape, over, acc)
 
     if residual is not None:
         x = round_to(x.astype(np.float64) + residual.astype(np.float64), dtype.as_float)
-    wide = deviations = widen(x, acc)
-    if centered:
-        # A mean far above the spread is rounded even in the wider type, so centre twice.
-        deviations = wide - average(wide)
-        deviations -= average(deviations)
-    inv_std = 1 / np.sqrt(average(np.square(deviations)) + epsilon)
+    mean, deviations, variance = moments or Moments.of(x, over, acc, centered=centered)
+    inv_std = 1 / np.sqrt(variance + epsilon)
     normalized = deviations * inv_std
 
     result = Estimate(normalized, NORM_BOUND[acc] * (1 + np.abs(normalized)))
@@ -103,11 +171,10 @@ def _normalize(
         given = quantize if isinstance(quantize, Mapping) else {"out_dtype": quantize}
         scales = {"scale": scale, "smooth_scale": smooth_scale}
         outputs = quantized(result, acc, scales | {k: v for k, v in given.items() if v is not None})
+    inv_std = inv_std.squeeze(over)
     if stats and centered:
-        mean, magnitude = average(wide).squeeze(over), average(np.abs(wide)).squeeze(over)
-        outputs["mean"] = Estimate(mean, SUM_BOUND[acc] * magnitude).stored(acc, acc)
+        outputs["mean"] = mean.stored(acc, acc).reshape(inv_std.shape)
     if stats:
-        inv_std = inv_std.squeeze(over)
         outputs["inv_std"] = Estimate(inv_std, NORM_BOUND[acc] * inv_std).stored(acc, acc)
     if residual is not None:
         outputs["sum"] = Expected(dtype.as_float, x)

@@ -9,6 +9,7 @@ from numpy.random import Generator
 
 from kernelserve_api.dtypes import DType
 from kernelserve_kernels.reference.estimates import Array, limits
+from kernelserve_kernels.reference.normalizations import Groups
 
 Kinds: TypeAlias = Iterator[tuple[str, Array]]
 
@@ -38,6 +39,12 @@ class Slicing(NamedTuple):
     @property
     def rows(self) -> tuple[int, int]:
         return prod(self.kept_shape), prod(self.slice_shape)
+
+    @classmethod
+    def of_groups(cls, shape: tuple[int, ...], groups: int, channel_axis: int) -> "Slicing":
+        """Its shape has the channel axis split in two."""
+        split = Groups.of(shape, groups, channel_axis)
+        return cls(split.shape, split.axes)
 
     def arrange(self, rows: Array, dtype: DType) -> Array:
         """The tensor whose slices are these rows."""
@@ -116,6 +123,17 @@ def for_softmax(rng: Generator, shape: tuple[int, int], dtype: DType) -> Kinds:
     yield "half masked", _with_column(np.where(rng.random(shape) < 0.5, -np.inf, noise), 0, 1)
     yield "all but the last masked", _with_column(np.full(shape, -np.inf), -1, -3)
     yield "some rows all masked", np.where(np.arange(shape[0])[:, None] % 2, noise, -np.inf)
+    yield "NaN in some rows", planted(rng, noise, np.nan)
+
+
+def for_gradients(rng: Generator, shape: tuple[int, int], dtype: DType) -> Kinds:
+    """Values of dy. The sum of their magnitudes fits the accumulator."""
+    info, noise = limits(dtype), rng.standard_normal(shape)
+    room = float(limits(F64 if dtype is F64 else F32).max) / noise.size
+    yield "huge", noise * (min(float(info.max), room) / 64)
+    yield "tiny", noise * float(info.smallest_normal)
+    yield "large mean", noise + 0.1 / float(info.eps)
+    yield "one element", planted(rng, np.zeros(shape), 3)
     yield "NaN in some rows", planted(rng, noise, np.nan)
 
 

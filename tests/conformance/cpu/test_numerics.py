@@ -137,3 +137,13 @@ def test_nor_does_one_in_float64(cpu_ks, instance, length):
     with cpu_ks.put(np.array([0.1])) as term:
         mean = cpu_ks.reduce(term.broadcast_to((length,)), "avg", instance=instance)
     assert mean == pytest.approx(0.1, rel=1e-12, abs=0)
+
+
+def test_a_first_outlier_costs_batchnorm_no_more_than_its_share_of_the_bound(cpu_ks):
+    """The error grows with the length, and the bound is promised up to 2**28."""
+    length, (usual, first) = 2**25, np.float32([0.7, 6049.382]).tolist()
+    rows = cpu_ks.put(np.full((1, 2), usual, np.float32)).broadcast_to((length - 1, 2))
+    x = rows.pad([(1, 0), (0, 0)], first)
+    *_, inv_std = cpu_ks.batchnorm(x, epsilon=0, stats=True, out_dtype="float16", keep=["y"])
+    std = (first - usual) * (length - 1) ** 0.5 / length
+    np.testing.assert_allclose(inv_std, 1 / std, rtol=2e-5 * length / 2**28)

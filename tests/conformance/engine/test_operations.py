@@ -9,6 +9,8 @@ from tests.conformance.engine.checks import check
 
 X = np.ones((2, 4, 6), np.float32)
 INTEGERS = X.astype(np.int32)
+RUNNING = {"running_mean": np.zeros(4), "running_var": np.ones(4)}
+BOTH_SHAPES, BOTH_LENGTHS = r"\[4, 6\].*\[2, 4, 6\]", r"\[6\].*\[4\]"
 
 REFUSALS = [
     ("layernorm", {"axes": 3}, "axes", "axis 3 is out of range for rank 3"),
@@ -43,6 +45,24 @@ REFUSALS = [
     ),
     ("map", {"steps": "abs", "out_dtype": "int8"}, "out_dtype", "the result is a float"),
     ("map", {"steps": "abs", "instance": "other"}, "instance", "other"),
+    ("layernorm_backward", {"dy": X[0]}, "dy", BOTH_SHAPES),
+    ("layernorm_backward", {"dy": X, "dsum": X[0]}, "dsum", BOTH_SHAPES),
+    ("layernorm_backward", {"dy": X, "instance": "fastest"}, "instance", "fastest"),
+    ("rmsnorm_backward", {"x": X[:0], "dy": X}, "dy", r"\[2, 4, 6\].*\[0, 4, 6\]"),
+    ("rmsnorm_backward", {"dy": X, "gamma": np.ones(4)}, "gamma", r"\[4\].*\[6\]"),
+    ("softmax_backward", {"dy": X[0]}, "dy", BOTH_SHAPES),
+    ("groupnorm_backward", {"dy": X[0], "groups": 2}, "dy", BOTH_SHAPES),
+    ("groupnorm_backward", {"dy": X, "groups": 3}, "groups", "does not divide the 4 channels"),
+    ("batchnorm", RUNNING | {"running_mean": np.ones(6)}, "running_mean", BOTH_LENGTHS),
+    ("batchnorm", {"beta": np.ones(6)}, "beta", BOTH_LENGTHS),
+    ("batchnorm", {"x": np.ones(4)}, "channel_axis", "axis 1 is out of range"),
+    ("batchnorm_backward", {"dy": X[0]}, "dy", BOTH_SHAPES),
+    (
+        "batchnorm_backward",
+        RUNNING | {"dy": X, "running_var": np.ones(6)},
+        "running_var",
+        BOTH_LENGTHS,
+    ),
 ]
 
 
@@ -119,10 +139,14 @@ def test_a_directed_root_after_a_reduction_is_rounded_once(node, op, length):
         ("softmax", {"axes": 0}),
         ("reduce", {"op": "add"}),
         ("map", {"steps": []}),
+        ("batchnorm", {}),
+        ("layernorm_backward", {}),
+        ("softmax_backward", {"axes": 0}),
     ],
 )
 @pytest.mark.parametrize("shape", [(2**58, 2), (2, 2**58)])
 def test_a_tiny_request_for_a_huge_amount_of_work_meets_a_limit(node, operation, fields, shape):
     x = {"data": [1.0], "view": [{"broadcast": shape}]}
+    tensors = {"x": x, "dy": x} if operation.endswith("_backward") else {"x": x}
     with pytest.raises(LimitExceeded):
-        node.run(OPERATIONS[operation](x=x, **fields))
+        node.run(OPERATIONS[operation](**tensors, **fields))

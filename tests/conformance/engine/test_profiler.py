@@ -91,6 +91,12 @@ def test_the_time_limit_leaves_at_least_the_default(node, operation, shape, fiel
         ("rmsnorm", {"quantize": "int8", "stats": True}),
         ("reduce", {"op": "add", "axes": 1, "dtype": "bool"}),
         ("reduce", {"op": "max", "axes": 1, "dtype": "float8_e5m2"}),
+        ("layernorm_backward", {"shape": (29, 31, 96)}),
+        ("rmsnorm_backward", {}),
+        ("groupnorm_backward", {"groups": 3, "shape": (7, 30, 9)}),
+        ("softmax_backward", {}),
+        ("batchnorm", {"running_mean": True, "running_var": True, "stats": True}),
+        ("batchnorm_backward", {"training": False}),
     ],
 )
 def test_a_sample_of_the_slices_is_checked_whatever_the_outputs_shapes(
@@ -98,8 +104,8 @@ def test_a_sample_of_the_slices_is_checked_whatever_the_outputs_shapes(
 ):
     monkeypatch.setattr(workload, "SAMPLE_SIZE", 1000)
     fields = dict(fields)
-    dtype = fields.pop("dtype", "float32")
-    request = ProfileRequest(operation=operation, shape=(96, 96), dtype=dtype, fields=fields)
+    dtype, shape = fields.pop("dtype", "float32"), fields.pop("shape", (96, 96))
+    request = ProfileRequest(operation=operation, shape=shape, dtype=dtype, fields=fields)
     assert next(results(Profiler(engine, request).steps())).ok
 
 
@@ -186,6 +192,9 @@ def test_a_profile_uses_the_device_and_the_compiler_only_where_it_says_so(engine
     [
         ("layernorm", {"residual": True, "stats": True, "post": ["swish", "tan"]}),
         ("layernorm", {"residual": True, "stats": True}),
+        ("layernorm_backward", {"dsum": True}),
+        ("softmax_backward", {}),
+        ("batchnorm", {"channel_axis": 0, "running_mean": True, "running_var": True}),
         ("reduce", {"op": "norm2"}),
         ("reduce", {"op": "max", "indices": 1, "pre": ["exp"]}),
     ],

@@ -23,6 +23,8 @@ rng = np.random.default_rng(0)
 X, RESIDUAL = rng.standard_normal((2, 9, 96), np.float32)
 GAMMA, BETA = rng.standard_normal((2, 96), np.float32)
 WEIGHTS = "--gamma w.safetensors:ln.weight --beta w.safetensors:ln.bias"
+RUNNING = {"running_mean": BETA, "running_var": GAMMA**2}
+RUNNING_FLAGS = "--running-mean bn.npz:running_mean --running-var bn.npz:running_var"
 
 COMMANDS = {
     "layernorm": (
@@ -48,6 +50,15 @@ COMMANDS = {
         "--out-dtype int8 --smooth-scale w.safetensors:ln.weight",
         {"out_dtype": "int8", "smooth_scale": GAMMA},
     ),
+    "layernorm_backward": ("--dy r.npy", {"dy": RESIDUAL}),
+    "rmsnorm_backward": ("--dy r.npy --dsum x.npy", {"dy": RESIDUAL, "dsum": X}),
+    "groupnorm_backward": ("--dy r.npy --groups 3", {"dy": RESIDUAL, "groups": 3}),
+    "softmax_backward": ("--dy r.npy --log", {"dy": RESIDUAL, "log": True}),
+    "batchnorm": (f"{RUNNING_FLAGS} --momentum 0.5", RUNNING | {"momentum": 0.5}),
+    "batchnorm_backward": (
+        f"--dy r.npy {RUNNING_FLAGS} --no-training",
+        RUNNING | {"dy": RESIDUAL, "training": False},
+    ),
 }
 
 
@@ -55,6 +66,7 @@ COMMANDS = {
 def inputs(cli):
     np.save("x.npy", X)
     np.save("r.npy", RESIDUAL)
+    np.savez("bn.npz", **RUNNING)
     save_file({"ln.weight": GAMMA, "ln.bias": BETA}, "w.safetensors")
     return set(os.listdir())
 

@@ -74,6 +74,11 @@ def test_an_explanation_names_the_instance_that_runs(cpu_ks):
     assert cpu_ks.explain("rmsnorm", (64, 300), gamma=False).instance == ran
 
 
+def test_an_explanation_makes_the_tensors_that_training_needs(cpu_ks):
+    (kernel,) = cpu_ks.explain("batchnorm", (9, 96), training=False).kernels[-1:]
+    assert {"x", "y"} <= set(kernel.args)
+
+
 def test_a_built_in_kernel_can_be_changed_and_evaluated(with_rocm):
     (kernel,) = with_rocm.explain("softmax", (9, 100), arch="gfx942").kernels
     program = Program(

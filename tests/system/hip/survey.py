@@ -11,6 +11,7 @@ import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from itertools import product
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.functions import FUNCTION_NAMES
@@ -40,6 +41,12 @@ def affine(operation, rows, length, *others, **fields):
     return Typical(operation, tensors, fields)
 
 
+def backward(norm, shape, axis=-1, *others, **fields):
+    tensors = dict.fromkeys(("x", "dy", *others), shape)
+    weights = {} if norm == "softmax" else {"gamma": (shape[axis],)}
+    return Typical(f"{norm}_backward", tensors | weights, fields)
+
+
 def reduction(shape, axes, **fields):
     return Typical("reduce", {"x": shape}, {"axes": axes, **fields})
 
@@ -57,6 +64,8 @@ SAMPLES = {
         Typical("groupnorm", {"x": (2, 64, 64, 320)} | PER_CHANNEL, {"groups": 32, **LAST}),
         F16,
     ),
+    "aligned longest layernorm backward": (backward("layernorm", (4096, 16384)), BF16),
+    "batchnorm backward, channels last": (backward("batchnorm", (65536, 320), **LAST), F16),
     "aligned row reduction": (reduction((65536, 2048), 1, **ARGMAX), F16),
     "aligned split column reduction": (reduction((65536, 2048), 0, op="NORM2"), F32),
     "columns, skipping NaN": (reduction((8192, 4096), 0, op="MIN", **SKIP_NAN), BF16),
@@ -90,6 +99,16 @@ def full_survey():
         for length in (1023, 4096, 32768):
             yield affine("layernorm", 4096, length, "beta", "residual", stats=True), dtype
             yield Typical("layernorm", {"x": (length, 4096)}, {"axes": 0}), dtype
+        for norm in ("layernorm", "rmsnorm", "softmax"):
+            for length in (3, 128, 768, 1023, 4096, 8191, 8192, 16384, 32768, 50257):
+                yield backward(norm, (4096, length)), dtype
+            yield backward(norm, (4096, 4096), 0, axes=0), dtype
+        yield backward("layernorm", (4096, 8192), -1, "dsum"), dtype
+        for axis, side in product((1, -1), (4, 7, 14, 64)):
+            shape = (64, 320, side, side) if axis == 1 else (64, side, side, 320)
+            yield backward("groupnorm", shape, axis, groups=32, channel_axis=axis), dtype
+            yield backward("batchnorm", shape, axis, channel_axis=axis), dtype
+            yield Typical("batchnorm", {"x": shape} | PER_CHANNEL, {"channel_axis": axis}), dtype
     for dtype in (F16, F32, F64, DType.INT8, DType.INT64):
         for fields in ({"op": "NORM2"}, ARGMAX, {"op": "MIN", **SKIP_NAN}):
             for shape in ((1 << 20, 3), (1 << 20, 8), (65536, 1023), (65536, 2048)):

@@ -21,6 +21,8 @@ SAMPLE = (
     "layernorm/odd-rows-float64",
     "groupnorm/large-groups",
     "softmax/log-split-rows-bfloat16",
+    "layernorm_backward/odd-rows-float32",
+    "groupnorm_backward/channels-last",
     "reduce/add-short-rows-float16",
     "reduce/max-split-rows-float32",
     "reduce/min-middle-axis-int8",

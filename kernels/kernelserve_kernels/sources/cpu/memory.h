@@ -54,6 +54,24 @@ KS_INLINE V load(const T* from, int count, i64 stride = 1) {
   return convert_lanes<Element<V>, T, N>(gather<T, N>(from, step_of<STEP>(stride), count));
 }
 
+// Loads vectors from a run of one operand. An absent one's STEP is 0, or it is never called.
+template <class V, class T, int STEP, bool IS_PRESENT> struct RunLoader {
+  const T* first;
+  i64 stride;
+  V constant;
+
+  KS_INLINE RunLoader(const T* tensor, i64 offset, i64 stride, Element<V> if_absent = 0)
+      : first(IS_PRESENT ? tensor + offset : nullptr), stride(stride),
+        constant(splat<V>(if_absent)) {
+    if constexpr (IS_PRESENT && STEP == 0) constant = load<V, STEP>(first);
+  }
+
+  template <class Count> KS_INLINE V operator()(i64 at, Count used) const {
+    if constexpr (STEP == 0) return constant;
+    else return load<V, STEP>(first + at * step_of<STEP>(stride), used, stride);
+  }
+};
+
 template <class T, class V> KS_INLINE Stored<T, lanes<V>> stored_as(V x) {
   return convert_lanes<T, Element<V>, lanes<V>>(x);
 }

@@ -81,21 +81,11 @@ KS_INLINE void each_run(const Args& args, Place origin, i64 begin, i64 end, Visi
   else args.reduced().each_run(origin, begin, end, visit);
 }
 
-// Loads vectors from a run of one operand.
-template <class T, int STEP, bool IS_PRESENT = true, class To = V> struct Loader {
-  const T* first;
-  i64 stride;
-  To constant = {};
-
+template <class T, int STEP, bool IS_PRESENT = true, class To = V>
+struct Loader : RunLoader<To, T, STEP, IS_PRESENT> {
   KS_INLINE Loader(const T* tensor, OperandIndex operand, const Place& place, const Place& strides)
-      : first(IS_PRESENT ? tensor + place.of[operand] : nullptr), stride(strides.of[operand]) {
-    if constexpr (IS_PRESENT && STEP == 0) constant = load<To, STEP>(first);
-  }
-
-  template <class Count> KS_INLINE To operator()(i64 at, Count used) const {
-    if constexpr (STEP == 0) return constant;
-    else return load<To, STEP>(first + at * step_of<STEP>(stride), used, stride);
-  }
+      : RunLoader<To, T, STEP, IS_PRESENT>(tensor, IS_PRESENT ? place.of[operand] : 0,
+                                           strides.of[operand]) {}
 };
 
 // Keeps memory busy during arithmetic, by prefetching input that will be staged soon.

@@ -9,9 +9,11 @@ from fnmatch import fnmatchcase
 
 from kernelserve_cli.check.case import Case
 from kernelserve_cli.check.cases import (
+    batchnorm,
     distributions,
     expressions,
     functions,
+    gradients,
     instances,
     layernorm,
     norms,
@@ -25,7 +27,7 @@ from kernelserve_cli.check.cases import (
 
 _MODULES = (
     *(instances, layernorm, reduce, pitfalls, norms, functions, views),
-    *(types, expressions, statistics, distributions, quantize),
+    *(types, expressions, statistics, distributions, quantize, gradients, batchnorm),
 )
 CASES = tuple(case for module in _MODULES for case in module.cases)
 
@@ -52,6 +54,13 @@ QUICK = (
     "describe/split-rows-*",
     "logsumexp/odd-rows-*",
     "compare/split-rows-*",
+    "layernorm_backward/odd-rows-float32",
+    "rmsnorm_backward/rows-float32",
+    "groupnorm_backward/channels-last",
+    "softmax_backward/odd-rows-float32",
+    "batchnorm/channels-first",
+    "batchnorm_backward/channels-first",
+    "pitfalls/gradient-of-alternating-signs",
     "map/fast-chain",
     "views/pad",
 )

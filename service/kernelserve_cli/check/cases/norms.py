@@ -22,9 +22,7 @@ def residual_and_gamma(probe: Probe) -> None:
 def groups(probe: Probe, shape: tuple[int, ...], count: int, axis: int, dtype: DType) -> None:
     gamma, beta = (normal(probe.rng, (shape[axis],), dtype) for _ in range(2))
     fields: dict[str, Any] = {"groups": count, "channel_axis": axis, "gamma": gamma, "beta": beta}
-    at = axis % len(shape)
-    split = (*shape[:at], count, shape[at] // count, *shape[at + 1 :])
-    slicing = Slicing(split, tuple(other for other in range(1, len(split)) if other != at))
+    slicing = Slicing.of_groups(shape, count, axis)
 
     def check(kinds: data.Kinds, **more: Any) -> None:
         for kind, rows in kinds:

@@ -102,3 +102,38 @@ def narrowing_rounds_once(probe: Probe) -> None:
         ties = 1 + half_ulp * np.array([1, 3, 5])
         x = np.concatenate([[0.01, 1e-7, 3e-40, 65_519.9], ties, ties + 2e-12, ties - 2e-12])
         probe.check("reduce", x=x[:, None], op="max", axes=1, out_dtype=dtype)
+
+
+def float32(**tensors: Any) -> dict[str, Any]:
+    return {name: np.array(values, np.float32) for name, values in tensors.items()}
+
+
+@cases.case
+def gradient_of_more_rows_than_16_bits_count(probe: Probe) -> None:
+    copies = (70_000, 1, 1)
+    pair = float32(x=np.tile([[1, 2], [3, 4]], copies), dy=np.tile([[1, 0], [0, 2]], copies))
+    for gamma in (None, np.ones((2, 2), np.float32)):
+        probe.check("layernorm_backward", **pair, gamma=gamma, axes=(1, 2))
+
+
+@cases.case
+def gradient_of_alternating_signs(probe: Probe) -> None:
+    pair = float32(x=np.tile([1, -1], (256, 64)), dy=np.ones((256, 128)))
+    probe.check("layernorm_backward", **pair)
+
+
+@cases.case
+def gradient_with_a_zero_in_gamma(probe: Probe) -> None:
+    probe.check("rmsnorm_backward", **float32(x=[1, 2, 3, 4], dy=[1] * 4, gamma=[1, 0, 2, 1]))
+
+
+@cases.case
+def gradient_of_a_class_that_underflows(probe: Probe) -> None:
+    probe.check("softmax_backward", **float32(x=[0, 0, -200], dy=[1, 0, 2]), log=True)
+
+
+@cases.case
+def running_variance(probe: Probe) -> None:
+    """Of a channel with a large mean, and of one sample, which has no unbiased variance."""
+    for x in ([[99_999], [100_000], [100_001], [100_002]], [[3]]):
+        probe.check("batchnorm", **float32(x=x, running_mean=[0], running_var=[1]), stats=True)
