@@ -1,12 +1,15 @@
 """CPU torch tensors as arrays and back, without copies, and without importing torch unasked."""
 
 import sys
+import warnings
 from typing import Any
 
 from numpy.typing import NDArray
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest
+
+_INNER_PACKAGES = ("kernelserve", "kernelserve_api", "pydantic")
 
 
 def is_torch(value: object) -> bool:
@@ -26,6 +29,20 @@ def from_torch(tensor: Any) -> NDArray[Any]:
         tensor = tensor.view(getattr(torch, f"int{8 * dtype.itemsize}"))
     array: NDArray[Any] = tensor.numpy()
     return array.view(dtype.numpy)
+
+
+def warn_of_lost_gradient(tensor: Any) -> None:
+    """If autograd is following the tensor, warn at the line that called the SDK."""
+    if not (tensor.requires_grad and sys.modules["torch"].is_grad_enabled()):
+        return
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _INNER_PACKAGES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(
+        "a tensor requires a gradient, but the client's own calls give none: use the functions of "
+        "kernelserve.torch, or if no gradient is wanted, tensor.detach() or torch.no_grad()",
+        stacklevel=level,
+    )
 
 
 def to_torch(array: NDArray[Any]) -> Any:

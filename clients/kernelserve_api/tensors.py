@@ -22,7 +22,7 @@ from kernelserve_api.expressions import expression_to_json, is_expression, read_
 from kernelserve_api.fields import MAX_RANK, NON_FINITE, DTypeField, Finite, Model, Shape, mapping
 from kernelserve_api.formulas import ARITY
 from kernelserve_api.operands import Array, Computed, Handle, Operand, Ref, Resident
-from kernelserve_api.pytorch import from_torch, is_torch
+from kernelserve_api.pytorch import from_torch, is_torch, warn_of_lost_gradient
 from kernelserve_api.views import View, view_to_json
 
 MAX_NAME_LENGTH = 256
@@ -143,6 +143,7 @@ def to_operand(value: Any) -> Operand:
     if isinstance(value, Resident | Ref):
         return Operand(value)
     if is_torch(value):
+        warn_of_lost_gradient(value)
         return Operand(dense(array := from_torch(value)), from_torch=True, origin=array)
     if hasattr(value, "__array__") or isinstance(value, stdlib_array.array | memoryview):
         try:

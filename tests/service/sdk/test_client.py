@@ -305,7 +305,7 @@ def test_instances_and_a_streamed_profile(connect, cpu_url):
 
 def test_torch_tensors_give_torch_tensors(cpu_ks):
     torch = pytest.importorskip("torch", reason="torch is in the bench extra")
-    x = torch.from_numpy(X).to(torch.bfloat16).requires_grad_().T
+    x = torch.from_numpy(X).to(torch.bfloat16).T
     top, where = cpu_ks.reduce(x, "max", axes=1, indices=1)
     assert (top.dtype, where.dtype) == (torch.bfloat16, torch.int32)
     assert torch.equal(top, x.amax(1))
