@@ -34,9 +34,9 @@ def parse_options() -> argparse.Namespace:
         "--cases",
         default="",
         metavar="REGEX",
-        help="as in 'analysis/' or 'layernorm/|MAX.*float16'",
+        help="as in 'training/' or 'layernorm/|MAX.*float16'",
     )
-    add("--shrink", type=int, metavar="N", help="divide each longest axis (default: 8 on a CPU)")
+    add("--shrink", type=int, metavar="N", help="make each case N times smaller (on a CPU, 8)")
     add("--statistic", choices=_STATISTICS, default="median", help="minimum suits a busy machine")
     add("--no-costs", action="store_true", help="leave out first requests and compile counts")
     add("--cache-dir", type=Path, default=DEFAULT_CACHE_DIR, help="for compiled kernels")

@@ -13,10 +13,12 @@ from kernelserve_api.dtypes import DType
 EPSILON = 1e-5
 GROUPS = 32
 CPU_SHRINK = 8
-"""On the CPU, each case's longest axis is divided by this."""
+"""On the CPU, each case's longest axis is divided by this; in training, its batch."""
 
 ANALYSIS = "analysis"
 """The group of expressions, statistics and quantization, whose works are in `analysis.py`."""
+TRAINING = "training"
+"""The group of backward passes and batchnorm, whose works are operations' names."""
 
 Shape = tuple[int, ...]
 Tensor: TypeAlias = Any
@@ -47,6 +49,35 @@ _OF_A_MATRIX = [
     ("quantile", (0,)),
 ]
 _QUANTIZED_ROWS = [(131072, 768), (32768, 4096), (16384, 7168)]
+_BACKWARD_ROWS = [
+    (524288, 128),
+    (131072, 768),
+    (32768, 4096),
+    (16384, 8192),
+    (4096, 32768),
+    (65536, 1023),
+]
+_OTHER_BACKWARD_ROWS = [
+    ("layernorm", "float32", (32768, 4096)),
+    ("layernorm", "float16", (65536, 1280)),
+    ("layernorm", "bfloat16", (8192, 16384)),
+    ("rmsnorm", "float16", (16384, 5120)),
+    ("softmax", "float32", (65536, 1024)),
+    ("softmax", "bfloat16", (2048, 50257)),
+]
+# A type, a shape and its channel axis.
+_GROUPNORMS = [
+    ("bfloat16", (32, 320, 64, 64), 1),
+    ("bfloat16", (32, 64, 64, 320), 3),
+    ("float32", (256, 256, 32, 32), 1),
+    ("float32", (256, 32, 32, 256), 3),
+]
+_BATCHNORMS = [
+    ("bfloat16", (256, 64, 56, 56), 1),
+    ("bfloat16", (256, 56, 56, 64), 3),
+    ("bfloat16", (256, 14, 14, 1024), 3),
+    ("float16", (256, 1024, 14, 14), 1),
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,10 +85,11 @@ class Case:
     group: str
     work: str
     """A reduction of the suite, a normalization, `residual` (layernorm), `swish` (map), or
-    a work of `analysis.py`."""
+    a work of `analysis.py` or `training.py`."""
     dtype: str
     shape: Shape
     axes: Shape = (1,)
+    """Those that are reduced or normalized. Of groupnorm and batchnorm, the channels'."""
 
     @property
     def is_reduction(self) -> bool:
@@ -67,12 +99,22 @@ class Case:
         return self.work[0].isupper()
 
     @property
+    def is_backward(self) -> bool:
+        return self.work.endswith("_backward")
+
+    @property
+    def is_channels_last(self) -> bool:
+        return self.group == TRAINING and self.axes != (1,)
+
+    @property
     def quantizes(self) -> bool:
         return self.work.endswith(("-int8", "-fp8"))
 
     @property
     def problem(self) -> str:
         shape = "x".join(map(str, self.shape))
+        if self.is_channels_last:
+            return f"{shape} NHWC"
         return f"{shape} over {','.join(map(str, self.axes))}" if self.is_reduction else shape
 
     @property
@@ -99,21 +141,26 @@ class Case:
     def _whole_inputs(self) -> list[str]:
         if self.work == "residual":
             return ["x", "residual"]
+        if self.is_backward:
+            return ["x", "dy"]
         return ["x", "b"] if self.work in _OF_TWO else ["x"]
 
     @property
     def operands(self) -> dict[str, Shape]:
         """The shapes of the inputs, by field."""
-        vectors = ["gamma"] if self.work.startswith("rmsnorm") else []
-        if self.work in ("layernorm", "residual", "groupnorm"):
+        vectors = ["gamma"] if "norm" in self.work else []
+        if self.work in ("layernorm", "residual", "groupnorm", "batchnorm"):
             vectors = ["gamma", "beta"]
         whole = dict.fromkeys(self._whole_inputs, self.shape)
-        return whole | dict.fromkeys(vectors, self.shape[1:2])
+        return whole | dict.fromkeys(
+            vectors, self.shape[-1:] if self.is_channels_last else self.shape[1:2]
+        )
 
     def shrunk(self, factor: int) -> "Case":
         shape = list(self.shape)
-        # The channels of a groupnorm have to stay a multiple of its groups.
-        axis = 0 if self.work == "groupnorm" else shape.index(max(shape))
+        # Channels have to stay a multiple of the groups, and a backward pass's long rows long.
+        by_batch = self.work == "groupnorm" or self.group == TRAINING
+        axis = 0 if by_batch else shape.index(max(shape))
         shape[axis] = max(shape[axis] // factor, 1)
         return replace(self, shape=tuple(shape))
 
@@ -141,3 +188,15 @@ def all_cases() -> Iterator[Case]:
     for work in ("quantize", "quantize-groups", "rmsnorm"):
         for to, shape in product(("fp8", "int8"), _QUANTIZED_ROWS):
             yield Case(ANALYSIS, f"{work}-{to}", "bfloat16", shape, ())
+    yield from _training_cases()
+
+
+def _training_cases() -> Iterator[Case]:
+    for forward, shape in product(("layernorm", "rmsnorm", "softmax"), _BACKWARD_ROWS):
+        yield Case(TRAINING, f"{forward}_backward", "bfloat16", shape)
+    for forward, dtype, shape in _OTHER_BACKWARD_ROWS:
+        yield Case(TRAINING, f"{forward}_backward", dtype, shape)
+    for dtype, images, axis in _GROUPNORMS:
+        yield Case(TRAINING, "groupnorm_backward", dtype, images, (axis,))
+    for work, (dtype, images, axis) in product(("batchnorm", "batchnorm_backward"), _BATCHNORMS):
+        yield Case(TRAINING, work, dtype, images, (axis,))

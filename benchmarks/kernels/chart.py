@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from benchmarks.kernels.cases import ANALYSIS
+from benchmarks.kernels.cases import ANALYSIS, TRAINING
 from benchmarks.kernels.results import OURS, Results, Row
 
 _PANELS = {
@@ -15,6 +15,7 @@ _PANELS = {
     "reduce": "Reductions",
     "family": "Related operations",
     ANALYSIS: "Expressions, statistics and quantization",
+    TRAINING: "Training",
 }
 _BLUE, _GREY, _INK = "#2f7ed8", "#b9bec6", "#20242a"
 _BAR = 0.38
@@ -24,7 +25,7 @@ def draw(results: Results, path: Path) -> None:
     panels: dict[str, dict[str, list[Row]]] = {}
     for row in results.rows:
         case = row.case
-        is_mixed = case.group in ("family", ANALYSIS)
+        is_mixed = case.group in ("family", ANALYSIS, TRAINING)
         label = f"{case.work} {case.problem}" if is_mixed else case.problem
         if case.quantizes:
             label = case.work
@@ -38,7 +39,7 @@ def draw(results: Results, path: Path) -> None:
         _draw_panel(plot, title, lines)
     plots[-1].xaxis.set_major_formatter(PercentFormatter(1))
     plots[-1].set_xlabel(
-        "Share of a plain copy's rate. A dot is one type and operation; a bar is their "
+        "Share of a plain copy's rate.\nA dot is one type and operation; a bar is their "
         "geometric mean."
     )
     handles, labels = plots[0].get_legend_handles_labels()

@@ -4,8 +4,17 @@ import math
 
 import torch
 
-from benchmarks.kernels import analysis
-from benchmarks.kernels.cases import ANALYSIS, EPSILON, GROUPS, Bounded, Case, Tensor, Tensors
+from benchmarks.kernels import analysis, training
+from benchmarks.kernels.cases import (
+    ANALYSIS,
+    EPSILON,
+    GROUPS,
+    TRAINING,
+    Bounded,
+    Case,
+    Tensor,
+    Tensors,
+)
 
 
 def make_inputs(case: Case, place: str) -> Tensors:
@@ -27,11 +36,13 @@ class Reference:
     """The results in float64, with the error that kernelserve's accuracy bounds allow."""
 
     def __init__(self, case: Case, inputs: Tensors) -> None:
-        self._expected = (analysis.expected if case.group == ANALYSIS else _expected)(case, inputs)
-        y, bound = self._expected.get("y", (None, None))
+        by_group = {ANALYSIS: analysis.expected, TRAINING: training.expected}
+        self._expected = by_group.get(case.group, _expected)(case, inputs)
+        rounded = "dx" if case.is_backward else "y"
+        value, bound = self._expected.get(rounded, (None, None))
         if bound is not None:
             dtype = analysis.quantized_to(case)[0] if case.quantizes else case.dtype
-            self._expected["y"] = y, bound + _rounding(y, bound, getattr(torch, dtype))
+            self._expected[rounded] = value, bound + _rounding(value, bound, getattr(torch, dtype))
 
     def error(self, outputs: Tensors) -> float:
         """The worst error as a share of its bound. A result is right if this is at most 1."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.kernels.cases import ANALYSIS, EPSILON, GROUPS, Case, Tensors
+from benchmarks.kernels.cases import ANALYSIS, EPSILON, GROUPS, TRAINING, Case, Tensors
 
 _OPSET, _IR_VERSION = 23, 11
 
@@ -16,6 +16,8 @@ def set_up(case: Case, tensors: Tensors) -> Callable[[], Tensors]:
 
     if case.group == ANALYSIS:
         raise NotImplementedError("it is no peer in expressions, statistics and quantization")
+    if case.group == TRAINING:
+        raise NotImplementedError("it is no peer in training")
     if case.dtype == "bfloat16":
         raise NotImplementedError("no bfloat16")
     options = onnxruntime.SessionOptions()

@@ -48,10 +48,12 @@ def request_for(case: Case) -> OperationRequest:
         return operation_named("reduce")(**fields)
     if case.work == "swish":
         fields["steps"] = ["swish"]
-    elif case.work != "softmax":
+    elif not case.work.startswith("softmax"):
         fields["epsilon"] = EPSILON
-    if case.work == "groupnorm":
+    if case.work.startswith("groupnorm"):
         fields["groups"] = GROUPS
+    if case.is_channels_last:
+        fields["channel_axis"] = -1
     operation = {"swish": "map", "residual": "layernorm"}.get(case.work, case.work)
     return operation_named(operation)(**fields)
 

@@ -1,7 +1,7 @@
 """The other libraries, each given its best spelling of a case and outputs to reuse."""
 
 import ctypes
-import importlib
+import importlib.metadata
 import multiprocessing
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -9,12 +9,13 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from benchmarks.kernels import analysis, onnx_peer
-from benchmarks.kernels.cases import ANALYSIS, EPSILON, GROUPS, Case, Tensor, Tensors
+from benchmarks.kernels import analysis, onnx_peer, training
+from benchmarks.kernels.cases import ANALYSIS, EPSILON, GROUPS, TRAINING, Case, Tensor, Tensors
 from benchmarks.kernels.data import make_inputs, slices_last
 
 Work: TypeAlias = Callable[[], Tensors]
@@ -30,7 +31,9 @@ class Peer(NamedTuple):
 
     def version(self) -> str:
         """Raises ImportError if the library is missing."""
-        return [str(importlib.import_module(name).__version__) for name in self.modules][-1]
+        *_, module = map(importlib.import_module, self.modules)
+        stated = getattr(module, "__version__", None)
+        return str(stated or importlib.metadata.version(module.__name__))
 
 
 def as_torch(outputs: Tensors) -> Tensors:
@@ -73,6 +76,8 @@ def _torch(case: Case, inputs: Tensors, out: Tensors) -> Tensors:
 
 
 def _eager(case: Case, inputs: Tensors) -> Work:
+    if case.group == TRAINING:
+        return training.set_up(training.by_torch, case, inputs)
     return partial(_torch, case, inputs, _torch(case, inputs, {}))
 
 
@@ -82,14 +87,27 @@ def _compiled(case: Case, inputs: Tensors) -> Work:
     # A choice made while the warm-up's processes compete for the GPU must not be kept.
     settings: Any = importlib.import_module("torch._inductor.config")
     settings.autotune_local_cache = False
-    function = torch.compile(lambda given: _torch(case, given, {}), fullgraph=True, dynamic=False)
-    return partial(function, inputs)
+    compiled = torch.compile(fullgraph=True, dynamic=False)
+    if case.group != TRAINING:
+        return partial(compiled(lambda given: _torch(case, given, {})), inputs)
+    # A backward pass that may overwrite what was saved for it can run only once.
+    settings = importlib.import_module("torch._functorch.config")
+    settings.donated_buffer = False
+    return training.set_up(compiled(training.by_torch), case, inputs)
+
+
+def _liger(case: Case, inputs: Tensors) -> Work:
+    if case.group != TRAINING or case.work.startswith("batchnorm"):
+        raise NotImplementedError("it is a peer only in backward passes, and has no batchnorm")
+    return training.set_up(training.by_liger, case, inputs)
 
 
 def _arrays(module: str, case: Case, tensors: Tensors) -> Work:
     """NumPy or CuPy, which have one interface."""
     if case.group == ANALYSIS and module != "numpy":
         raise NotImplementedError("it is no peer in expressions, statistics and quantization")
+    if case.group == TRAINING:
+        raise NotImplementedError("it is no peer in training")
     if case.dtype == "bfloat16":
         raise NotImplementedError("no bfloat16")
     xp = importlib.import_module(module)
@@ -143,12 +161,13 @@ def _array_transform(xp: Any, case: Case, inputs: Tensors, y: Tensor) -> Tensors
 PEERS = {
     "torch": Peer("PyTorch", ("torch",), _eager),
     "compile": Peer("torch.compile", ("torch",), _compiled, compiles=True),
+    "liger": Peer("Liger", ("liger_kernel",), _liger, compiles=True),
     "cupy": Peer("CuPy", ("cupy",), partial(_arrays, "cupy"), compiles=True),
     "numpy": Peer("NumPy", ("numpy",), partial(_arrays, "numpy")),
     "onnx": Peer("ONNX Runtime", ("onnx", "onnxruntime"), onnx_peer.set_up),
 }
 CPU_PEERS = ("numpy", "torch", "onnx")
-GPU_PEERS = ("torch", "compile", "cupy")
+GPU_PEERS = ("torch", "compile", "liger", "cupy")
 MOST_PROCESSES = 14
 """Each holds a case in device memory, and a context besides."""
 
@@ -165,9 +184,12 @@ def fill_compile_caches(
     names: Iterable[str], cases: Sequence[Case], place: str, processes: int
 ) -> None:
     """Run the peers that compile in several processes, so that the timed run finds their code."""
-    jobs = list(product([name for name in names if PEERS[name].compiles], cases))
+    # In reverse, so that the longest compile, of Liger's groupnorm, does not start last.
+    jobs = list(product([name for name in names if PEERS[name].compiles], cases))[::-1]
     # Otherwise each process starts a pool of compilers of its own.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    # Otherwise torch.compile moves Triton's cache, and Liger finds nothing there.
+    os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton/cache"))
     if processes > 1 and len(jobs) > 2:
         context = multiprocessing.get_context("spawn")
         with ProcessPoolExecutor(min(processes, len(jobs)), context) as pool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from statistics import geometric_mean, median
 from typing import NamedTuple
 
-from benchmarks.kernels.cases import ANALYSIS
+from benchmarks.kernels.cases import ANALYSIS, TRAINING
 from benchmarks.kernels.results import OURS, Results, Row
 
 _HEADINGS = {
@@ -14,6 +14,7 @@ _HEADINGS = {
     "family": "Related operations",
     "other": "Shapes outside the suite",
     ANALYSIS: "Expressions, statistics and quantization",
+    TRAINING: "Training",
 }
 # A title, how its works' names start, and on a GPU the least mean and worst share of a copy.
 _ANALYSES: tuple[tuple[str, tuple[str, ...], float | None, float | None], ...] = (
@@ -26,6 +27,8 @@ _ANALYSES: tuple[tuple[str, tuple[str, ...], float | None, float | None], ...] =
     ("Quantile of columns", ("quantile",), None, None),
 )
 _LONGEST_SHORT_ROW = 32768
+_LONGEST_SHORT_BACKWARD_ROW = 8192
+_LARGE_INPUT_BYTES = 64 << 20
 _SHARE, _TIMES = "{:.0%}", "{:.2f}x"
 
 
@@ -60,6 +63,15 @@ def _gpu_targets(groups: dict[str, list[Row]]) -> Iterator[Target]:
         yield share(title, _analyses(groups, works), mean, worst)
     quantiles = _analyses(groups, ("quantile",))
     yield Target("That against torch.kthvalue", quantiles, _against("PyTorch"), _TIMES, None, 5)
+    training = groups[TRAINING]
+    of_rows = [row for row in training if len(row.case.shape) == 2]
+    short = [row for row in of_rows if row.case.length <= _LONGEST_SHORT_BACKWARD_ROW]
+    long = [row for row in of_rows if row not in short]
+    of_channels = [row for row in training if row not in of_rows]
+    yield share("Layernorm, rmsnorm and softmax backward, rows up to 8,192", short, 0.86, 0.72)
+    yield share("Those of longer rows", long, None, 0.55)
+    yield share("Groupnorm backward, and batchnorm both ways", of_channels, None, 0.52)
+    yield Target("Training: against the best peer", training, Row.speedup, _TIMES, 1.15, 0.9)
 
 
 def _cpu_targets(groups: dict[str, list[Row]]) -> Iterator[Target]:
@@ -83,6 +95,7 @@ def _cpu_targets(groups: dict[str, list[Row]]) -> Iterator[Target]:
     yield best("Related operations", groups["family"], None, None)
     for title, works, _, _ in _ANALYSES:
         yield best(title, _analyses(groups, works), None, 1.5)
+    yield Target("Training: against PyTorch", groups[TRAINING], _against("PyTorch"), _TIMES, 1.3)
 
 
 def _analyses(groups: dict[str, list[Row]], works: tuple[str, ...]) -> list[Row]:
@@ -109,18 +122,24 @@ def summary(results: Results) -> str:
             lines.append((title, len(figures), *cells, name.partition("/")[2]))
     speeds = _table(("Work", "Cases", "Geometric mean", "Worst", "Worst case"), lines)
 
-    scratch = {row.case.name.partition("/")[2]: row.scratch_share for row in results.rows}
+    others = [row for row in results.rows if row.case.group != TRAINING]
+    large = [row for row in groups[TRAINING] if row.case.input_bytes > _LARGE_INPUT_BYTES]
     limits: list[tuple[str, dict[str, float], float, str]] = [
         ("First request for a new instance", results.first_request_s, 0.5, "{:.2f} s"),
         ("Compiles for 1,000 shapes", dict(results.compiles), 60, "{:.0f}"),
-        ("Scratch memory, as a share of x", scratch, 0.05, "{:.2%}"),
+        ("Scratch memory, as a share of x", _scratch(others), 0.05, "{:.2%}"),
+        ("Scratch memory in training, for x above 64 MiB", _scratch(large), 0.05, "{:.2%}"),
     ]
     costs = []
     for title, values, most, style in limits:
         if values:
             name = max(values, key=values.__getitem__)
             costs.append((title, _judged(values[name], most, style, is_limit=True), name))
-    return f"{speeds}\n\n{_table(('Cost', 'Worst', 'Worst case'), costs)}"
+    return f"{speeds}\n\n{_table(('Cost', 'Worst', 'Worst case'), costs)}" if costs else speeds
+
+
+def _scratch(rows: Iterable[Row]) -> dict[str, float]:
+    return {row.case.name.partition("/")[2]: row.scratch_share for row in rows}
 
 
 def _judged(value: float, target: float | None, style: str, is_limit: bool = False) -> str:
@@ -146,10 +165,11 @@ def markdown(results: Results) -> str:
         *results.notes,
         summary(results),
     ]
-    header = ("Work", "Type", "Problem", "ms", "GB/s", OURS, *results.peers, "Against the best")
     for group, rows in _grouped(results).items():
         if rows:
-            cells = (_cells(row, results.peers) for row in rows)
+            rivals = [peer for peer in results.peers if any(peer in row.ms for row in rows)]
+            header = ("Work", "Type", "Problem", "ms", "GB/s", OURS, *rivals, "Against the best")
+            cells = (_cells(row, rivals) for row in rows)
             parts += [f"## {_HEADINGS[group]}", _table(header, cells)]
     parts.append("Shares are of the copy rate. † marks a result outside kernelserve's bounds.")
     return "\n\n".join(parts) + "\n"
@@ -160,7 +180,7 @@ def progress_line(row: Row) -> str:
     lead = f"  {speedup:.2f}x" if (speedup := row.speedup()) else ""
     verdict = "" if row.is_right else f"  WRONG: {row.errors[OURS]:.3g} times the bound"
     figures = f"{row.ms[OURS]:8.3f} ms {row.gb_per_s():6.0f} GB/s {row.share():4.0%}"
-    return f"{row.case.name:<54}{figures}{lead}{peers}  [{row.instance}]{verdict}"
+    return f"{row.case.name:<57}{figures}{lead}{peers}  [{row.instance}]{verdict}"
 
 
 def _cells(row: Row, peers: Iterable[str]) -> Sequence[str]:

@@ -11,7 +11,7 @@ Timed: TypeAlias = Callable[[], float]
 """Does the work once, and returns its milliseconds."""
 
 _ROUNDS, _MOST_REPEATS, _ROUND_S = 3, 7, 0.06
-_GATE_CYCLES = 1_000_000
+_GATE_CYCLES = 2_000_000
 
 
 def timed(work: Callable[[], object], place: str) -> Timed:

@@ -9,14 +9,16 @@ import pytest
 
 torch = pytest.importorskip("torch", reason="the benchmark needs the `bench` extra")
 
-from benchmarks.kernels.cases import ANALYSIS, all_cases  # noqa: E402
+from benchmarks.kernels.cases import ANALYSIS, TRAINING, all_cases  # noqa: E402
 from benchmarks.kernels.data import Reference, make_inputs  # noqa: E402
 from benchmarks.kernels.peers import PEERS  # noqa: E402
 from benchmarks.kernels.results import Results  # noqa: E402
 
 # In float32, PyTorch puts some of a histogram's elements in the next bin.
 ONE_OF_EACH = {
-    case.work: replace(case, dtype="float64" if case.group == ANALYSIS else "float32")
+    case.work + " NHWC" * case.is_channels_last: replace(
+        case, dtype="float64" if case.group == ANALYSIS else "float32"
+    )
     for case in all_cases()
 }
 
@@ -37,12 +39,14 @@ def test_one_wrong_element_fails_the_check(work):
 
 
 def test_a_run_writes_its_results(cache_dir, tmp_path):
-    cases = "float32 .*x1023|(max-difference|histogram) float32"
+    cases = "float32 .*x1023|(max-difference|histogram) float32|training/.* float32 .*NHWC"
     options = ("--device=cpu", "--shrink=1024", f"--cases={cases}", "--no-costs")
     command = (sys.executable, "-m", "benchmarks.kernels", *options, f"--cache-dir={cache_dir}")
     subprocess.run((*command, f"--out={tmp_path}"), cwd=Path(__file__).parents[2], check=True)
     results = Results.model_validate_json((tmp_path / "kernels-cpu.json").read_text())
-    assert [row.is_right and "NumPy" in row.ms for row in results.rows] == [True] * 7
+    assert [row.is_right and "PyTorch" in row.ms for row in results.rows] == [True] * 8
+    assert all("NumPy" in row.ms for row in results.rows if row.case.group != TRAINING)
     table = (tmp_path / "kernels-cpu.md").read_text()
     assert "| Reductions: against the best peer | 4 |" in table
     assert "| Histogram: against the best peer | 1 |" in table
+    assert "| Training: against PyTorch | 1 |" in table
