@@ -21,20 +21,51 @@ from kernelserve_kernels.planners.gpu.geometry import (
 from kernelserve_kernels.planners.training.passes import Passes
 from kernelserve_kernels.planners.training.sweeps import MOST_TERMS, Sweep
 
-_UNIT_REGISTERS, _MOST_THREADS = 65536, 1024  # of a compute unit, as `KS_BOUNDS` reckons
+# Of a compute unit, as `KS_BOUNDS` reckons.
+_UNIT_REGISTERS, _MOST_THREADS, _MOST_REGISTERS = 65536, 1024, 255
 _SECTOR_BYTES = 32
-
-_ROWS_BLOCK = 512  # Large, because each block needs scratch memory for its share of dgamma.
-_ELEMENTS = (16, 32, 8)  # that a thread holds of a row, the best first
+_ELEMENTS = (32, 24, 16, 8)
 _WORKING_REGISTERS = {DType.FLOAT32: 32, DType.FLOAT64: 64}
-_AHEAD_SPARE = 16  # registers that must be left once the next row is loaded too
-_LOOKAHEAD_ROUNDS = 1  # of prefetching, beyond what is loaded
-
-_SWEEP_REGISTERS, _ACROSS_REGISTERS = 64, 128
-_LOADED_REGISTERS, _MOST_UNROLL = 32, 8
-_ACROSS_VECTOR = 4  # where each lane has float64 sums or a transform of its own
-_ACROSS_LANES = 32
 _TRANSFORM_FIELDS = 6
+
+
+class _RowChoice(NamedTuple):
+    elements: int
+    """The most that a thread holds of a row."""
+    block: int
+    registers: int
+    """The next row is loaded ahead if a thread then needs no more than these."""
+    lookahead: int
+    """Rounds of prefetching, beyond what is loaded."""
+    waves: int
+    """How many times over the blocks fill the GPU."""
+
+
+class _SweepChoice(NamedTuple):
+    registers: int
+    loaded: int
+    """The registers that one round's loads may fill."""
+    unroll: int
+    vector: int
+    """The longest, where each lane has float64 sums or a transform of its own."""
+    side_by_side: int
+    """Threads whose cells are neighbours."""
+    waves: int
+
+
+# These are the fastest on an H100, over a range of shapes. By the number of weights' gradients:
+_ROW_CHOICES = {
+    0: _RowChoice(elements=24, block=256, registers=64, lookahead=1, waves=1),
+    1: _RowChoice(elements=24, block=256, registers=128, lookahead=1, waves=1),
+    2: _RowChoice(elements=24, block=256, registers=128, lookahead=1, waves=1),
+}
+# By whether a sweep is across, and whether it measures:
+_SWEEP_CHOICES = {
+    (False, True): _SweepChoice(64, loaded=32, unroll=8, vector=4, side_by_side=1, waves=1),
+    (False, False): _SweepChoice(64, loaded=32, unroll=8, vector=4, side_by_side=1, waves=1),
+    (True, True): _SweepChoice(128, loaded=32, unroll=8, vector=4, side_by_side=32, waves=1),
+    (True, False): _SweepChoice(128, loaded=64, unroll=8, vector=4, side_by_side=32, waves=1),
+}
 
 
 class _Rows(NamedTuple):
@@ -46,43 +77,42 @@ class _Rows(NamedTuple):
     needed: int
     """All that it needs, with no row loaded ahead."""
 
-    @property
-    def block(self) -> int:
-        return max(self.team, _ROWS_BLOCK)
-
-    @property
-    def spare(self) -> int:
-        return _UNIT_REGISTERS // self.block - self.needed
-
 
 class GpuPasses(Passes):
     one_pass_instances: ClassVar = {f"one_pass_{n}": {"elements": n} for n in sorted(_ELEMENTS)}
 
     def fitting_instances(self) -> list[str]:
-        rows = {name: self._rows(name) for name in (f"one_pass_{n}" for n in _ELEMENTS)}
-        return [name for name, r in rows.items() if r.team <= _MOST_THREADS and r.spare >= 0]
+        best = _ROW_CHOICES[len(self.gradients)].elements
+        names = (f"one_pass_{n}" for n in sorted(_ELEMENTS, key=lambda n: abs(n - best)))
+        rows = {name: self._rows(name) for name in names}
+        return [name for name, each in rows.items() if _fits(each.team, each.needed)]
 
     def add_rows(self, instance: str) -> None:
         problem, rows, units = self.problem, self._rows(instance), self.plan.facts.compute_units
-        loads_ahead = rows.spare >= rows.loaded + _AHEAD_SPARE
-        registers = rows.needed + rows.loaded * loads_ahead
-        resident = units * _blocks_per_unit(rows.block, registers)
-        count, together = problem.size_of(problem.kept), rows.block // rows.team
-        groups = ceil_div(count, together)
-        # As few blocks as fill the GPU evenly, and fewer if their shares would not fit.
+        choice, most = _ROW_CHOICES[len(self.gradients)], self.most_rows(False, problem.length, 1)
+        block = max(rows.team, choice.block)
+        # Each block has a share of dgamma. If there is room for few of those, blocks must be large.
+        while most < units * _blocks_per_unit(block, rows.needed) and _fits(2 * block, rows.needed):
+            block *= 2
+        ahead = rows.needed + rows.loaded
+        loads_ahead = ahead <= choice.registers and _fits(block, ahead)
+        per_unit = _blocks_per_unit(block, ahead if loads_ahead else rows.needed)
+
+        count, together = problem.size_of(problem.kept), block // rows.team
+        groups, resident = ceil_div(count, together), units * per_unit
         least = ceil_div(groups, MOST_TERMS)
-        blocks = min(ceil_div(least, resident) * resident, groups)
-        blocks = max(min(blocks, self.most_rows(False, problem.length, share=1)), least)
+        waves = max(min(choice.waves, most // resident), ceil_div(least, resident))
+        blocks = max(min(waves * resident, groups, most), least)
 
         is_dense = all(each.is_contiguous for each in self._full_size())
-        rounds_ahead = _LOOKAHEAD_ROUNDS + loads_ahead if is_dense else 0
+        rounds_ahead = choice.lookahead + loads_ahead if is_dense and choice.lookahead else 0
         parameters, tensors = self._describe(problem.axes, False, rows.vector)
         kernel = self.kernel(
             "gpu/rows.hip",
-            BLOCK=rows.block,
+            BLOCK=block,
             TEAM=rows.team,
             RUNS=rows.runs,
-            REGISTERS=_UNIT_REGISTERS // (rows.block * resident // units),
+            REGISTERS=_UNIT_REGISTERS // (block * per_unit),
             LOADS_AHEAD=loads_ahead,
             **parameters,
         )
@@ -91,7 +121,7 @@ class GpuPasses(Passes):
             self.plan.launch(
                 kernel,
                 blocks,
-                rows.block,
+                block,
                 first_block=0,
                 tensors=tensors,
                 **sizes,
@@ -101,16 +131,18 @@ class GpuPasses(Passes):
 
     def add_sweep(self, sweep: Sweep, per_slice: Descriptor, element: str) -> None:
         is_across, summed, cells = sweep.is_across, sweep.summed, sweep.cells
-        vector, unroll, registers = self._loads(sweep, per_slice)
+        choice = _SWEEP_CHOICES[is_across, sweep.measures]
+        vector, unroll = self._loads(sweep, per_slice, choice)
         width, step = (vector, 1) if is_across else (1, vector)
-        side_by_side = min(ceil_power_of_two(cells // width), _ACROSS_LANES) if is_across else 1
+        side_by_side = min(ceil_power_of_two(cells // width), choice.side_by_side)
         team = min(BLOCK // side_by_side, ceil_power_of_two(ceil_div(sweep.length, step * unroll)))
         tiles = ceil_div(cells // width, BLOCK // team)
         spans = ceil_div(sweep.length, team * step * unroll)
 
         # Enough parts to fill the GPU, if they leave some of the scratch memory for transforms.
-        resident = self.plan.facts.compute_units * _blocks_per_unit(BLOCK, registers)
-        parts = min(resident // tiles, self.most_rows(sweep.measures, cells, share=0.8))
+        resident = self.plan.facts.compute_units * _blocks_per_unit(BLOCK, choice.registers)
+        most = self.most_rows(sweep.measures, cells, share=0.8)
+        parts = min(choice.waves * resident // tiles, most)
         parts = clamp(parts, ceil_div(spans * unroll * step, sweep.most_terms), spans)
 
         parameters, tensors = self._describe(summed, is_across, vector, sweep.measures)
@@ -124,7 +156,7 @@ class GpuPasses(Passes):
                 BLOCK=BLOCK,
                 TEAM=team,
                 UNROLL=unroll,
-                REGISTERS=registers,
+                REGISTERS=choice.registers,
                 Sink=sink.cpp_type,
                 Slots=slots.cpp_type(),
                 **parameters,
@@ -161,15 +193,14 @@ class GpuPasses(Passes):
         sums = runs * vector * len(self.gradients) * problem.acc.itemsize // 4
         return _Rows(team, runs, vector, loaded, loaded + sums + _WORKING_REGISTERS[problem.acc])
 
-    def _loads(self, sweep: Sweep, per_slice: Descriptor) -> tuple[int, int, int]:
-        """A thread's vector size, how many vectors it loads at once, and its registers."""
+    def _loads(self, sweep: Sweep, per_slice: Descriptor, choice: _SweepChoice) -> tuple[int, int]:
+        """A thread's vector size, and how many vectors it loads at once."""
         dim = _dim(sweep.is_across)
         vector = self._vector(sweep.summed, dim)
         along = Layout.split(per_slice, sweep.summed)[dim]
         is_one_slice = along.step == 0 and (along.size == 1 or along.run % vector == 0)
-        has_light_lanes = is_one_slice and not (sweep.is_across and sweep.measures)
-        if not has_light_lanes:
-            vector = min(vector, _ACROSS_VECTOR)
+        if not is_one_slice or (sweep.is_across and sweep.measures):
+            vector = min(vector, choice.vector)
 
         loaded = self._loaded_registers(vector)
         if (gamma := self.problem.gamma) and sweep.varies(gamma):
@@ -177,9 +208,7 @@ class GpuPasses(Passes):
         if sweep.varies(per_slice):
             transforms = 1 if is_one_slice else vector
             loaded += transforms * _TRANSFORM_FIELDS * self.problem.acc.itemsize // 4
-        room = _LOADED_REGISTERS * (2 if sweep.is_across and has_light_lanes else 1)
-        unroll = 1 << clamp(room // loaded, 1, _MOST_UNROLL).bit_length() - 1
-        return vector, unroll, _ACROSS_REGISTERS if sweep.is_across else _SWEEP_REGISTERS
+        return vector, 1 << clamp(choice.loaded // loaded, 1, choice.unroll).bit_length() - 1
 
     def _full_size(self) -> list[Descriptor]:
         """The inputs that have an element for each of x. A forward pass's addend is beta."""
@@ -215,6 +244,12 @@ class GpuPasses(Passes):
 
 def _dim(is_across: bool) -> int:
     return ALONG_M if is_across else ALONG_K
+
+
+def _fits(threads: int, registers: int) -> bool:
+    return threads <= _MOST_THREADS and registers <= min(
+        _UNIT_REGISTERS // threads, _MOST_REGISTERS
+    )
 
 
 def _blocks_per_unit(threads: int, registers: int) -> int:
