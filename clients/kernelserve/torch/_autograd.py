@@ -37,7 +37,13 @@ def differentiable(ks: Client, operation: str, **fields: Any) -> Any:
         return torch.compiler.disable(differentiable)(ks, operation, **fields)
     check_client(ks)
     _check_fields(fields)
-    x = fields["x"]
+    x, residual = fields["x"], fields.get("residual")
+    if residual is not None:  # Under autocast, a 16-bit branch joins a float32 stream.
+        dtype = torch.promote_types(x.dtype, residual.dtype)
+        x = fields["x"] = x.to(dtype)
+        fields["residual"] = residual.to(dtype)
+    if operation == "softmax":  # PyTorch's own keeps y, so its callers may go on to change x.
+        fields["x"] = x.clone()
     if operation != "batchnorm" and fields.get("out_dtype") is None and _autocast_widens(x):
         fields["out_dtype"] = torch.float32
     inputs = (fields.pop(name, None) for name in _DIFFERENTIABLE)

@@ -135,6 +135,22 @@ def test_statistics_come_without_a_gradient(cpu_ks):
     assert_same_gradients((y, total), (F.layer_norm(wanted, WEIGHTS, gamma, beta), wanted), inputs)
 
 
+def test_a_narrow_branch_joins_a_wide_residual_stream(cpu_ks):
+    inputs = x, residual = (*leaves(ROWS, dtype=torch.bfloat16), *leaves(ROWS, dtype=torch.float32))
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = kt.layernorm(cpu_ks, x, residual=residual)
+    assert_same_gradients(ours, (F.layer_norm(x + residual, WEIGHTS), x + residual), inputs)
+
+
+def test_the_input_of_softmax_may_be_changed_in_place(cpu_ks):
+    def block(softmax):
+        hidden = x * 2
+        return hidden.add_(softmax(hidden))
+
+    inputs = (x,) = leaves(ROWS)
+    assert_same_gradients(block(partial(kt.softmax, cpu_ks)), block(torch.nn.Softmax(-1)), inputs)
+
+
 def test_out_dtype_is_that_of_y_alone(cpu_ks):
     (x,) = leaves(ROWS)
     y, dy = kt.softmax(cpu_ks, x, out_dtype=torch.float32), torch.randn(ROWS)
