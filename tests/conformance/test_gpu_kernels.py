@@ -1,14 +1,20 @@
 """Each special path of the GPU kernels, reached on purpose."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 
 from kernelserve import DeviceError, LayernormInstance, LayernormRequest, ReduceRequest
 from kernelserve_api.dtypes import DType
+from kernelserve_api.requests import operation_named
+from kernelserve_kernels.engine import Engine
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.jit.compilers.nvrtc import NvrtcCompiler
 from kernelserve_kernels.jit.source import render
 from kernelserve_kernels.operations import plan_request
+from kernelserve_kernels.planners import training
+from kernelserve_kernels.reference import compare, expect
 from tests.conformance.engine.checks import check
 from tests.servers import DEVICES
 from tests.unit.test_gpu_planner import FACTS
@@ -43,6 +49,20 @@ def test_a_sum_across_lanes_takes_each_lane_once(shared_server, device, depth):
     with shared_server(device).client() as ks:
         result = ks.run(ReduceRequest(x=x, op="add", axes=0, instance=f"column_d{depth}_u1"))
     np.testing.assert_array_equal(result.outputs["y"], x.sum(0, np.float64))
+
+
+@pytest.mark.parametrize("device", [name for name in DEVICES if name != "cpu"])
+def test_shares_of_dgamma_may_lie_in_rows_of_dx_that_come_later(device, cache_dir, monkeypatch):
+    monkeypatch.setattr(training, "_SCRATCH_OF_SMALL", 2 * 8 * 33)  # for two blocks
+    with closing(Engine.open(device, cache_dir)) as engine:
+        shape = (2, 11 * engine.device.facts.compute_units + 1, 33)
+        x, dy = np.random.default_rng(0).normal(size=(2, *shape)).astype(np.float16)
+        run = engine.prepare(operation_named("layernorm_backward")(x=x, dy=dy))
+        routine = run.graph.steps[0].routine
+        assert sum(each.path.endswith("rows.hip") for each in routine.kernels) == 2
+        outputs = run.finish().fetched
+        for name, expected in expect("layernorm_backward", x=x, dy=dy).items():
+            assert compare(outputs[name], expected).fault is None
 
 
 @pytest.mark.parametrize("device", [name for name in DEVICES if name != "cpu"])

@@ -22,6 +22,14 @@ def plan(facts, operation, shape, dtype=DType.BFLOAT16, **fields):
     return plan_request(facts, request, tensors)
 
 
+def passes_over_rows(launches):
+    """The blocks and the rows of each launch that reads x."""
+    for launch in launches:
+        names = (line.split()[1] for line in launch.kernel.signature.splitlines())
+        if "tensors.x.data" in (args := dict(zip(names, launch.words, strict=True))):
+            yield launch.blocks, range(args["first_row"], args["end_row"])
+
+
 def large_problems():
     for shape, axes, dtype in random_problems(25, 40_000_000):
         yield "layernorm_backward", shape, dtype, {"axes": axes}
@@ -61,7 +69,14 @@ def test_scratch_memory_stays_under_a_twentieth_of_a_large_x(facts):
 def test_a_gpu_reads_rows_once_up_to_the_manual_s_limits(operation, dtype, longest):
     for length in range(longest, 0, -1000):
         launches = plan(FACTS, operation, (4096, length), dtype).launches
-        assert sum("tensors.x.data" in launch.kernel.signature for launch in launches) == 1
+        assert [row for _, rows in passes_over_rows(launches) for row in rows] == list(range(4096))
+
+
+@pytest.mark.parametrize("shape", [(4104, 8192), (8192, 7168), (2050, 16384)])
+def test_the_scratch_limit_leaves_most_rows_a_block_on_every_unit(shape):
+    (blocks, rows), _ = passes_over_rows(plan(FACTS, "layernorm_backward", shape).launches)
+    assert blocks == FACTS.compute_units
+    assert len(rows) > shape[0] - 4 * FACTS.compute_units - 8
 
 
 def test_the_cpu_s_tasks_do_not_depend_on_its_cores():

@@ -65,6 +65,7 @@ SAMPLES = {
         F16,
     ),
     "aligned longest layernorm backward": (backward("layernorm", (4096, 16384)), BF16),
+    "float64 rmsnorm backward": (backward("rmsnorm", (4096, 768)), F64),
     "batchnorm backward, channels last": (backward("batchnorm", (65536, 320), **LAST), F16),
     "aligned row reduction": (reduction((65536, 2048), 1, **ARGMAX), F16),
     "aligned split column reduction": (reduction((65536, 2048), 0, op="NORM2"), F32),

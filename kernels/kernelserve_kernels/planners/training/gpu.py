@@ -1,5 +1,6 @@
 """The geometry of the kernels in `training/gpu/`."""
 
+from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
 from kernelserve_api.dtypes import DType
@@ -21,8 +22,9 @@ from kernelserve_kernels.planners.gpu.geometry import (
 from kernelserve_kernels.planners.training.passes import Passes
 from kernelserve_kernels.planners.training.sweeps import MOST_TERMS, Sweep
 
-# Of a compute unit, as `KS_BOUNDS` reckons.
-_UNIT_REGISTERS, _MOST_THREADS, _MOST_REGISTERS = 65536, 1024, 255
+_UNIT_REGISTERS, _MOST_THREADS = 65536, 1024  # of a compute unit, as `KS_BOUNDS` reckons
+_MOST_NEEDED = 128  # registers, beyond which a thread's many runs spill on AMD
+_LOAN_MULTIPLE = 8  # rows, so that a loan is aligned for any accumulator
 _SECTOR_BYTES = 32
 _ELEMENTS = (32, 24, 16, 8)
 _WORKING_REGISTERS = {DType.FLOAT32: 32, DType.FLOAT64: 64}
@@ -53,7 +55,7 @@ class _SweepChoice(NamedTuple):
     waves: int
 
 
-# These are the fastest on an H100, over a range of shapes. By the number of weights' gradients:
+# By the number of weights' gradients:
 _ROW_CHOICES = {
     0: _RowChoice(elements=24, block=256, registers=64, lookahead=1, waves=1),
     1: _RowChoice(elements=24, block=256, registers=128, lookahead=1, waves=1),
@@ -77,6 +79,10 @@ class _Rows(NamedTuple):
     needed: int
     """All that it needs, with no row loaded ahead."""
 
+    @property
+    def fits(self) -> bool:
+        return self.needed <= _MOST_NEEDED and _fits(self.team, self.needed)
+
 
 class GpuPasses(Passes):
     one_pass_instances: ClassVar = {f"one_pass_{n}": {"elements": n} for n in sorted(_ELEMENTS)}
@@ -84,28 +90,49 @@ class GpuPasses(Passes):
     def fitting_instances(self) -> list[str]:
         best = _ROW_CHOICES[len(self.gradients)].elements
         names = (f"one_pass_{n}" for n in sorted(_ELEMENTS, key=lambda n: abs(n - best)))
-        rows = {name: self._rows(name) for name in names}
-        return [name for name, each in rows.items() if _fits(each.team, each.needed)]
+        return [name for name in names if self._rows(name).fits]
 
     def add_rows(self, instance: str) -> None:
-        problem, rows, units = self.problem, self._rows(instance), self.plan.facts.compute_units
-        choice, most = _ROW_CHOICES[len(self.gradients)], self.most_rows(False, problem.length, 1)
+        """Each block has a share of dgamma, so scratch memory limits their number.
+
+        If that would leave units idle, the last rows wait, and lend their part of dx meanwhile.
+        """
+        problem, rows = self.problem, self._rows(instance)
+        count, dx = problem.size_of(problem.kept), problem.result
+        most = self.most_rows(False, problem.length, share=1)
+        wanted = max(self.plan.facts.compute_units, ceil_div(count, MOST_TERMS))
+        lent = ceil_div(wanted * len(self.gradients) * problem.acc.itemsize, dx.dtype.itemsize)
+        cut = (count - lent) // _LOAN_MULTIPLE * _LOAN_MULTIPLE
+        if most >= wanted or cut < wanted:
+            self._add_rows(rows, range(count), most)
+            return
+        start = (dx.offset + cut * problem.length) * dx.dtype.itemsize // problem.acc.itemsize
+        loan = replace(Descriptor.contiguous(dx.buffer, problem.acc, ()), offset=start)
+        self._add_rows(rows, range(cut), wanted, loan)
+        replace(self, accumulates=True)._add_rows(rows, range(cut, count), most)
+
+    def _add_rows(
+        self, rows: _Rows, span: range, most: int, loan: Descriptor | None = None
+    ) -> None:
+        problem, units = self.problem, self.plan.facts.compute_units
+        choice = _ROW_CHOICES[len(self.gradients)]
         block = max(rows.team, choice.block)
-        # Each block has a share of dgamma. If there is room for few of those, blocks must be large.
         while most < units * _blocks_per_unit(block, rows.needed) and _fits(2 * block, rows.needed):
             block *= 2
         ahead = rows.needed + rows.loaded
         loads_ahead = ahead <= choice.registers and _fits(block, ahead)
         per_unit = _blocks_per_unit(block, ahead if loads_ahead else rows.needed)
 
-        count, together = problem.size_of(problem.kept), block // rows.team
-        groups, resident = ceil_div(count, together), units * per_unit
+        together, resident = block // rows.team, units * per_unit
+        groups = ceil_div(len(span), together)
         least = ceil_div(groups, MOST_TERMS)
         waves = max(min(choice.waves, most // resident), ceil_div(least, resident))
         blocks = max(min(waves * resident, groups, most), least)
 
+        # A block fetches for its own later rounds, or if it has none, for a later block.
         is_dense = all(each.is_contiguous for each in self._full_size())
         rounds_ahead = choice.lookahead + loads_ahead if is_dense and choice.lookahead else 0
+        lookahead = rounds_ahead * (blocks if blocks < groups else resident) * together
         parameters, tensors = self._describe(problem.axes, False, rows.vector)
         kernel = self.kernel(
             "gpu/rows.hip",
@@ -116,16 +143,18 @@ class GpuPasses(Passes):
             LOADS_AHEAD=loads_ahead,
             **parameters,
         )
-        sizes: Fields = {"slices": self.slices, "rows": count, "blocks": blocks}
-        with self.gathering(False, blocks * problem.length) as shares:
+        with self.gathering(False, blocks * problem.length, loan) as shares:
             self.plan.launch(
                 kernel,
                 blocks,
                 block,
                 first_block=0,
                 tensors=tensors,
-                **sizes,
-                lookahead=rounds_ahead * min(blocks, resident) * together,
+                slices=self.slices,
+                first_row=span.start,
+                end_row=span.stop,
+                blocks=blocks,
+                lookahead=lookahead,
                 shares=shares.fields,
             )
 
@@ -247,9 +276,7 @@ def _dim(is_across: bool) -> int:
 
 
 def _fits(threads: int, registers: int) -> bool:
-    return threads <= _MOST_THREADS and registers <= min(
-        _UNIT_REGISTERS // threads, _MOST_REGISTERS
-    )
+    return threads <= min(_MOST_THREADS, _UNIT_REGISTERS // registers)
 
 
 def _blocks_per_unit(threads: int, registers: int) -> int:

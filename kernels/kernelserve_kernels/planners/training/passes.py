@@ -111,17 +111,22 @@ class Passes(ABC):
         )
 
     @contextmanager
-    def gathering(self, measures: bool, states: int) -> Iterator[Sink]:
-        """Gives the sink for a pass that stores so many states, and afterwards merges them."""
+    def gathering(
+        self, measures: bool, states: int, loan: Descriptor | None = None
+    ) -> Iterator[Sink]:
+        """Gives the sink for a pass that stores so many states, and afterwards merges them.
+
+        They lie in scratch memory, or in the `loan`.
+        """
         rows = states // self._totals(measures)
         if rows == 1 or not (measures or self.gradients):
             yield self._outputs(measures)
             return
-        scratch = self._scratch("parts", states * self._state_bytes(measures))
+        scratch = loan or self._scratch("parts", states * self._state_bytes(measures))
         if measures:
             parts = Sink("PartsOfSlices", {"states": scratch})
         else:
-            dbeta = self.problem.dbeta and replace(scratch, offset=states)
+            dbeta = self.problem.dbeta and replace(scratch, offset=scratch.offset + states)
             parts = Sink("Weights", {"dgamma": scratch, "dbeta": dbeta, "accumulates": 0})
         yield parts
         self._merge(measures, parts, rows)

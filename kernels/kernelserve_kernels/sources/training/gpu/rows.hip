@@ -11,7 +11,7 @@ struct Args {
   i64 first_block;
   Tensors tensors;
   Slices slices;
-  i64 rows, blocks;
+  i64 first_row, end_row, blocks;
   i64 lookahead;  // in rows; 0 for none
   Weights shares;
 };
@@ -31,7 +31,7 @@ struct Row {
   X::Element first;
 
   KS_FN void read(const Args& args, i64 row) {
-    row = smaller(row, args.rows - 1);
+    row = smaller(row, args.end_row - 1);
     each_run(args, [&](int run, i64 column) KS_INLINE {
       runs[run].read<true>(args.tensors, row, column);
     });
@@ -63,17 +63,18 @@ struct Row {
 
 template <class Of> KS_FN void prefetch_rows(const Args& args, const Of& operand, i64 row) {
   const int bytes = Readers::COUNT * int(args.slices.length) * int(sizeof(typename Of::Element));
-  if (Of::PRESENT && row + Readers::COUNT <= args.rows) prefetch(operand.at(row, 0), bytes);
+  if (Of::PRESENT && row + Readers::COUNT <= args.end_row) prefetch(operand.at(row, 0), bytes);
 }
 
 extern "C" __global__ void KS_BOUNDS(BLOCK, REGISTERS) kernel(Args args) {
   const Tensors& tensors = args.tensors;
   const i64 block = args.first_block + blockIdx.x, stride = args.blocks * Readers::COUNT;
+  const i64 start = args.first_row + block * Readers::COUNT;
   Array<WeightSums<Acc>, RUNS * VECTOR> weights{};
   Row next{};
-  if (LOADS_AHEAD) next.read(args, block * Readers::COUNT + Readers::index());
+  if (LOADS_AHEAD) next.read(args, start + Readers::index());
 
-  KS_ROLLED for (i64 top = block * Readers::COUNT; top < args.rows; top += stride) {
+  KS_ROLLED for (i64 top = start; top < args.end_row; top += stride) {
     const i64 row = top + Readers::index();
     if (args.lookahead && threadIdx.x == 0) {
       prefetch_rows(args, tensors.x, top + args.lookahead);
@@ -91,7 +92,7 @@ extern "C" __global__ void KS_BOUNDS(BLOCK, REGISTERS) kernel(Args args) {
     });
     Array<Sums<Summand>, 1> sums{state.sums};
     Readers::reduce(sums, [](auto a, auto b) { return merged(a, b); });
-    if (row >= args.rows) continue;
+    if (row >= args.end_row) continue;
 
     const Transform<Acc> transform = transform_of(sums[0], args.slices, state.origin);
     held.each(args, [&](int run, i64 column, const Run<Gamma>& gamma) KS_INLINE {
