@@ -49,17 +49,28 @@ class Dispatch(NamedTuple):
     arguments: bytes
 
 
+class Recording(list[Dispatch]):
+    """A step that its device has made ready to run many times, with one call each time."""
+
+    handle: Any = None
+    """The device's own form of the launches."""
+
+
 class Submission(NamedTuple):
     """Work that a device does in this order. Each step is timed by itself."""
 
     uploads: Sequence[tuple[Memory, Bytes]] = ()
     steps: Sequence[Sequence[Dispatch]] = ()
     downloads: Sequence[Memory] = ()
+    landings: Mapping[int, Bytes] = {}
+    """Where some downloads go, by their position. Each is a part of what `register` gave."""
 
     def check(self) -> None:
         for memory, data in self.uploads:
             if data.nbytes > memory.nbytes:
                 raise DeviceError(f"{data.nbytes} bytes reach outside a buffer of {memory.nbytes}")
+        if any(data.nbytes != self.downloads[at].nbytes for at, data in self.landings.items()):
+            raise DeviceError("a download and its landing differ in size")
 
 
 class Completion(NamedTuple):
@@ -103,6 +114,12 @@ class Device(Protocol):
 
     def host_buffer(self, nbytes: int) -> Bytes:
         """Pooled host memory, 64-byte aligned, that the device copies from at full speed."""
+
+    def register(self, pages: Bytes) -> Bytes:
+        """The same host memory, which the device now copies to and from at full speed."""
+
+    def record(self, step: Sequence[Dispatch]) -> Sequence[Dispatch]:
+        """The same step, in the form that is quickest to submit again. Run it once at a time."""
 
     def limit_idle_host_memory(self, nbytes: int) -> None:
         """Keep no more than this in the pool, for later."""

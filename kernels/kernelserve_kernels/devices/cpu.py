@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import cast
 
 from kernelserve_kernels.devices import machine
-from kernelserve_kernels.devices.base import Bytes, Dispatch, Memory, Span
+from kernelserve_kernels.devices.base import Bytes, Dispatch, Memory, Recording, Span
 from kernelserve_kernels.devices.host import HostDevice
 from kernelserve_kernels.devices.native import Library, Threads, support_binary
 from kernelserve_kernels.ir.descriptor import BUFFER_ALIGNMENT
@@ -47,7 +47,17 @@ class CpuDevice(HostDevice):
         borrowed = Span(data.ctypes.data, data.nbytes, data)
         return None if borrowed.address % BUFFER_ALIGNMENT else borrowed
 
+    def record(self, step: Sequence[Dispatch]) -> Recording:
+        recording = Recording(step)
+        recording.handle = _packed(step)
+        return recording
+
     def _run(self, step: Sequence[Dispatch]) -> float:
-        return self._threads.run(
-            [(cast(_CpuProgram, program).entry, tasks, words) for program, tasks, _, words in step]
-        )
+        return self._threads.run(step.handle if isinstance(step, Recording) else _packed(step))
+
+
+def _packed(step: Sequence[Dispatch]) -> bytes:
+    return b"".join(
+        Threads.pack(cast(_CpuProgram, program).entry, tasks, words)
+        for program, tasks, _, words in step
+    )

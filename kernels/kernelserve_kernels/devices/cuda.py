@@ -69,6 +69,12 @@ class CudaDriver:
     def free_pinned(self, address: int) -> None:
         checked(self._cuda.cuMemFreeHost, address)
 
+    def register(self, address: int, nbytes: int) -> None:
+        checked(self._cuda.cuMemHostRegister, address, nbytes, 0)
+
+    def unregister(self, address: int) -> None:
+        checked(self._cuda.cuMemHostUnregister, address)
+
     def export(self, address: int) -> bytes:
         handle = checked(self._cuda.cuIpcGetMemHandle, address)
         return ctypes.string_at(handle.getPtr(), IPC_HANDLE_BYTES)
@@ -133,3 +139,20 @@ class CudaDriver:
     def launch(self, invocation: Invocation, stream: Handle) -> None:
         function, grid, block, shared, parameters = invocation
         checked(self._cuda.cuLaunchKernel, function, *grid, *block, shared, stream, parameters, 0)
+
+    def begin_capture(self, stream: Handle) -> None:
+        mode = self._cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        checked(self._cuda.cuStreamBeginCapture, stream, mode)
+
+    def end_capture(self, stream: Handle) -> Handle:
+        captured = checked(self._cuda.cuStreamEndCapture, stream)
+        try:
+            return checked(self._cuda.cuGraphInstantiate, captured, 0)
+        finally:
+            checked(self._cuda.cuGraphDestroy, captured)
+
+    def launch_graph(self, graph: Handle, stream: Handle) -> None:
+        checked(self._cuda.cuGraphLaunch, graph, stream)
+
+    def destroy_graph(self, graph: Handle) -> None:
+        checked(self._cuda.cuGraphExecDestroy, graph)

@@ -8,7 +8,7 @@ from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.jit.compilers import Compiler
 
 Handle: TypeAlias = Any
-"""A stream, event, module or function, as the library gave it."""
+"""A stream, event, module, function or graph, as the library gave it."""
 
 Extent: TypeAlias = tuple[int, int, int]
 
@@ -55,7 +55,7 @@ def check_number(number: int, count: int) -> None:
 
 
 class Driver(Protocol):
-    """One GPU. Each method is one call of the library, and raises `DriverError` if that fails."""
+    """One GPU. Each method is a thin call of the library, and raises `DriverError` if it fails."""
 
     facts: Facts
 
@@ -76,6 +76,11 @@ class Driver(Protocol):
         """Host memory, which kernels can read at the same address."""
 
     def free_pinned(self, address: int) -> None: ...
+
+    def register(self, address: int, nbytes: int) -> None:
+        """Pin host memory for copies. Kernels may not see it at the same address."""
+
+    def unregister(self, address: int) -> None: ...
 
     def export(self, address: int) -> bytes:
         """A handle by which another process can `attach` this whole allocation."""
@@ -119,3 +124,13 @@ class Driver(Protocol):
         """Let its launches ask for this much dynamic shared memory."""
 
     def launch(self, invocation: Invocation, stream: Handle) -> None: ...
+
+    def begin_capture(self, stream: Handle) -> None:
+        """The stream's launches now go into a graph. Other threads may carry on as usual."""
+
+    def end_capture(self, stream: Handle) -> Handle:
+        """The graph, ready to launch."""
+
+    def launch_graph(self, graph: Handle, stream: Handle) -> None: ...
+
+    def destroy_graph(self, graph: Handle) -> None: ...

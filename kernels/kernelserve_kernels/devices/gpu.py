@@ -4,7 +4,7 @@ import logging
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,15 +17,17 @@ from kernelserve_kernels.devices.base import (
     Bytes,
     Completion,
     Device,
+    Dispatch,
     Memory,
+    Recording,
     Shared,
     Submission,
     Ticket,
 )
 from kernelserve_kernels.devices.deferred import DeferredFrees
 from kernelserve_kernels.devices.driver import Driver, DriverError, Handle
-from kernelserve_kernels.devices.lane import GATE, GpuProgram, Lane
-from kernelserve_kernels.devices.pool import Block, Lease, Pool, block_size, view
+from kernelserve_kernels.devices.lane import GATE, GpuProgram, Lane, Registered
+from kernelserve_kernels.devices.pool import Block, Pool, block_size, view
 from kernelserve_kernels.ir.descriptor import ceil_div
 from kernelserve_kernels.jit.cache import KernelCache, Program
 
@@ -104,6 +106,26 @@ class GpuDevice:
     def host_buffer(self, nbytes: int) -> Bytes:
         return view(self._pinned.take(nbytes))
 
+    def register(self, pages: Bytes) -> Bytes:
+        memory = Registered(pages.ctypes.data, pages.nbytes, pages)
+        with self._current():
+            self._driver.register(memory.address, memory.nbytes)
+        self._release_with(memory, self._driver.unregister, memory.address, pages)
+        return view(memory)
+
+    def record(self, step: Sequence[Dispatch]) -> Sequence[Dispatch]:
+        recording, lane = Recording(step), self._idle_lanes.get()
+        try:
+            with self._current():
+                recording.handle = lane.capture(step)
+        except (DeviceError, OutOfMemory) as error:
+            log.warning("a prepared batch will run without a graph: %s", error)
+            return step
+        finally:
+            self._idle_lanes.put(lane)
+        self._release_with(recording, self._driver.destroy_graph, recording.handle, step)
+        return recording
+
     def limit_idle_host_memory(self, nbytes: int) -> None:
         self._pinned.limit_idle(nbytes)
 
@@ -115,7 +137,11 @@ class GpuDevice:
         if self._is_closed:
             raise DeviceError(f"{self.facts.name} is closed")
         # Pinning new memory can wait for running kernels, so it is done before any is queued.
-        landings = [self._pinned.take(memory.nbytes) for memory in submission.downloads]
+        given = submission.landings
+        landings = [
+            given[at] if at in given else self.host_buffer(memory.nbytes)
+            for at, memory in enumerate(submission.downloads)
+        ]
         with self._current():
             lane = self._idle_lanes.get()
             try:
@@ -155,12 +181,12 @@ class GpuDevice:
         self._pinned.close()
         self._frees.close()
 
-    def _complete(self, lane: Lane, submission: Submission, landings: list[Lease]) -> Completion:
+    def _complete(self, lane: Lane, submission: Submission, landings: list[Bytes]) -> Completion:
         try:
             with self._current():
                 lane.drain()
                 step_ms = lane.step_ms() if any(submission.steps) else [0.0] * len(submission.steps)
-            return Completion(step_ms, [view(landing) for landing in landings])
+            return Completion(step_ms, landings)
         finally:
             self._idle_lanes.put(lane)
 
@@ -172,13 +198,16 @@ class GpuDevice:
             except DriverError:
                 self._release(self._driver.unload, module)
                 raise
-        unload = partial(self._unload, module, binary)
-        weakref.finalize(program, self._frees.submit, unload).atexit = False
+        # HIP may read the binary for as long as it is loaded.
+        self._release_with(program, self._driver.unload, module, binary)
         return program
 
-    def _unload(self, module: Handle, binary: bytes) -> None:
-        """`binary` is here to be kept alive: HIP may read it for as long as it is loaded."""
-        self._release(self._driver.unload, module)
+    def _release_with(
+        self, owner: object, release: Callable[[Any], None], resource: Handle, needs: object
+    ) -> None:
+        """Release a resource once its owner has gone. What it `needs` lives until after that."""
+        free = partial(lambda _: self._release(release, resource), needs)
+        weakref.finalize(owner, self._frees.submit, free).atexit = False
 
     @contextmanager
     def _current(self) -> Iterator[None]:

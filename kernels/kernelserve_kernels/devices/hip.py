@@ -104,6 +104,12 @@ class HipDriver:
     def free_pinned(self, address: int) -> None:
         checked(self._hip.hipHostFree, address)
 
+    def register(self, address: int, nbytes: int) -> None:
+        checked(self._hip.hipHostRegister, address, nbytes, self._hip.hipHostRegisterDefault)
+
+    def unregister(self, address: int) -> None:
+        checked(self._hip.hipHostUnregister, address)
+
     def export(self, address: int) -> bytes:
         handle = checked(self._hip.hipIpcGetMemHandle, address)
         return ctypes.string_at(int(handle), IPC_HANDLE_BYTES)
@@ -166,3 +172,20 @@ class HipDriver:
         function, grid, block, shared, parameters = invocation
         launch = self._hip.hipModuleLaunchKernel
         checked(launch, function, *grid, *block, shared, stream, parameters, None)
+
+    def begin_capture(self, stream: Handle) -> None:
+        mode = self._hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed
+        checked(self._hip.hipStreamBeginCapture, stream, mode)
+
+    def end_capture(self, stream: Handle) -> Handle:
+        captured = checked(self._hip.hipStreamEndCapture, stream)
+        try:
+            return checked(self._hip.hipGraphInstantiateWithFlags, captured, 0)
+        finally:
+            checked(self._hip.hipGraphDestroy, captured)
+
+    def launch_graph(self, graph: Handle, stream: Handle) -> None:
+        checked(self._hip.hipGraphLaunch, graph, stream)
+
+    def destroy_graph(self, graph: Handle) -> None:
+        checked(self._hip.hipGraphExecDestroy, graph)

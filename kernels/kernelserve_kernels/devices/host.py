@@ -49,6 +49,12 @@ class HostDevice(ABC):
     def host_buffer(self, nbytes: int) -> Bytes:
         return view(self._pool.take(nbytes))
 
+    def register(self, pages: Bytes) -> Bytes:
+        return pages
+
+    def record(self, step: Sequence[Dispatch]) -> Sequence[Dispatch]:
+        return step
+
     def limit_idle_host_memory(self, nbytes: int) -> None:
         self._pool.limit_idle(nbytes)
 
@@ -71,7 +77,12 @@ class HostDevice(ABC):
         for memory, data in submission.uploads:
             view(memory)[: data.nbytes] = data
         step_ms = [self._run(step) for step in submission.steps]
-        return Ticket(lambda: Completion(step_ms, list(map(view, submission.downloads))))
+        downloads = list(map(view, submission.downloads))
+        for at, landing in submission.landings.items():
+            if landing.ctypes.data != submission.downloads[at].address:
+                landing[:] = downloads[at]
+            downloads[at] = landing
+        return Ticket(lambda: Completion(step_ms, downloads))
 
     @abstractmethod
     def _run(self, step: Sequence[Dispatch]) -> float:

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Sequence
 from typing import cast
 
-from kernelserve_kernels.devices.base import Bytes, Dispatch, Memory
+from kernelserve_kernels.devices.base import Bytes, Dispatch, Memory, Recording, Span
 from kernelserve_kernels.devices.driver import Driver, DriverError, Handle, Invocation
 from kernelserve_kernels.devices.pool import Lease, Pool, memory_of, view
 from kernelserve_kernels.ir.plan import Kernel
@@ -24,6 +24,10 @@ _STAGE_BYTES = 4 << 20
 class GpuProgram:
     def __init__(self, function: Handle) -> None:
         self.function = function
+
+
+class Registered(Span):
+    """Host memory that is not the driver's own, but that it has pinned."""
 
 
 class Lane:
@@ -47,7 +51,8 @@ class Lane:
 
     def upload(self, memory: Memory, data: Bytes) -> None:
         owner = memory_of(data)
-        if isinstance(owner, Lease) and owner.pool is self._pinned and data.flags.c_contiguous:
+        is_pooled = isinstance(owner, Lease) and owner.pool is self._pinned
+        if (is_pooled or isinstance(owner, Registered)) and data.flags.c_contiguous:
             self._driver.copy_to_device(memory.address, data.ctypes.data, data.nbytes, self._stream)
             return
         # Other memory goes through pinned stages. The host fills one while the GPU drains another.
@@ -75,18 +80,25 @@ class Lane:
             for step in steps:
                 if room <= 0:
                     start, room = self._start_group(), _GATED_LAUNCHES
-                before = room
-                for dispatch in step:
-                    if isinstance(dispatch, Invocation) or dispatch.blocks:
-                        self._launch(dispatch)
-                        room -= 1
-                self._spans.append((start, start := self._record()) if room < before else None)
+                room -= (launches := self._launch_step(step, self._stream))
+                self._spans.append((start, start := self._record()) if launches else None)
         finally:
             self._opened_gates.value = self._gates
         self._driver.record(self._kernels_done, self._stream)
 
-    def download(self, memory: Memory, landing: Lease) -> None:
-        self._driver.copy_to_host(landing.address, memory.address, memory.nbytes, self._stream)
+    def capture(self, step: Sequence[Dispatch]) -> Handle:
+        """The step as a graph. Nothing runs."""
+        # Other lanes wait for this one's events, which HIP refuses while their stream captures.
+        stream = self._driver.create_stream()
+        try:
+            self._driver.begin_capture(stream)
+            self._launch_step(step, stream)
+            return self._driver.end_capture(stream)
+        finally:
+            self._driver.destroy_stream(stream)
+
+    def download(self, memory: Memory, landing: Bytes) -> None:
+        self._driver.copy_to_host(landing.ctypes.data, memory.address, memory.nbytes, self._stream)
 
     def drain(self) -> None:
         """Wait for all that has been queued."""
@@ -111,15 +123,25 @@ class Lane:
         self._opened_gates.value = self._gates
         self._gates += 1
         arguments = _GATE_ARGUMENTS.pack(self._latch.address, self._gates, _GATE_POLLS)
-        self._launch(Dispatch(self._gate, 1, 1, arguments))
+        self._launch(Dispatch(self._gate, 1, 1, arguments), self._stream)
         return self._record()
 
-    def _launch(self, launch: Dispatch | Invocation) -> None:
+    def _launch_step(self, step: Sequence[Dispatch | Invocation], stream: Handle) -> int:
+        """Gives the number of launches."""
+        if isinstance(step, Recording):
+            self._driver.launch_graph(step.handle, stream)
+            return 1
+        launches = [each for each in step if isinstance(each, Invocation) or each.blocks]
+        for launch in launches:
+            self._launch(launch, stream)
+        return len(launches)
+
+    def _launch(self, launch: Dispatch | Invocation, stream: Handle) -> None:
         if isinstance(launch, Dispatch):
             program, blocks, threads, self._arguments.raw = launch
             function = cast(GpuProgram, program).function
             launch = Invocation(function, (blocks, 1, 1), (threads, 1, 1), 0, self._parameters)
-        self._driver.launch(launch, self._stream)
+        self._driver.launch(launch, stream)
 
     def _record(self) -> Handle:
         if self._recorded == len(self._events):

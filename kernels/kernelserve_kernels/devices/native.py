@@ -7,7 +7,7 @@ import os
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from ctypes import c_char_p, c_double, c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -97,12 +97,12 @@ class Threads:
         free = library.function("ks_threads_free", None, c_void_p)
         weakref.finalize(self, free, self._team).atexit = False
 
-    def run(self, launches: Iterable[tuple[int, int, bytes]]) -> float:
-        """Run each (function, tasks, arguments) in order, and return the milliseconds taken."""
-        packed = b"".join(
-            _HEADER.pack(function, tasks, len(arguments)) + arguments
-            for function, tasks, arguments in launches
-        )
+    @staticmethod
+    def pack(function: int, tasks: int, arguments: bytes) -> bytes:
+        return _HEADER.pack(function, tasks, len(arguments)) + arguments
+
+    def run(self, packed: bytes) -> float:
+        """Run packed launches in order, and return the milliseconds taken."""
         milliseconds: float = self._run(self._team, packed, len(packed))
         return milliseconds
 

@@ -133,7 +133,7 @@ class Simulator:
         launch.blocks, launch.threads = math.prod(launch.grid), math.prod(launch.extent)
         launch.wave_size, launch.serial = self._wave_size, next(_serial_numbers)
         pointer = struct.pack("P", ctypes.addressof(launch))
-        return self.threads.run([(self._run_block, launch.blocks, pointer)])
+        return self.threads.run(Threads.pack(self._run_block, launch.blocks, pointer))
 
     def _failure(self, launch: _Launch, place: str = "") -> DeviceError:
         message = launch.message.decode(errors="replace")

@@ -1,6 +1,7 @@
 """What every device promises. `tests/system/hip` runs this file again on its stand-in GPUs."""
 
 import gc
+import mmap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ import pytest
 
 from kernelserve_api.errors import DeviceError, OutOfMemory
 from kernelserve_kernels.devices import open_device
-from kernelserve_kernels.devices.base import Dispatch, Submission
+from kernelserve_kernels.devices.base import Dispatch, Recording, Submission
 from kernelserve_kernels.ir.plan import Kernel
 from kernelserve_kernels.jit.cache import KernelCache
 from tests.conformance.devices.kernels import fetch, pack, put, run
@@ -103,6 +104,28 @@ def test_kernels_run_in_the_order_of_submission_whichever_is_awaited_first(opene
     for ticket in reversed(tickets):
         ticket.wait()
     assert str(fetch(opened, values, np.int64)[0]) == "".join(map(str, digits))
+
+
+def test_a_recording_runs_nothing_at_first_and_all_each_time(opened, cache):
+    program, _ = cache.program(APPEND_DIGIT)
+    values = put(opened, np.zeros(2, np.int64))
+    step = [Dispatch(program, blocks, 1, pack(values, blocks + 1)) for blocks in (2, 0, 1)]
+    recording = opened.record(step)
+    assert type(recording) is (list if opened.facts.name.startswith("sim") else Recording)
+    step_ms, _ = opened.submit(Submission(steps=[recording] * 3)).wait()
+    assert fetch(opened, values, np.int64).tolist() == [323232, 333]
+    assert [ms > 0 for ms in step_ms] == [True] * 3
+
+
+def test_registered_memory_is_a_source_and_a_landing(opened):
+    for seed in range(3):  # Each may be mapped where the last one was.
+        pages = opened.register(np.frombuffer(mmap.mmap(-1, 1 << 20), np.uint8))
+        pages[:] = np.random.default_rng(seed).integers(0, 256, 1 << 20)
+        source, landing, memory = pages[3:5003], pages[7001:12001], opened.allocate(5000)
+        work = Submission([(memory, source)], [], [memory, memory], {1: landing})
+        _, (apart, landed) = opened.submit(work).wait()
+        assert landed is landing
+        assert apart.tobytes() == landing.tobytes() == source.tobytes()
 
 
 def test_memory_is_counted_and_reused(opened):

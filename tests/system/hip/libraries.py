@@ -103,6 +103,21 @@ export_method(
     "hipModuleGetFunction cuModuleGetFunction", "function", c_void_p, c_char_p, result=c_void_p
 )
 export_method("hipModuleLaunchKernel cuLaunchKernel", "launch", *_LAUNCH)
+export("hipHostRegister cuMemHostRegister", ignoring_flags("register"), c_void_p, c_size_t, c_uint)
+export_method("hipHostUnregister cuMemHostUnregister", "unregister", c_void_p)
+export_method("hipStreamBeginCapture cuStreamBeginCapture", "begin_capture", c_void_p, c_int)
+export_method("hipStreamEndCapture cuStreamEndCapture", "end_capture", c_void_p, c_void_p)
+export_method(
+    "hipGraphInstantiateWithFlags cuGraphInstantiateWithFlags",
+    "instantiate",
+    c_void_p,
+    c_size_t,
+    result=c_void_p,
+)
+export_method("hipGraphLaunch cuGraphLaunch", "launch_graph", c_void_p, c_void_p)
+export_method(
+    "hipGraphDestroy hipGraphExecDestroy cuGraphDestroy cuGraphExecDestroy", "destroy", c_void_p
+)
 export_method("hipIpcCloseMemHandle cuIpcCloseMemHandle", "detach", c_void_p)
 export("cuFuncSetAttribute", lambda function, which, value: None, c_void_p, c_int, c_int)
 

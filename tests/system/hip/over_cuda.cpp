@@ -112,6 +112,12 @@ int hipHostMalloc(void** memory, size_t bytes, unsigned) {
   return CUDA(cuMemHostAlloc, memory, bytes, MAPPED_TO_DEVICE);
 }
 
+int hipHostRegister(void* memory, size_t bytes, unsigned flags) {
+  return CUDA(cuMemHostRegister, memory, bytes, flags);
+}
+
+int hipHostUnregister(void* memory) { return CUDA(cuMemHostUnregister, memory); }
+
 struct IpcHandle { char bytes[64]; };
 
 int hipIpcGetMemHandle(IpcHandle* handle, void* memory) {
@@ -165,6 +171,16 @@ int hipModuleLaunchKernel(Handle function, unsigned grid_x, unsigned grid_y, uns
                           Handle stream, void** parameters, void** extra) {
   return CUDA(cuLaunchKernel, function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared,
               stream, parameters, extra);
+}
+
+int hipStreamBeginCapture(Handle stream, int mode) { return CUDA(cuStreamBeginCapture, stream, mode); }
+int hipStreamEndCapture(Handle stream, Handle* graph) { return CUDA(cuStreamEndCapture, stream, graph); }
+int hipGraphLaunch(Handle graph, Handle stream) { return CUDA(cuGraphLaunch, graph, stream); }
+int hipGraphDestroy(Handle graph) { return CUDA(cuGraphDestroy, graph); }
+int hipGraphExecDestroy(Handle graph) { return CUDA(cuGraphExecDestroy, graph); }
+
+int hipGraphInstantiateWithFlags(Handle* ready, Handle graph, unsigned long long flags) {
+  return CUDA(cuGraphInstantiateWithFlags, ready, graph, flags);
 }
 
 int hiprtcCreateProgram(Handle* program, const char* source, const char* name, int header_count,

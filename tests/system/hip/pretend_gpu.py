@@ -7,8 +7,8 @@ The interpreter runs it, if it knows that architecture, and otherwise the simula
 An AMD GPU fails as it does under ROCm 7: every later call gives the same error, or the process
 aborts if it may dump core. Its streams share `GPU_MAX_HW_QUEUES` hardware queues.
 
-`STAND_IN_FAULT` may name a file. While it holds `no_memory`, `failed_launch`, `poisoned` or `hang`,
-that is what happens. With `lost`, the hardware fails between two calls.
+`STAND_IN_FAULT` may name a file. While it holds `no_memory`, `failed_launch`, `failed_capture`,
+`poisoned` or `hang`, that is what happens. With `lost`, the hardware fails between two calls.
 
 `STAND_IN_TRACE` may name a file, which gets a line for each launch: its kernel's source file.
 """
@@ -21,7 +21,7 @@ import struct
 import sys
 import threading
 import traceback
-from collections import deque
+from collections import ChainMap, deque
 from ctypes import c_size_t, c_void_p
 from pathlib import Path
 from typing import NamedTuple
@@ -36,6 +36,7 @@ INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE, INVALID_CONTEXT = 1, 2, 101, 201
 NO_BINARY, INVALID_HANDLE, NOT_FOUND, NOT_READY = 209, 400, 500, 600
 ILLEGAL_ADDRESS, OUT_OF_RESOURCES, UNKNOWN = 700, 701, 999
 DISABLE_TIMING, DISABLE_SYSTEM_FENCE = 0x2, 0x20000000
+RELAXED = 2
 
 STUCK = "stand-in: this kernel will never end"
 
@@ -119,7 +120,8 @@ class PretendGpu:
             self._executor = Simulated(wave_size, cache_dir)
         self._thread = threading.local()
         self._device, self._pinned = {}, {}  # address -> (addresses, memory)
-        self._segments = {}
+        self._registered, self._segments, self._captures = {}, {}, {}
+        self._copyable = ChainMap(self._pinned, self._registered)
         self._objects, self._handles = {}, itertools.count(0x1000, 0x10)
         self._is_amd = architecture.startswith("gfx")
         queues = int(os.environ.get("GPU_MAX_HW_QUEUES", 4)) if self._is_amd else 8
@@ -173,11 +175,21 @@ class PretendGpu:
         if not self._pinned.pop(address, None):
             raise Failure(INVALID_VALUE, "not pinned memory")
 
+    def register(self, address, nbytes):
+        """Kernels cannot reach it, as on an AMD GPU they may not at this address."""
+        if address in self._registered:
+            raise Failure(INVALID_VALUE, "memory was unmapped while it was registered")
+        self._registered[address] = (range(address, address + nbytes), None)
+
+    def unregister(self, address):
+        if not self._registered.pop(address, None):
+            raise Failure(INVALID_VALUE, "not registered memory")
+
     def copy_to_device(self, to, source, nbytes, stream):
-        self._copy(to, self._device, source, self._pinned, nbytes, stream)
+        self._copy(to, self._device, source, self._copyable, nbytes, stream)
 
     def copy_to_host(self, to, source, nbytes, stream):
-        self._copy(to, self._pinned, source, self._device, nbytes, stream)
+        self._copy(to, self._copyable, source, self._device, nbytes, stream)
 
     def create_stream(self, flags):
         queue = min(self.streams_by_queue, key=self.streams_by_queue.get)
@@ -279,7 +291,26 @@ class PretendGpu:
         for at, (offset, nbytes) in enumerate(function.parameters):
             address = c_void_p.from_address(parameters + 8 * at).value
             arguments = arguments.ljust(offset, b"\0") + ctypes.string_at(address, nbytes)
-        self._get(stream, Stream).add(lambda: self._run(handle, blocks, threads, arguments))
+        add = self._captures[stream].append if stream in self._captures else None
+        (add or self._get(stream, Stream).add)(
+            lambda: self._run(handle, blocks, threads, arguments)
+        )
+
+    def begin_capture(self, stream, mode):
+        if injected() == "failed_capture":
+            raise Failure(INVALID_VALUE)
+        if mode != RELAXED:
+            raise Failure(INVALID_VALUE, "another thread's allocation would spoil this capture")
+        self._captures[stream] = []
+
+    def end_capture(self, stream, graph):
+        c_void_p.from_address(graph).value = self._add(self._captures.pop(stream))
+
+    def instantiate(self, graph, flags):
+        return self._add(tuple(self._get(graph, list)))
+
+    def launch_graph(self, graph, stream):
+        self._get(stream, Stream).add(lambda: [run() for run in self._get(graph, tuple)])
 
     def _run(self, handle, *launch):
         function = self._get(handle, Function)
