@@ -90,6 +90,8 @@ STATUS_OF_CODE = {
     "kernels_disabled": 403,
     "forbidden_origin": 403,
     "not_found": 404,
+    "not_prepared": 404,
+    "not_shared": 409,
     "wrong_replica": 421,
     "limit_exceeded": 413,
     "busy": 503,
@@ -101,7 +103,7 @@ STATUS_OF_CODE = {
 }
 
 _CLASS_OF_STATUS: dict[int, type[KernelServeError]] = {
-    **dict.fromkeys((400, 405, 406, 415, 422), InvalidRequest),
+    **dict.fromkeys((400, 405, 406, 409, 415, 422), InvalidRequest),
     **dict.fromkeys((401, 403), Unauthorized),
     **dict.fromkeys((404, 421), NotFound),
     **dict.fromkeys((408, 413), LimitExceeded),

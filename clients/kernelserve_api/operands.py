@@ -65,6 +65,11 @@ class Operand:
         """An expression's tensors, or else this one."""
         return self.source.tensors if isinstance(self.source, Computed) else (self,)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is an array or a resident tensor, as that lies in memory."""
+        return isinstance(self.source, (np.ndarray, Resident)) and not self.view
+
     def place_of(self, tensor: "Operand") -> str:
         """Where one of `tensors` first stands, as in `.args[1]`."""
         if not isinstance(source := self.source, Computed):

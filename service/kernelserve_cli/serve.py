@@ -10,7 +10,13 @@ from kernelserve_cli.arguments import with_parameters
 from kernelserve_service.settings import ENV_PREFIX, Settings, flag
 
 _EXAMPLE = '{"x": [[1, 5, 2], [7, 0, 7]], "op": "MAX", "axes": [1]}'
-_METAVARS = {"bytes": "SIZE", "s": "SECONDS", "certfile": "FILE", "keyfile": "FILE"}
+_METAVARS = {
+    "bytes": "SIZE",
+    "s": "SECONDS",
+    "certfile": "FILE",
+    "keyfile": "FILE",
+    "socket": "PATH",
+}
 
 
 def register(app: typer.Typer) -> None:

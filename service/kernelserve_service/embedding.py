@@ -20,6 +20,7 @@ _STOP_TIMEOUT_S = 10
 _PRIVATE = {
     "host": "127.0.0.1",
     "port": 0,
+    "unix_socket": None,
     "replica": None,
     "token": None,
     "token_file": None,

@@ -25,6 +25,7 @@ import uvloop
 from kernelserve_api.errors import InvalidRequest
 from kernelserve_kernels.devices import open_device
 from kernelserve_kernels.devices.base import Device
+from kernelserve_service.http import unix
 from kernelserve_service.http.app import create_app
 from kernelserve_service.http.connections import Connections, Handshake
 from kernelserve_service.http.protocol import HEAD_TIMEOUT_S, choose_protocol
@@ -62,9 +63,12 @@ class Server:
         self._clock = clock
         self._node = Node(settings, open_device(settings.device, settings.cache_dir), clock)
         self._runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
+        self._connections = Connections(_most_connections(settings))
+        self._http = self._runner.run(choose_protocol(self._connections))
         self._uvicorn = _Uvicorn(self._configure(settings, token, tls), self._node)
         with _listening_errors(settings):
             self._socket.listen()
+        self._unix = settings.unix_socket and unix.listen(settings.unix_socket)
 
         self.device = self._node.engine.device.facts.name
         self.needs_token = token is not None
@@ -95,10 +99,7 @@ class Server:
     def _configure(
         self, settings: Settings, token: bytes | None, tls: ssl.SSLContext | None
     ) -> uvicorn.Config:
-        connections = Connections(_most_connections(settings))
-        protocol = self._runner.run(choose_protocol(connections))
-        if tls:
-            protocol = partial(Handshake, connections, tls, protocol)
+        protocol = partial(Handshake, self._connections, tls, self._http) if tls else self._http
         return uvicorn.Config(
             create_app(self._node, self._replica, token),
             http=protocol,  # type: ignore[arg-type]
@@ -114,8 +115,16 @@ class Server:
 
     async def _serve(self) -> bool:
         """Whether, in the end, every request was finished."""
-        await self._uvicorn.serve([self._socket])
-        return not self._uvicorn.server_state.tasks
+        server = self._uvicorn
+        if self._unix:
+            state = server.server_state
+            http = partial(self._http, config=server.config, server_state=state, app_state={})
+            caller = partial(unix.LocalCaller, self._connections, self._node.segments, http)
+            server.unix = await asyncio.get_running_loop().create_unix_server(
+                caller, sock=self._unix
+            )
+        await server.serve([self._socket])
+        return not server.server_state.tasks
 
     def _watch(self) -> None:
         while not (fault := self._node.scheduler.fault):
@@ -156,6 +165,14 @@ class _Uvicorn(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, node: Node) -> None:
         super().__init__(config)
         self._node = node
+        self.unix: asyncio.Server | None = None
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.unix and (path := self._node.settings.unix_socket):
+            with suppress(OSError):  # while it listens, so that this cannot be a successor's
+                path.unlink()
+            self.unix.close()
+        await super().shutdown(sockets)
 
     def drain(self) -> None:
         self._node.is_draining = self.should_exit = True

@@ -41,6 +41,7 @@ class Settings(BaseSettings):
 
     host: str = _setting("127.0.0.1", "The address to listen on.")
     port: int = _setting(8000, "The port to listen on; 0 picks a free one.", ge=0, le=65535)
+    unix_socket: Path | None = _setting(None, "Also listen here, for the socket's owner alone.")
     device: str = _setting("auto", "auto, hip[:N], cuda[:N], cpu, sim:64 or sim:32.")
     cache_dir: Path = _setting(DEFAULT_CACHE_DIR, "Where compiled kernels are kept.")
     replica: str | None = _setting(
@@ -85,6 +86,8 @@ class Settings(BaseSettings):
     )
     max_resident_tensors: Count = _setting(100_000, "The most resident tensors.")
     tensor_ttl_s: Seconds = _setting(3600, "How long a resident tensor lives after its last use.")
+    max_prepared_batches: Count = _setting(256, "The most prepared batches that are kept.")
+    max_prepared_bytes: Size = _setting("256MiB", "The most that their plans and arrays take.")
 
     allow_kernels: bool = _setting(False, "Compile and run callers' own kernels.")
     max_source_bytes: Size = _setting("1MiB", "The longest source of a caller's.")

@@ -48,17 +48,16 @@ def test_the_document_is_valid_and_has_every_route(bounded, api):
 def test_each_example_works_and_its_reply_fits_the_schema(api, path):
     if not HAS_LANDLOCK and path in ("/v1/launch", "/v1/evaluate", "/v1/compile"):
         pytest.skip("callers' kernels need Landlock")
-    operation = api[path]["POST"]
-    described = api.raw_schema["paths"][path]["post"]
-    case = operation.Case(
-        body=described["requestBody"]["content"][JSON]["example"],
-        media_type=JSON,
-        path_parameters={
-            p["name"]: p["example"] for p in described.get("parameters", ()) if p["in"] == "path"
-        },
-    )
-    reply = case.call_and_validate(checks=CHECKS, timeout=60)
-    assert reply.status_code == 200, reply.text
+    for method, status in (("PUT", 204), ("POST", 200)):
+        if described := api.raw_schema["paths"][path].get(method.lower()):
+            in_path = (each for each in described.get("parameters", ()) if each["in"] == "path")
+            case = api[path][method].Case(
+                body=described["requestBody"]["content"][JSON]["example"],
+                media_type=JSON,
+                path_parameters={each["name"]: each["example"] for each in in_path},
+            )
+            reply = case.call_and_validate(checks=CHECKS, timeout=60)
+            assert reply.status_code == status, reply.text
 
 
 @pytest.mark.parametrize("path", ["/v1/tensors/{id}", "/v1/tensors/{id}/summary"])

@@ -2,6 +2,7 @@
 
 import operator
 import random
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -269,7 +270,8 @@ def test_a_step_gives_its_named_tuple_of_placeholders():
 
 
 def test_a_batch_returns_a_named_tuple_in_its_place():
-    batch = Batch(lambda request: BatchResult({name: name for name in request.output_names}, {}))
+    names = ["0.y", *(f"1.{field}" for field in Description._fields)]
+    batch = Batch(SimpleNamespace(send=lambda _: BatchResult({name: name for name in names}, {})))
     y, description = batch.map(VALUES), batch.describe(VALUES)
     first, second = batch.run(y, description)
     assert (first, type(second), second.std) == ("0.y", Description, "1.std")

@@ -1,22 +1,28 @@
 """Batches: operations gathered here and run in one round trip."""
 
 from array import ArrayType
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Generic, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from kernelserve._client.calls import returned
+from kernelserve._client import calls
 from kernelserve._client.expression import Expression
-from kernelserve._client.operations import Operations, R
-from kernelserve._client.outlines import Output, Step, known
+from kernelserve._client.operations import Operations
+from kernelserve._client.outlines import Input, Local, Output, Step, known
+from kernelserve._client.prepared import AsyncPreparedBatch, PreparedBatch
+from kernelserve._client.remote import AsyncRemoteTensor, RemoteTensor, SenderT
+from kernelserve._client.senders import AsyncSender, Sender
 from kernelserve._client.viewable import Viewable
 from kernelserve_api.errors import InvalidRequest, KernelServeError, brief
 from kernelserve_api.fields import replaced
 from kernelserve_api.operands import Array, Handle, Operand, Ref, memory_key
 from kernelserve_api.pytorch import from_torch, is_torch
-from kernelserve_api.replies import BatchResult, Run
+from kernelserve_api.replies import Run
 from kernelserve_api.requests import BatchRequest, BatchStep, OperationRequest
+from kernelserve_api.requests.prepared import PrepareRequest, TensorOutline
 from kernelserve_api.tensors import to_operand
 
 Wanted: TypeAlias = "Placeholder | Sequence[Placeholder]"
@@ -24,9 +30,9 @@ KeepWanted: TypeAlias = "bool | Wanted | None"
 
 
 class Placeholder(Viewable):
-    """An output of a batch's step. Later steps accept it, and views and expressions of it."""
+    """A batch's input, or a step's output. Steps accept it, and views and expressions of it."""
 
-    def __init__(self, ref: Output) -> None:
+    def __init__(self, ref: Local) -> None:
         self._ref = ref
         self._operand = Operand(ref)
 
@@ -38,20 +44,30 @@ class Placeholder(Viewable):
         return known(self._ref.outline().shape, "shape", self)
 
     def __repr__(self) -> str:
-        return f"Placeholder({self._ref.name!r}, from {self._ref.step.request.operation})"
+        ref = self._ref
+        origin = f", from {ref.step.request.operation}" if isinstance(ref, Output) else ""
+        return f"Placeholder({ref.name!r}{origin})"
 
 
-class _BaseBatch(Operations[Any], Generic[R]):
+class _BaseBatch(Operations[Any], Generic[SenderT]):
     """Gathers the steps. Each is named by its position, from 0."""
 
-    def __init__(self, run: Callable[[BatchRequest], R]) -> None:
-        self._run = run
+    def __init__(self, sender: SenderT) -> None:
+        self._sender: SenderT = sender
         self.runs: dict[str, Run] = {}
         """How each step ran, once the batch has."""
         self._steps: list[BatchStep] = []
         self._placeholders: dict[str, Placeholder] = {}
+        self._inputs: dict[str, TensorOutline] = {}
         self._kept: set[str] = set()
         self._arrays: dict[object, Operand] = {}
+
+    def input(self, shape: Sequence[int], dtype: DTypeLike = "float32") -> Placeholder:
+        """A tensor that each call of the prepared batch fills in."""
+        ref = Input(str(len(self._inputs)), TensorOutline(shape=shape, dtype=dtype))
+        self._inputs[ref.name] = ref.wanted
+        self._placeholders[ref.name] = placeholder = Placeholder(ref)
+        return placeholder
 
     def _submit(self, model: type[OperationRequest], /, **fields: Any) -> Any:
         name = str(len(self._steps))
@@ -76,7 +92,7 @@ class _BaseBatch(Operations[Any], Generic[R]):
             ref = Output(f"{name}.{output}", step)
             self._placeholders[ref.name] = placeholder = Placeholder(ref)
             outputs.append(placeholder)
-        return returned(request, outputs)
+        return calls.returned(request, outputs)
 
     def _shared(self, value: object) -> object:
         """One operand for all that view the same memory alike, so it is copied and sent once."""
@@ -103,6 +119,8 @@ class _BaseBatch(Operations[Any], Generic[R]):
                 message = f"{field}: {brief(item)} is not an output of this batch"
                 cure = ": make it one with batch.map" * isinstance(item, Expression)
                 raise InvalidRequest(message + cure, field=field)
+            elif item._ref.name in self._inputs:
+                raise InvalidRequest(f"{field}: {item!r} is an input, not an output", field=field)
             elif item._operand.view:
                 message = f"{field}: a view can only be read by a step; keep {item!r} and view that"
                 raise InvalidRequest(message, field=field)
@@ -110,7 +128,20 @@ class _BaseBatch(Operations[Any], Generic[R]):
                 yield item._ref.name
 
     def _request(self, wanted: Sequence[Wanted], keep: KeepWanted) -> BatchRequest:
+        if self._inputs:
+            raise InvalidRequest(
+                "the batch has inputs, so prepare it and call the result with them"
+            )
+        return BatchRequest.model_construct(**self._fields(wanted, keep))
+
+    def _request_to_prepare(self, wanted: Sequence[Wanted], keep: KeepWanted) -> PrepareRequest:
+        fields = self._fields(wanted, keep)
+        return PrepareRequest.model_construct(placeholders=dict(self._inputs), **fields)
+
+    def _fields(self, wanted: Sequence[Wanted], keep: KeepWanted) -> dict[str, Any]:
+        """They need no validating, since each step was checked as it was added."""
         names = list(self._names(wanted, "outputs"))
+        kept: list[str]
         if isinstance(keep, bool | np.bool_ | None):
             kept = names if keep else []
         else:
@@ -121,10 +152,11 @@ class _BaseBatch(Operations[Any], Generic[R]):
         kept = kept + [name for name in names if name in self._kept]
         if not self._steps:
             raise InvalidRequest("a batch needs at least one step", field="steps")
-        # Each step was checked as it was added.
-        return BatchRequest.model_construct(
-            steps=tuple(self._steps), outputs=tuple(names), keep=tuple(dict.fromkeys(kept))
-        )
+        return {
+            "steps": tuple(self._steps),
+            "outputs": tuple(names),
+            "keep": (*dict.fromkeys(kept),),
+        }
 
     def _or_last(self, wanted: Sequence[Wanted]) -> Sequence[Wanted]:
         if wanted or not self._steps:
@@ -133,16 +165,14 @@ class _BaseBatch(Operations[Any], Generic[R]):
         outputs = [self._placeholders[name] for name in last.output_names]
         return last.request.result_type(*outputs) if last.request.result_type else outputs
 
-    def _results(self, wanted: Sequence[Wanted], result: BatchResult) -> tuple[Any, ...]:
-        self.runs = result.runs
-        # A named tuple of placeholders becomes the same one of their values.
-        make: Callable[[Iterable[Any]], tuple[Any, ...]] = getattr(wanted, "_make", tuple)
-        return make(
-            result.outputs[item._ref.name]
-            if isinstance(item, Placeholder)
-            else self._results(item, result)
-            for item in wanted
-        )
+
+def _arranged(wanted: Sequence[Wanted], outputs: Mapping[str, Any]) -> tuple[Any, ...]:
+    # A named tuple of placeholders becomes the same one of their values.
+    make: Callable[[Iterable[Any]], tuple[Any, ...]] = getattr(wanted, "_make", tuple)
+    return make(
+        outputs[item._ref.name] if isinstance(item, Placeholder) else _arranged(item, outputs)
+        for item in wanted
+    )
 
 
 def _memory_of(value: Any) -> Array | None:
@@ -155,7 +185,7 @@ def _memory_of(value: Any) -> Array | None:
     return np.asarray(value) if is_buffer and not np.ma.is_masked(value) else None
 
 
-class Batch(_BaseBatch[BatchResult]):
+class Batch(_BaseBatch[Sender]):
     """The client's operations, returning placeholders. Arrays must not change until `run`."""
 
     def run(self, *outputs: Wanted, keep: KeepWanted = False) -> tuple[Any, ...]:
@@ -163,13 +193,32 @@ class Batch(_BaseBatch[BatchResult]):
 
         `keep` leaves all of them, or some, on the device.
         """
-        wanted = self._or_last(outputs)
-        return self._results(wanted, self._run(self._request(wanted, keep)))
+        wanted, remote = self._or_last(outputs), partial(RemoteTensor, self._sender)
+        call = calls.run(self._request(wanted, keep), remote)
+        result = self._sender.send(call)
+        self.runs = result.runs
+        return _arranged(wanted, result.outputs)
+
+    def prepare(self, *outputs: Wanted, keep: KeepWanted = False) -> PreparedBatch:
+        """Have the service plan and keep the batch. Each call then returns what `run` would."""
+        request = self._request_to_prepare(wanted := self._or_last(outputs), keep)
+        prepared = PreparedBatch(self._sender, request, partial(_arranged, wanted))
+        self._sender.send(prepared._preparing())
+        return prepared
 
 
-class AsyncBatch(_BaseBatch[Awaitable[BatchResult]]):
-    """A `Batch` whose `run` is awaited."""
+class AsyncBatch(_BaseBatch[AsyncSender]):
+    """A `Batch` whose `run` and `prepare` are awaited."""
 
     async def run(self, *outputs: Wanted, keep: KeepWanted = False) -> tuple[Any, ...]:
-        wanted = self._or_last(outputs)
-        return self._results(wanted, await self._run(self._request(wanted, keep)))
+        wanted, remote = self._or_last(outputs), partial(AsyncRemoteTensor, self._sender)
+        call = calls.run(self._request(wanted, keep), remote)
+        result = await self._sender.send(call)
+        self.runs = result.runs
+        return _arranged(wanted, result.outputs)
+
+    async def prepare(self, *outputs: Wanted, keep: KeepWanted = False) -> AsyncPreparedBatch:
+        request = self._request_to_prepare(wanted := self._or_last(outputs), keep)
+        prepared = AsyncPreparedBatch(self._sender, request, partial(_arranged, wanted))
+        await self._sender.send(prepared._preparing())
+        return prepared

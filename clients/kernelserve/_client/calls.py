@@ -62,6 +62,8 @@ class Answer(NamedTuple):
     status: int
     headers: Headers
     body: memoryview
+    shared: Mapping[str, Array] = {}
+    """The outputs that came through shared memory."""
 
     @property
     def replica(self) -> str | None:
@@ -82,6 +84,10 @@ class ApiCall(Generic[T]):
     creates_tensor: bool = False
     id: str | None = None
     """Of the attempt in progress, if it creates a tensor. `abandon` frees that by this id."""
+    shared: str | None = None
+    """The header that tells of shared memory."""
+    refused_by: str | None = None
+    """The replica that last refused it."""
     on_line: Callable[[bytes], None] | None = None
     """Receives each line of a streamed reply."""
 
@@ -91,20 +97,10 @@ def run(request: object, remote: Callable[[Resident], Any]) -> ApiCall[Any]:
     if not isinstance(request, (OperationRequest, BatchRequest, LaunchRequest)):
         raise InvalidRequest(f"expected an operation's or a batch's request, got {brief(request)}")
 
-    as_torch = _torch_outputs(request) if "torch" in sys.modules else ()
+    as_torch = torch_outputs(request) if "torch" in sys.modules else ()
 
     def parse(answer: Answer) -> Result | BatchResult:
-        tensors, metadata = read_reply(answer.body)
-        outputs = {}
-        for name in request.output_names:
-            tensor = tensors[name]
-            if isinstance(tensor, Resident):
-                outputs[name] = remote(replace(tensor, replica=answer.replica))
-                continue
-            # A view would keep the whole reply alive, so copy a small output of a large reply.
-            if tensor.nbytes <= _DETACHED_BYTES < len(answer.body) - tensor.nbytes * 8:
-                tensor = tensor.copy()
-            outputs[name] = to_torch(tensor) if name in as_torch else tensor
+        outputs, metadata = outputs_of(answer, request.output_names, remote, as_torch)
         if isinstance(request, BatchRequest):
             return BatchResult(outputs, _RUNS.validate_json(metadata["runs"]))
         kind = LaunchRun if isinstance(request, LaunchRequest) else Run
@@ -116,9 +112,30 @@ def run(request: object, remote: Callable[[Resident], Any]) -> ApiCall[Any]:
         parse,
         write_request(request),
         accept=Format.SAFETENSORS.value,
-        replica=_replica(request.operands().values()),
+        replica=replica_of(request.operands().values()),
         creates_tensor=bool(request.kept),
     )
+
+
+def outputs_of(
+    answer: Answer,
+    names: Iterable[str],
+    remote: Callable[[Resident], Any],
+    as_torch: Collection[str],
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """And the reply's metadata."""
+    tensors, metadata = read_reply(answer.body)
+    outputs = {}
+    for name in names:
+        tensor = answer.shared[name] if name in answer.shared else tensors[name]
+        if isinstance(tensor, Resident):
+            outputs[name] = remote(replace(tensor, replica=answer.replica))
+            continue
+        # A view would keep the whole reply alive, so copy a small output of a large reply.
+        if tensor.nbytes <= _DETACHED_BYTES < len(answer.body) - tensor.nbytes * 8:
+            tensor = tensor.copy()
+        outputs[name] = to_torch(tensor) if name in as_torch else tensor
+    return outputs, metadata
 
 
 def returned(request: OperationRequest, outputs: Collection[Any]) -> Any:
@@ -132,15 +149,20 @@ def _one_or_all(outputs: Collection[Any]) -> Any:
     return next(iter(outputs)) if len(outputs) == 1 else tuple(outputs)
 
 
-def _torch_outputs(request: OperationRequest | BatchRequest | LaunchRequest) -> Iterable[str]:
-    """An output is a torch tensor if its operation's x was, or any tensor in that expression."""
+def torch_outputs(
+    request: OperationRequest | BatchRequest | LaunchRequest, placeholders: Iterable[str] = ()
+) -> Collection[str]:
+    """An output is a torch tensor if its operation's x was, or any tensor in that expression.
+
+    `placeholders` are those that torch tensors fill.
+    """
     if isinstance(request, OperationRequest):
         return request.output_names if request.x.from_torch else ()
     if isinstance(request, LaunchRequest):
         return (
             request.output_names if any(x.from_torch for x in request.operands().values()) else ()
         )
-    names = {name for name, operand in request.inputs.items() if operand.from_torch}
+    names = {*placeholders, *(name for name, x in request.inputs.items() if x.from_torch)}
     for step in request.steps:
         for x in step.request.x.tensors:
             if x.from_torch or (isinstance(x.source, Ref) and x.source.name in names):
@@ -148,8 +170,8 @@ def _torch_outputs(request: OperationRequest | BatchRequest | LaunchRequest) -> 
     return names
 
 
-def _replica(operands: Iterable[Operand]) -> str | None:
-    replicas = set()
+def replica_of(operands: Iterable[Operand], known: str | None = None) -> str | None:
+    replicas = set() if known is None else {known}
     for operand in operands:
         for tensor in operand.tensors:
             if isinstance(source := tensor.source, Resident) and source.replica is not None:
@@ -176,7 +198,7 @@ def put(x: object, near: object, remote: Callable[[Resident], T]) -> ApiCall[T]:
 
     body = write_request(request)
     return ApiCall(
-        "POST", request.path, parse, body, replica=_replica(operands), creates_tensor=True
+        "POST", request.path, parse, body, replica=replica_of(operands), creates_tensor=True
     )
 
 
@@ -187,7 +209,7 @@ def _tensor_path(tensor: Resident, suffix: str = "", view: tuple[Transform, ...]
 
 def fetch(tensor: Resident, view: tuple[Transform, ...]) -> ApiCall[Array]:
     def parse(answer: Answer) -> Array:
-        return safetensors.read(answer.body)[0]["x"]
+        return (answer.shared or safetensors.read(answer.body)[0])["x"]
 
     path = _tensor_path(tensor, view=view)
     return ApiCall("GET", path, parse, accept=Format.SAFETENSORS.value, replica=tensor.replica)
@@ -254,7 +276,7 @@ def compile_source(**fields: Any) -> ApiCall[Compilation]:
 
 
 def evaluate(request: EvaluateRequest) -> ApiCall[Evaluation]:
-    body, replica = write_request(request), _replica(request.operands().values())
+    body, replica = write_request(request), replica_of(request.operands().values())
     return ApiCall("POST", request.path, lambda a: Evaluation(**a.json()), body, replica=replica)
 
 

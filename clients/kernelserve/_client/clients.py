@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
+from math import prod
 from typing import Any, Generic, Self, overload
 
 import httpx
+import numpy as np
 from numpy.typing import DTypeLike
 
 from kernelserve._client import calls
@@ -16,6 +18,7 @@ from kernelserve._client.remote import AsyncRemoteTensor, RemoteTensor, SenderT
 from kernelserve._client.senders import AsyncSender, HttpT, Sender
 from kernelserve._client.transfers import Progress
 from kernelserve_api.errors import InvalidRequest, brief
+from kernelserve_api.operands import Array
 from kernelserve_api.replies import (
     BatchResult,
     Compilation,
@@ -27,6 +30,7 @@ from kernelserve_api.replies import (
     Result,
 )
 from kernelserve_api.requests import BatchRequest, OperationRequest
+from kernelserve_api.requests.prepared import TensorOutline
 from kernelserve_api.requests.programs import EvaluateRequest, LaunchRequest, Program
 
 
@@ -52,6 +56,12 @@ class _BaseClient(Generic[SenderT, HttpT]):
         endpoint = Endpoint(url, token, timeout)
         self._sender: SenderT = self._sender_type(endpoint, retries, progress, http)
         self.url = endpoint.url
+
+    def empty(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Array:
+        """An array with undefined contents. Over a Unix socket, the service reads it in place."""
+        outline = TensorOutline(shape=shape if np.ndim(shape) else [shape], dtype=dtype)
+        memory = self._sender.empty(prod(outline.shape) * outline.dtype.itemsize)
+        return memory.view(outline.dtype.numpy).reshape(outline.shape)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.url!r})"
@@ -85,7 +95,7 @@ class Client(_BaseClient[Sender, httpx.Client], Operations[Any]):
 
     def batch(self) -> Batch:
         """Start gathering operations to run in one round trip."""
-        return Batch(self.run)
+        return Batch(self._sender)
 
     def instances(self, operation: str | None = None) -> Instances:
         """The named kernel instances of one operation, or of all."""
@@ -182,7 +192,7 @@ class AsyncClient(
         return await self._sender.send(calls.put(x, near, partial(AsyncRemoteTensor, self._sender)))
 
     def batch(self) -> AsyncBatch:
-        return AsyncBatch(self.run)
+        return AsyncBatch(self._sender)
 
     async def instances(self, operation: str | None = None) -> Instances:
         return await self._sender.send(calls.instances(operation))

@@ -13,6 +13,7 @@ from kernelserve._client.calls import CALL_HEADER, REPLICA_HEADER, ApiCall
 from kernelserve._client.proxies import proxy_for
 from kernelserve._client.transfers import Upload
 from kernelserve_api.errors import InvalidRequest, brief
+from kernelserve_api.formats import shared
 from kernelserve_api.private import PrivateUrl
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -22,6 +23,9 @@ CONNECT_TIMEOUT_S = 5.0
 # The balancer keeps a connection open only for a caller that sends one.
 _USER_AGENT = (b"User-Agent", b"kernelserve")
 
+_SHARED_HEADER = shared.HEADER.encode()
+_UNIX = "unix://"
+
 _Headers = tuple[tuple[bytes, bytes], ...]
 
 
@@ -29,11 +33,13 @@ class Endpoint:
     def __init__(
         self, url: str | httpx.URL | None, token: str | None, timeout: float | httpx.Timeout | None
     ) -> None:
-        self._base = _base_url(str(url or os.environ.get("KERNELSERVE_URL") or DEFAULT_URL))
+        text = str(url or os.environ.get("KERNELSERVE_URL") or DEFAULT_URL).strip()
+        self.socket_path = path = _socket_path(text)
+        self._base = _base_url("localhost" if path else text)
         self._prefix = str(self._base).rstrip("/")
-        self.url = str(self._base.copy_with(userinfo=b"")).rstrip("/")
+        self.url = text if path else str(self._base.copy_with(userinfo=b"")).rstrip("/")
         """With no password, so that it may stand in messages."""
-        self.proxy = None if isinstance(url, PrivateUrl) else proxy_for(self._base)
+        self.proxy = None if path or isinstance(url, PrivateUrl) else proxy_for(self._base)
         self.timeout = _timeout(timeout)
         self._extensions = {"timeout": self.timeout.as_dict()}
         self._authorization = _authorization(token)
@@ -83,6 +89,8 @@ class Endpoint:
             headers.append((b"Content-Length", b"%d" % upload.size))
         if call.replica is not None:
             headers.append((REPLICA_HEADER, call.replica.encode()))
+        if call.shared is not None:
+            headers.append((_SHARED_HEADER, call.shared.encode()))
         return tuple(headers)
 
 
@@ -99,8 +107,16 @@ def _parse_head(prefix: str, path: str, headers: _Headers) -> tuple[httpx.URL, h
     return url, httpx.Headers([(b"Host", url.netloc), _USER_AGENT, *headers])
 
 
+def _socket_path(url: str) -> str | None:
+    if not url.startswith(_UNIX):
+        return None
+    if url == _UNIX or "\0" in url or os.name != "posix":
+        message = f"url: expected a socket's path, as in unix:///run/ks.sock, got {brief(url)}"
+        raise InvalidRequest(message, field="url")
+    return os.path.abspath(os.path.expanduser(url.removeprefix(_UNIX)))
+
+
 def _base_url(text: str) -> httpx.URL:
-    text = text.strip()
     try:
         url = httpx.URL(text if "://" in text else f"http://{text}")
         is_valid = url.scheme in ("http", "https") and url.host and 0 <= (url.port or 0) < 65536

@@ -73,7 +73,7 @@ class Attempts(Generic[T]):
         return self._pause(failure, may_retry)
 
     def after_refusal(self, answer: Answer) -> float:
-        status = answer.status
+        status, self._call.refused_by = answer.status, answer.replica
         failure = self._refusal(status, bytes(answer.body))
         may_retry = status in (502, 503)
         if may_retry and _is_loss(failure, answer):

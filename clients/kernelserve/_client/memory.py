@@ -2,14 +2,17 @@
 
 import weakref
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kernelserve_api.formats.shared import LEAST_BYTES
+
 ALIGNMENT = 64
-POOLED_FROM = 128 << 10
-"""The allocator itself recycles what is smaller."""
+POOLED_FROM = LEAST_BYTES
+"""The allocator itself recycles what is smaller, and it is never shared."""
 
 MAX_IDLE_BYTES = 256 << 20
 
@@ -23,7 +26,8 @@ class ReplyMemory:
     So there is no lock: a block is claimed by one atomic pop.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, allocate: Callable[[int], _Block] | None = None) -> None:
+        self._allocate = allocate or _allocate
         self._idle: deque[_Block] = deque()
 
     def take(self, size: int) -> memoryview:
@@ -31,12 +35,15 @@ class ReplyMemory:
             return memoryview(bytearray(size))
         block = self._find(size)
         if block is None:
-            block = _allocate(size)
+            block = self._allocate(size)
         # Views must keep the lease alive. Without the memoryview, they would refer to the block.
         lease = np.frombuffer(block.data, np.uint8, size)
         if block.size <= MAX_IDLE_BYTES:
             weakref.finalize(lease, _give_back, weakref.ref(self), block).atexit = False
         return lease.data
+
+    def clear(self) -> None:
+        self._idle.clear()
 
     def _find(self, size: int) -> _Block | None:
         for _ in range(len(self._idle)):

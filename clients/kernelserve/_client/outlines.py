@@ -11,6 +11,7 @@ from kernelserve_api.errors import InvalidRequest
 from kernelserve_api.formulas import Formula, dtype_of, shape_of
 from kernelserve_api.operands import Computed, Operand, Ref, Resident
 from kernelserve_api.requests import OperationRequest
+from kernelserve_api.requests.prepared import TensorOutline
 from kernelserve_api.requests.training import WEIGHT_GRADIENTS
 from kernelserve_api.views import view_shape
 
@@ -39,7 +40,7 @@ def outline_of(operand: Operand, field: str) -> Outline:
     elif isinstance(source, Resident):
         dtype, shape = source.dtype, source.shape
     else:
-        dtype, shape = source.outline() if isinstance(source, Output) else Outline()
+        dtype, shape = source.outline() if isinstance(source, Local) else Outline()
     return Outline(dtype, None if shape is None else view_shape(shape, operand.view, field))
 
 
@@ -73,16 +74,32 @@ class Step:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Output(Ref):
-    """A step's output. It equals only itself, since other batches have the same names."""
-
-    step: Step = field(repr=False)
+class Local(Ref):
+    """A tensor of one batch. It equals only itself, since other batches have the same names."""
 
     def __eq__(self, other: Any) -> bool:
         return self is other
 
     def __hash__(self) -> int:
         return id(self)
+
+    def outline(self) -> Outline:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Input(Local):
+    """What each call of a prepared batch fills in."""
+
+    wanted: TensorOutline
+
+    def outline(self) -> Outline:
+        return Outline(self.wanted.dtype, self.wanted.shape)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Output(Local):
+    step: Step = field(repr=False)
 
     def outline(self) -> Outline:
         request, name, x = self.step.request, self.name.partition(".")[2], self.step.x()

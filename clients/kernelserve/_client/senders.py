@@ -3,18 +3,20 @@
 import asyncio
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from functools import partial
 from time import sleep
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 import httpx
+import numpy as np
 
 from kernelserve._client.calls import Answer, ApiCall, Headers
 from kernelserve._client.endpoint import Endpoint
 from kernelserve._client.failures import DEFAULT_RETRIES, Attempts
 from kernelserve._client.janitor import Janitor, Send
 from kernelserve._client.memory import ReplyMemory
+from kernelserve._client.sharing import Passage, SharedMemory
 from kernelserve._client.transfers import Chunks, Download, Lines, Progress, Upload, check_progress
 from kernelserve._transport.transports import (
     AsyncDirectStream,
@@ -23,6 +25,7 @@ from kernelserve._transport.transports import (
     DirectTransport,
 )
 from kernelserve_api.errors import InvalidRequest, OutOfMemory, brief
+from kernelserve_api.operands import Array
 
 T = TypeVar("T")
 HttpT = TypeVar("HttpT", httpx.Client, httpx.AsyncClient)
@@ -54,6 +57,10 @@ class _BaseSender(Generic[HttpT, DirectT]):
             message = f"retries: expected 0 or more, got {brief(retries)}"
             raise InvalidRequest(message, field="retries")
         check_progress(progress)
+        if (path := endpoint.socket_path) and http is not None:
+            message = "http_client: a unix:// URL needs the SDK's own transport"
+            raise InvalidRequest(message, field="http_client")
+        self._shared = SharedMemory(path, endpoint.timeout.read) if path else None
         self.endpoint = endpoint
         self._retries, self._progress = retries, progress
         self._memory = ReplyMemory()
@@ -61,7 +68,7 @@ class _BaseSender(Generic[HttpT, DirectT]):
         self._closed = False
         self._is_borrowed = http is not None
         self._http: HttpT | DirectT = http or (
-            self.direct_type() if endpoint.is_direct else self._stock()
+            self.direct_type(endpoint.socket_path) if endpoint.is_direct else self._stock()
         )
         self._process = os.getpid()
 
@@ -75,6 +82,12 @@ class _BaseSender(Generic[HttpT, DirectT]):
             'make a client in the other process, and pass it {"id": tensor.id}'
         )
 
+    def empty(self, nbytes: int) -> Array:
+        if self._shared and not self._closed:
+            with suppress(OSError, OverflowError):
+                return self._shared.take(nbytes)
+        return np.empty(nbytes, np.uint8)
+
     def _stock(self) -> HttpT:
         try:
             # Given a transport, httpx does not look for proxies itself.
@@ -87,11 +100,13 @@ class _BaseSender(Generic[HttpT, DirectT]):
     def _attempts(self, call: ApiCall[T]) -> Attempts[T]:
         return Attempts(call, self.endpoint.url, self._retries, self._abandon)
 
-    def _start(self, attempts: Attempts[T]) -> tuple[ApiCall[T], Upload]:
+    def _start(self, attempts: Attempts[T]) -> ApiCall[T]:
         if self._closed:
             raise InvalidRequest("the client is closed")
-        call = attempts.start()
-        return call, Upload(call.body.parts if call.body else (), self._progress)
+        return attempts.start()
+
+    def _upload(self, call: ApiCall[Any]) -> Upload:
+        return Upload(call.body.parts if call.body else (), self._progress)
 
     def _abandon(self, call_id: str, replica: str | None) -> None:
         self._janitor.add(call_id, replica, self._connect_janitor)
@@ -121,6 +136,8 @@ class _BaseSender(Generic[HttpT, DirectT]):
     def _mark_closed(self) -> None:
         self._closed = True
         self._memory = ReplyMemory()  # blocks still in use are not kept for a closed client
+        if self._shared:
+            self._shared.close()
 
 
 class Sender(_BaseSender[httpx.Client, DirectTransport]):
@@ -131,7 +148,7 @@ class Sender(_BaseSender[httpx.Client, DirectTransport]):
         with self._attempts(call) as attempts:
             while True:
                 try:
-                    answer = self._attempt(*self._start(attempts))
+                    answer = self._attempt(self._start(attempts))
                 except httpx.HTTPError as error:
                     pause = attempts.after_error(error)
                 else:
@@ -140,8 +157,16 @@ class Sender(_BaseSender[httpx.Client, DirectTransport]):
                     pause = attempts.after_refusal(answer)
                 sleep(pause)
 
-    def _attempt(self, call: ApiCall[Any], upload: Upload) -> Answer:
-        http = self._http
+    def _attempt(self, call: ApiCall[Any]) -> Answer:
+        if not self._shared:
+            return self._round_trip(call)
+        with Passage(self._shared, call) as passage:
+            while not (answer := passage.unload(self._round_trip(passage.load()))):
+                pass
+            return answer
+
+    def _round_trip(self, call: ApiCall[Any]) -> Answer:
+        http, upload = self._http, self._upload(call)
         if isinstance(http, DirectTransport):
             response = http.handle_request(self.endpoint.direct_request(call, upload))
         else:
@@ -202,7 +227,7 @@ class AsyncSender(_BaseSender[httpx.AsyncClient, AsyncDirectTransport]):
             while True:
                 try:
                     async with self._slot():
-                        answer = await self._attempt(*self._start(attempts))
+                        answer = await self._attempt(self._start(attempts))
                 except httpx.HTTPError as error:
                     pause = attempts.after_error(error)
                 else:
@@ -215,8 +240,19 @@ class AsyncSender(_BaseSender[httpx.AsyncClient, AsyncDirectTransport]):
                     pause = attempts.after_refusal(answer)
                 await asyncio.sleep(pause)
 
-    async def _attempt(self, call: ApiCall[Any], upload: Upload) -> Answer:
-        http = self._http
+    async def _attempt(self, call: ApiCall[Any]) -> Answer:
+        if not self._shared:
+            return await self._round_trip(call)
+        with Passage(self._shared, call) as passage:
+            while True:
+                call = (
+                    await asyncio.to_thread(passage.load) if passage.may_block else passage.load()
+                )
+                if answer := passage.unload(await self._round_trip(call)):
+                    return answer
+
+    async def _round_trip(self, call: ApiCall[Any]) -> Answer:
+        http, upload = self._http, self._upload(call)
         if isinstance(http, AsyncDirectTransport):
             response = await http.handle_async_request(self.endpoint.direct_request(call, upload))
         else:

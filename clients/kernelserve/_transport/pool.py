@@ -36,10 +36,13 @@ def connect(addresses: Iterable[tuple[Any, ...]], timeout: float | None) -> Wait
 def _connect(sock: socket.socket, address: Any, timeout: float | None) -> Waits[socket.socket]:
     try:
         sock.setblocking(False)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if is_tcp := sock.family != socket.AF_UNIX:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         try:
             sock.connect(address)
         except BlockingIOError:
+            if not is_tcp:  # Its backlog is full, and nothing is in progress.
+                raise
             if not (yield Wait(sock, timeout, writable=True)):
                 raise TimeoutError from None
             if number := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):

@@ -53,12 +53,13 @@ class AsyncDirectStream(httpx.AsyncByteStream):
 
 
 class DirectTransport(httpx.BaseTransport):
-    def __init__(self) -> None:
-        self._idle = IdleConnections()
+    def __init__(self, socket_path: str | None = None) -> None:
+        self._idle, self._socket_path = IdleConnections(), socket_path
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         origin, body = _origin(request), _body(request)
-        sock = self._idle.take(origin) or run(connect(_resolve(origin), _connect_timeout(request)))
+        if (sock := self._idle.take(origin)) is None:
+            sock = run(connect(_resolve(origin, self._socket_path), _connect_timeout(request)))
         trip = RoundTrip(sock, request, partial(self._idle.put, origin))
         status, headers = run(trip.start(body))
         return httpx.Response(status, headers=headers, stream=DirectStream(trip))
@@ -70,13 +71,13 @@ class DirectTransport(httpx.BaseTransport):
 class AsyncDirectTransport(httpx.AsyncBaseTransport):
     """For asyncio. Its idle connections belong to no event loop, so any may use them."""
 
-    def __init__(self) -> None:
-        self._idle = IdleConnections()
+    def __init__(self, socket_path: str | None = None) -> None:
+        self._idle, self._socket_path = IdleConnections(), socket_path
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         origin, body = _origin(request), _body(request)
         if (sock := self._idle.take(origin)) is None:
-            addresses = await asyncio.to_thread(_resolve, origin)
+            addresses = await asyncio.to_thread(_resolve, origin, self._socket_path)
             sock = await run_async(connect(addresses, _connect_timeout(request)))
         trip = RoundTrip(sock, request, partial(self._idle.put, origin))
         status, headers = await run_async(trip.start(body))
@@ -104,7 +105,9 @@ def _connect_timeout(request: httpx.Request) -> float | None:
     return timeout
 
 
-def _resolve(origin: Origin) -> list[tuple[Any, ...]]:
+def _resolve(origin: Origin, socket_path: str | None) -> list[tuple[Any, ...]]:
+    if socket_path:
+        return [(socket.AF_UNIX, socket.SOCK_STREAM, 0, "", socket_path)]
     try:
         return socket.getaddrinfo(*origin, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:

@@ -1,10 +1,12 @@
 """Which format a body has, and which its reply should have."""
 
+from collections.abc import Mapping
 from enum import StrEnum
 from typing import NamedTuple
 
 from kernelserve_api.errors import InvalidRequest, brief, unreadable
 from kernelserve_api.formats import json_text, npy
+from kernelserve_api.operands import Array
 from kernelserve_api.tensors import Buffer, Part
 
 
@@ -17,6 +19,9 @@ class Format(StrEnum):
 class Body(NamedTuple):
     format: Format
     parts: list[Part]
+    tensors: Mapping[str, Array] = {}
+    """With the metadata, what a request in safetensors was made of."""
+    metadata: Mapping[str, str] = {}
 
 
 _BY_MEDIA_TYPE = {kind.value: kind for kind in Format}

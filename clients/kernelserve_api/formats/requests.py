@@ -1,6 +1,6 @@
 """Whole request bodies: read in any format, and written as the SDK sends them."""
 
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeVar, cast
@@ -22,6 +22,7 @@ from kernelserve_api.formats.query import fields_from_text
 from kernelserve_api.functions import MAX_CHAIN_LENGTH
 from kernelserve_api.operands import Array, Computed, Operand, Ref
 from kernelserve_api.requests import BatchRequest, OperationRequest, Request
+from kernelserve_api.requests.prepared import CallRequest
 from kernelserve_api.requests.profile import ProblemRequest
 from kernelserve_api.requests.programs import EvaluateRequest, Program
 from kernelserve_api.tensors import Buffer, operand_to_json, to_operand
@@ -53,10 +54,14 @@ def read_request(
     query: Iterable[tuple[str, str]] = (),
     limits: Limits = Limits(),
     may_copy: bool = True,
+    shared: Mapping[str, Array] = {},
 ) -> RequestT:
-    """The validated request. The arrays of a binary body are views of it, where they can be."""
+    """The validated request. The arrays of a binary body are views of it, where they can be.
+
+    `shared` are more tensors of a safetensors body, which came another way.
+    """
     try:
-        return _read(model, body, format, tuple(query), limits, may_copy)
+        return _read(model, body, format, tuple(query), limits, may_copy, shared)
     except InvalidRequest as error:
         if error.code == "unreadable_body" and (found := sniff(body)) not in (None, format):
             message = f"the content type is {format}, but the body looks like {found} ({error})"
@@ -71,6 +76,7 @@ def _read(
     query: Query,
     limits: Limits,
     may_copy: bool,
+    shared: Mapping[str, Array],
 ) -> RequestT:
     if format is Format.NPY:
         return _validate(model, {}, {"x": npy.read(body, may_copy=may_copy)}, query, limits)
@@ -84,6 +90,7 @@ def _read(
         is_x = isinstance(value, list) and "x" in model.tensor_fields
         return _validate(model, {"x": value} if is_x else _object(value), {}, query, limits)
     tensors, metadata = safetensors.read(body, limits.json_bytes, may_copy=may_copy)
+    tensors |= shared
     text = metadata.get("request", "{}")
     is_remembered = model is BatchRequest and not query and _is_short(text, tensors)
     if not (is_remembered and (batch := _batch_without_arrays(text, tuple(tensors), limits))):
@@ -262,12 +269,18 @@ def write_request(request: Request) -> Body:
     elif isinstance(request, Program):
         arrays = _Arrays(request.given_inputs)
         fields = _program_fields(request, arrays)
+    elif isinstance(request, CallRequest):
+        arrays = _Arrays(request.inputs)
+        fields = _options(request, ["inputs"]) | {"inputs": arrays.fields()}
     else:
         _refuse_refs(operands := request.operands())
         arrays = _Arrays(operands)
         fields = _options(request, request.tensor_fields) | arrays.fields()
-    metadata = {"request": json_text.dumps(fields).decode()}
-    return Body(Format.SAFETENSORS, safetensors.write(arrays.tensors, metadata))
+    return safetensors_body(arrays.tensors, {"request": json_text.dumps(fields).decode()})
+
+
+def safetensors_body(tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> Body:
+    return Body(Format.SAFETENSORS, safetensors.write(tensors, metadata), tensors, metadata)
 
 
 def _options(request: Model, excluded: Iterable[str]) -> dict[str, Any]:

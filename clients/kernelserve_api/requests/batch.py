@@ -37,6 +37,9 @@ def _inputs(value: object) -> dict[str, Any]:
     return operands
 
 
+Inputs = Annotated[dict[Name, Tensor], BeforeValidator(_inputs)]
+
+
 def _steps(value: object) -> tuple[BatchStep, ...]:
     steps = tuple(starmap(_step, enumerate(sequence(value))))
     if not steps:
@@ -114,7 +117,7 @@ class BatchRequest(Request):
         "outputs": ["m.y"],
     }
 
-    inputs: Annotated[dict[Name, Tensor], BeforeValidator(_inputs)] = Field(default_factory=dict)
+    inputs: Inputs = Field(default_factory=dict)
     steps: _Steps
     """An unnamed step is named by its position, from 0."""
     outputs: Annotated[tuple[str, ...], BeforeValidator(names)] | None = None
@@ -143,6 +146,10 @@ class BatchRequest(Request):
                 in_steps[f"{name}/{field}"] = operand
         return in_steps | self.inputs
 
+    def _given_names(self) -> list[str]:
+        """What the first step may refer to."""
+        return list(self.inputs)
+
     def _check(self) -> None:
         for name, operand in self.inputs.items():
             for tensor in operand.tensors:
@@ -150,13 +157,13 @@ class BatchRequest(Request):
                     verb = "be" if tensor is operand else "hold"
                     message = f"inputs: {brief(name)} cannot {verb} a ref"
                     raise InvalidRequest(f"{message}, except to a binary tensor", field="inputs")
-        known = dict.fromkeys(self.inputs)
+        known = dict.fromkeys(given := self._given_names())
         for step in self.steps:
             try:
                 _check_step(step, known)
             except InvalidRequest as error:
                 raise error.in_step(step.name) from None
-        produced = {name: None for name in known if name not in self.inputs}
+        produced = dict.fromkeys(list(known)[len(given) :])
         check_names(self.outputs or (), produced, "outputs")
         check_names(self.keep if isinstance(self.keep, tuple) else (), produced, "keep")
 

@@ -4,10 +4,13 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from kernelserve_api.operands import Computed, Operand
 from kernelserve_api.replies import Instance
 from kernelserve_api.requests import OPERATIONS as MODELS
 from kernelserve_api.requests import BatchRequest, OperationRequest, operation_named
+from kernelserve_api.requests.prepared import PrepareRequest
 from kernelserve_kernels.devices import open_device
 from kernelserve_kernels.devices.base import Device
 from kernelserve_kernels.devices.machine import thread_count
@@ -19,6 +22,7 @@ from kernelserve_kernels.engine.builder import (
     carry_on,
     plan_copy,
 )
+from kernelserve_kernels.engine.prepared import PreparedBatch
 from kernelserve_kernels.engine.run import GraphRun
 from kernelserve_kernels.engine.tuning import Tuning
 from kernelserve_kernels.jit.cache import KernelCache
@@ -58,11 +62,19 @@ class Engine:
         if isinstance(request, OperationRequest):
             builder.add_step(request.operation, request, request.operands())
         else:
-            for name, operand in request.inputs.items():
-                builder.add_input(name, operand, f"inputs.{name}")
-            for name, step in request.steps:
-                builder.add_step(name, step, step.operands(), f"{name}.")
+            builder.add_batch(request)
         return self._bind(builder, request.output_names, request.kept)
+
+    def prepare_for_reuse(
+        self, request: PrepareRequest, resolve: Resolve, *, checkpoint: Checkpoint = carry_on
+    ) -> PreparedBatch:
+        builder = GraphBuilder(resolve, checkpoint)
+        for name, outline in request.placeholders.items():
+            stand_in = np.broadcast_to(np.zeros((), outline.dtype.numpy), outline.shape)
+            builder.add_input(name, Operand(stand_in), name)
+        builder.add_batch(request)
+        graph = self.graph_cache.graph(builder, request.output_names)
+        return PreparedBatch(self.device, self.cache, graph, builder, request)
 
     def prepare_copy(
         self,
@@ -80,9 +92,16 @@ class Engine:
             builder.add_input("x", operand, "x")
         return self._bind(builder, ["x"], ["x"] if keep else [])
 
-    def prepare_copies(self, operands: Mapping[str, Operand], kept: Collection[str]) -> GraphRun:
+    def prepare_copies(
+        self,
+        operands: Mapping[str, Operand],
+        kept: Collection[str],
+        resolve: Resolve | None = None,
+        *,
+        checkpoint: Checkpoint = carry_on,
+    ) -> GraphRun:
         """A run with a new tensor for each operand."""
-        builder = GraphBuilder(None)
+        builder = GraphBuilder(resolve, checkpoint)
         builder.add_step("copy", plan_copy, operands)
         return self._bind(builder, None, kept)
 

@@ -15,7 +15,7 @@ from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest, KernelServeError, brief
 from kernelserve_api.formulas import Apply, Formula
 from kernelserve_api.operands import Array, Computed, Operand, Ref, Resident
-from kernelserve_api.requests import OPERATIONS, OperationRequest
+from kernelserve_api.requests import OPERATIONS, BatchRequest, OperationRequest
 from kernelserve_api.views import Transform, view_shape
 from kernelserve_kernels.engine.graph import Graph, GraphInput, Slot, Step, Value
 from kernelserve_kernels.engine.routines import Routine
@@ -72,7 +72,8 @@ class GraphBuilder:
         self.named: dict[str, Operand] = {}
         self.steps: list[tuple[str, Work, Mapping[str, Operand], str]] = []
         self.key: list[Hashable] = []
-        self._slots: dict[Hashable, Slot] = {}
+        self.slots: dict[Resident | int, Slot] = {}
+        """Each input's, by its resident tensor or the `id` of its array."""
 
     def add_input(self, name: str, operand: Operand, field: str) -> None:
         """A tensor that steps can refer to. If it has no view, it can also be an output."""
@@ -106,6 +107,12 @@ class GraphBuilder:
         except KernelServeError as error:
             raise error.in_step(name) if prefix else error from None
 
+    def add_batch(self, request: BatchRequest) -> None:
+        for name, operand in request.inputs.items():
+            self.add_input(name, operand, f"inputs.{name}")
+        for name, step in request.steps:
+            self.add_step(name, step, step.operands(), f"{name}.")
+
     def slot_of(self, operand: Operand, field: str) -> Slot:
         """A tensor is one input, however many steps read it."""
         source = operand.source
@@ -114,10 +121,10 @@ class GraphBuilder:
             raise InvalidRequest(message, field=field)
         assert not isinstance(source, Computed)
         identity = source if isinstance(source, Resident) else id(source)
-        if (slot := self._slots.get(identity)) is None:
+        if (slot := self.slots.get(identity)) is None:
             tensor = self._find(source, field) if isinstance(source, Resident) else source
             dtype = tensor.dtype if isinstance(tensor, DeviceTensor) else DType.of(tensor.dtype)
-            slot = self._slots[identity] = len(self.inputs)
+            slot = self.slots[identity] = len(self.inputs)
             self.tensors.append(tensor)
             self.inputs.append(GraphInput(dtype, tensor.shape, tensor is not source))
         return slot

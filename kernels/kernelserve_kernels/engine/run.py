@@ -1,6 +1,6 @@
 """A run binds tensors to a graph, and takes it through the device."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple, TypedDict
@@ -10,7 +10,7 @@ import numpy as np
 from kernelserve_api.dtypes import DType
 from kernelserve_api.operands import Array, Operand, Resident
 from kernelserve_api.views import Transform
-from kernelserve_kernels.devices.base import Bytes, Completion, Device, Memory, Submission
+from kernelserve_kernels.devices.base import Bytes, Completion, Device, Dispatch, Memory, Submission
 from kernelserve_kernels.engine.graph import Graph, Section
 from kernelserve_kernels.engine.programs import Programs
 from kernelserve_kernels.engine.routines import Routine
@@ -58,6 +58,11 @@ class Outcome(NamedTuple):
     runs: dict[str, RunFields]
 
 
+def is_long(graph: Graph, device: Device) -> bool:
+    """Whether a section may need several slices."""
+    return graph.effort > device.slice_effort or graph.peak_bytes > UPLOAD_BYTES
+
+
 class GraphRun:
     """Valid work that has not touched the device yet. It runs once, on one thread at a time.
 
@@ -77,14 +82,15 @@ class GraphRun:
         self.kept = frozenset(kept)
         """The outputs that stay on the device."""
         self.fetched = {name: out for name, out in graph.outputs.items() if name not in self.kept}
+        self.landings: Mapping[str, Bytes] = {}
+        """Registered host memory for some of those, if they are to arrive there."""
         self._arrays = {at: x for at, x in enumerate(tensors) if not isinstance(x, DeviceTensor)}
         self._memory = {at: x.memory for at, x in enumerate(tensors) if isinstance(x, DeviceTensor)}
         self._programs: dict[Routine, list[Program]] = {}
         self._tiers: dict[Routine, Tier] = {}
         self._runs: dict[str, RunFields] = {}
         self._sections_done = 0
-        self.is_long = graph.effort > device.slice_effort or graph.peak_bytes > UPLOAD_BYTES
-        """Whether a section may need several slices."""
+        self.is_long = is_long(graph, device)
         self._slicer = Slicer(device) if self.is_long else None
         self._slices: Iterator[Completion | None] | None = None
 
@@ -106,19 +112,7 @@ class GraphRun:
             self._runs[name] = RunFields(
                 device=device.facts.name, instance=routine.instance, cache=tier, kernel_ms=kernel_ms
             )
-        if not is_last:
-            return None
-        arrays = {
-            name: data.view(output.dtype.numpy).reshape(output.shape)
-            for (name, output), data in zip(self.fetched.items(), done.downloads, strict=True)
-        }
-        kept = {
-            name: DeviceTensor(memory[slot], dtype, shape)
-            for name, (slot, dtype, shape) in graph.outputs.items()
-            if name in self.kept
-        }
-        memory.clear()
-        return Outcome(arrays, kept, self._runs)
+        return self._outcome(done) if is_last else None
 
     def only_step(self) -> tuple[Routine, dict[str, Memory]]:
         """The routine of one operation on resident tensors, and those tensors, to run it often."""
@@ -132,33 +126,61 @@ class GraphRun:
             pass
         return outcome
 
+    def _outcome(self, done: Completion) -> Outcome:
+        graph, memory = self.graph, self._memory
+        arrays = {
+            name: data.view(output.dtype.numpy).reshape(output.shape)
+            for (name, output), data in zip(self.fetched.items(), done.downloads, strict=True)
+        }
+        kept = {
+            name: DeviceTensor(memory[slot], dtype, shape)
+            for name, (slot, dtype, shape) in graph.outputs.items()
+            if name in self.kept
+        }
+        memory.clear()
+        return Outcome(arrays, kept, self._runs)
+
     def _submit(self, section: Section, is_last: bool) -> Iterator[Completion | None]:
+        work = Submission(self._place(section), self._bind(section))
+        if is_last:
+            work = self._with_downloads(work)
+        if self._slicer:
+            return self._slicer.submit(work, [step.routine for step in section.steps])
+        return iter([self._device.submit(work).wait()])
+
+    def _bind(self, section: Section) -> list[list[Dispatch]]:
         memory, programs, steps = self._memory, self._programs, []
-        uploads = self._place(section)
         for _, routine, slots in section.steps:
             if routine not in programs:
                 programs[routine], self._tiers[routine] = self.programs.get(routine.kernels)
             buffers = {name: memory[slot] for name, slot in slots.items()}
             steps.append(routine.bind(programs[routine], buffers))
-        downloads = [memory[output.slot] for output in self.fetched.values() if is_last]
-        work = Submission(uploads, steps, downloads)
-        if self._slicer:
-            return self._slicer.submit(work, [step.routine for step in section.steps])
-        return iter([self._device.submit(work).wait()])
+        return steps
+
+    def _with_downloads(self, work: Submission) -> Submission:
+        downloads = [self._memory[output.slot] for output in self.fetched.values()]
+        names, given = enumerate(self.fetched), self.landings
+        landings = {at: given[name] for at, name in names if name in given}
+        return Submission(work.uploads, work.steps, downloads, landings)
 
     def _place(self, section: Section) -> list[tuple[Memory, Bytes]]:
         """Give memory to the slots that begin here. Gives the uploads that this calls for."""
         memory, device, uploads = self._memory, self._device, []
+        landings = {self.fetched[name].slot: data for name, data in self.landings.items()}
         for slot, donor in section.begins.items():
-            if donor is not None:
-                memory[slot] = memory[donor]
-            elif slot not in self._arrays:
-                memory[slot] = device.allocate(self.graph.sizes[slot])
-            else:
+            if slot in memory:  # A prepared batch's input may be on the device after all.
+                continue
+            if slot in self._arrays:
                 data = self._arrays[slot].reshape(-1).view(np.uint8)
                 # A result outlives the request, and so must not lie in the request's buffer.
                 borrowed = None if slot in self.graph.results else device.borrow(data)
                 memory[slot] = borrowed or device.allocate(data.nbytes)
                 if borrowed is None:
                     uploads.append((memory[slot], data))
+            elif slot in landings and (borrowed := device.borrow(landings[slot])):
+                memory[slot] = borrowed
+            elif donor is not None:
+                memory[slot] = memory[donor]
+            else:
+                memory[slot] = device.allocate(self.graph.sizes[slot])
         return uploads

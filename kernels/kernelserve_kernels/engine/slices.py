@@ -72,8 +72,8 @@ class Slicer:
         while True:
             pieces = self._take(waiting, room_ms)
             launches = [[piece.dispatch] for piece in pieces]
-            downloads = () if waiting else work.downloads
-            done = self._device.submit(Submission(uploads, launches, downloads)).wait()
+            rest = Submission() if waiting else work
+            done = self._device.submit(rest._replace(uploads=uploads, steps=launches)).wait()
             for (step, launch, dispatch), ms in zip(pieces, done.step_ms, strict=True):
                 step_ms[step] += ms
                 fastest = self._block_ms[launch] / _MOST_GROWTH

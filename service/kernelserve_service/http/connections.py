@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import ssl
+from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
@@ -49,10 +50,41 @@ class Connections:
         self._members.pop(member, None)
 
 
-class Handshake(asyncio.Protocol):
-    """A connection until TLS is set up. The event loop's own TLS would hide it until then."""
+class Newcomer(asyncio.Protocol, ABC):
+    """A connection that is not HTTP yet. A coroutine has its socket, in place of a transport."""
 
     is_working = False
+
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self._socket: socket.socket = transport.get_extra_info("socket").dup()
+        transport.abort()
+        self._task = asyncio.create_task(self._stay())
+        self._connections.add(self)
+
+    def drop(self, why: Unavailable) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # which ends the coroutine
+
+    @abstractmethod
+    async def _welcome(self) -> None:
+        """It closes the socket, or gives it to a transport."""
+
+    async def _stay(self) -> None:
+        try:
+            with suppress(OSError):
+                await self._welcome()
+        finally:
+            self._connections.remove(self)
+
+
+class Handshake(Newcomer):
+    """The event loop's own TLS would hide a connection until its handshake is over.
+
+    Under `start_tls`, the first transport could read the caller's first bytes before TLS began.
+    """
 
     def __init__(
         self,
@@ -61,24 +93,9 @@ class Handshake(asyncio.Protocol):
         successor: Callable[..., asyncio.Protocol],
         **options: object,
     ) -> None:
-        self._connections, self._context = connections, context
-        self._successor = partial(successor, **options)
+        super().__init__(connections)
+        self._context, self._successor = context, partial(successor, **options)
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        # Under `start_tls`, this transport could read the caller's first bytes before TLS began.
-        self._socket: socket.socket = transport.get_extra_info("socket").dup()
-        transport.abort()
-        self._task = asyncio.create_task(self._secure())
-        self._connections.add(self)
-
-    def drop(self, why: Unavailable) -> None:
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # the handshake fails, and closes it
-
-    async def _secure(self) -> None:
+    async def _welcome(self) -> None:
         connect = asyncio.get_running_loop().connect_accepted_socket
-        try:
-            with suppress(OSError):
-                await connect(self._successor, self._socket, ssl=self._context)
-        finally:
-            self._connections.remove(self)
+        await connect(self._successor, self._socket, ssl=self._context)

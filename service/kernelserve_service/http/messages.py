@@ -18,6 +18,7 @@ from kernelserve_kernels.engine.graph import Value
 from kernelserve_service.http.body import SNIFF_BYTES, check_json_size, read_body
 from kernelserve_service.http.exchange import Exchange
 from kernelserve_service.http.openapi import BINARY, parameter
+from kernelserve_service.http.sharing import shared_tensors
 from kernelserve_service.node.text import LOOP_PARSE_BYTES, THREAD_PARSE_BYTES
 
 T = TypeVar("T", covariant=True)
@@ -52,7 +53,10 @@ async def read_request(exchange: Exchange, model: type[R]) -> tuple[R, Format]:
     sent = media.request_format(content_type, body.data)
     json_bytes = _json_end(sent, body[:SNIFF_BYTES].tobytes(), len(body))
     query, limits = _query_pairs(exchange), exchange.settings.limits
-    read = partial(requests.read_request, model, format=sent, query=query, limits=limits)
+    shared = shared_tensors(exchange)
+    read = partial(
+        requests.read_request, model, format=sent, query=query, limits=limits, shared=shared
+    )
     return await decode(exchange, read, body, json_bytes, query), reply_format(exchange, sent)
 
 
@@ -101,7 +105,7 @@ async def decode(
         if peak_bytes > THREAD_PARSE_BYTES or json_bytes > _THREAD_JSON_BYTES:
             # The request comes back as a copy, whose objects are larger. Meanwhile, the child has
             # the raw tensors and may align them, and each end remembers all that it has pickled.
-            copied_bytes = raw_bytes + cost.structure_bytes
+            copied_bytes = max(job.body_bytes - json_bytes, 0) + cost.structure_bytes
             admission.claim(job, kept_bytes + copied_bytes)
             with admission.claiming(job, peak_bytes + 2 * copied_bytes):
                 return await scheduler.text.processes.call(job, partial(_read, read, body, True))

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from kernelserve_kernels.devices.base import Device
 from kernelserve_kernels.engine import Engine
 from kernelserve_service.node.custom import CustomKernels
+from kernelserve_service.node.prepared import PreparedBatches
 from kernelserve_service.node.residents import TensorStore
 from kernelserve_service.node.scheduler import Scheduler
+from kernelserve_service.node.segments import Segments
 from kernelserve_service.settings import Settings
 from kernelserve_service.telemetry.metrics import Metrics
 
@@ -35,13 +37,17 @@ class Node:
         self.metrics = Metrics()
         self.scheduler = jobs = Scheduler(settings, self.engine, store, self.metrics, clock)
         self.custom = CustomKernels(settings, self.engine, store, jobs)
+        self.prepared = PreparedBatches(settings, self.engine, store, jobs)
+        self.segments = Segments(device, jobs.admission)
 
         gauge, usage, load = self.metrics.gauge, device.describe, jobs.admission
         gauge("requests_in_progress", "Requests running or waiting.", lambda: load.admitted_jobs)
         gauge("inflight_bytes", "Memory claimed by requests.", lambda: load.claimed_bytes)
+        gauge("shared_bytes", "The part of that which callers share.", lambda: load.lent_bytes)
         gauge("resident_tensors", "Tensors kept on the device.", lambda: len(store))
         gauge("resident_bytes", "The size of the resident tensors.", lambda: store.nbytes)
         gauge("resident_quota_bytes", "The quota of resident tensors.", lambda: store.max_bytes)
+        gauge("prepared_batches", "Prepared batches that are kept.", lambda: len(self.prepared))
         gauge("device_busy", "1 while a job is on the device.", lambda: not jobs.worker.is_idle)
         gauge("device_memory_bytes", "The device's memory.", lambda: device.facts.memory_bytes)
         gauge("device_memory_used_bytes", "Memory in use.", lambda: usage()["memory_used_bytes"])

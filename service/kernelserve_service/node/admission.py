@@ -27,6 +27,8 @@ class Admission:
         self._guests: set[Job] = set()  # those that only the margin let in
         self._transfers: dict[Job, Transfer] = {}  # the oldest first
         self.claimed_bytes = 0
+        self.lent_bytes = 0
+        """The part of that which is callers' shared memory, and no job's."""
 
     @property
     def admitted_jobs(self) -> int:
@@ -46,6 +48,14 @@ class Admission:
         self._jobs.add(job)
         job.is_admitted = True
         job.claimed_bytes += nbytes
+        self.claimed_bytes += nbytes
+
+    def lend(self, nbytes: int) -> None:
+        """Count shared memory, or take it back. Idle callers hold it, so it gets only half."""
+        free = min(self._budget // 2 - self.lent_bytes, self._budget - self.claimed_bytes)
+        if nbytes > max(free, 0):
+            raise Unavailable(f"there is no room for {nbytes:,} bytes (--max-inflight-bytes)")
+        self.lent_bytes += nbytes
         self.claimed_bytes += nbytes
 
     def expect_long_stay(self, job: Job) -> None:
@@ -148,7 +158,7 @@ class Admission:
         if not (in_margin or self._has_place(job, len(others))):
             return f"{len(others)} requests are in progress, the most that --max-queue allows"
         budget = self._budget
-        used = job.claimed_bytes + sum(other.claimed_bytes for other in others)
+        used = self.lent_bytes + job.claimed_bytes + sum(other.claimed_bytes for other in others)
         small_bytes = job.claimed_bytes + nbytes + sum(small)
         if used + nbytes > budget and (job.is_large or small_bytes > self._margin_bytes):
             return (

@@ -37,7 +37,7 @@ class Job:
         self.is_admitted = self.is_large = False
         self.claimed_bytes = 0
         self.body_bytes = 0
-        """The part of the claim that holds the request itself, with its tensors."""
+        """What is counted already for the request itself, with its tensors."""
         self.kept_ids: list[str] = []
 
     def spend(self, phase: Phase, seconds: float) -> None:

@@ -21,7 +21,7 @@ from kernelserve_kernels import reference
 from kernelserve_kernels.devices.base import Bytes
 from kernelserve_kernels.engine import Engine
 from kernelserve_kernels.engine.programs import Programs
-from kernelserve_kernels.engine.run import GraphRun, RunFields
+from kernelserve_kernels.engine.run import GraphRun, Outcome, RunFields
 from kernelserve_kernels.ir.plan import Kernel
 from kernelserve_kernels.jit.cache import Loaded
 from kernelserve_kernels.profiler import Profiler
@@ -122,45 +122,52 @@ class Scheduler:
         prepare = partial(self._engine.prepare, request, self._store.get)
         return await self._planning.plan(job, prepare, is_large=size > _QUICK_TO_RECALL)
 
-    async def plan(self, job: Job, prepare: Callable[..., T]) -> T:
+    async def plan(self, job: Job, prepare: Callable[..., T], *, is_large: bool = False) -> T:
         """For other work, such as a copy. `prepare` takes a `checkpoint`."""
-        return await self._planning.plan(job, prepare)
+        return await self._planning.plan(job, prepare, is_large=is_large)
 
     async def run(self, job: Job, run: GraphRun, text_bytes: int = 0) -> Results:
         """Check a run's costs, compile it, give it its turns, and store the outputs that it keeps.
 
         `text_bytes` is the memory that the reply will need to spell the outputs out.
         """
-        graph, check = run.graph, self._settings.check
-        kept_sizes = [graph.outputs[name].nbytes for name in run.kept]
-        fetched_bytes = sum(output.nbytes for output in run.fetched.values())
-        check("max_output_bytes", fetched_bytes, "the outputs have {} bytes")
-        check("max_output_bytes", text_bytes, "as JSON the outputs may take {} bytes")
-
+        kept_sizes = [run.graph.outputs[name].nbytes for name in run.kept]
         with self._store.reserve(kept_sizes):
-            # The body and the kept outputs are counted already.
-            working_bytes = graph.peak_bytes - job.body_bytes - sum(kept_sizes)
-            plan_bytes = graph.nbytes if graph.nbytes > _UNCOUNTED_PLAN_BYTES else 0
-            nbytes = max(working_bytes, fetched_bytes) + text_bytes + plan_bytes
-            self.admit(job, graph.work_bytes, nbytes)
-            load, outcome = self._load_of(run, fetched_bytes), None
-            if load.is_large:
-                self.admission.expect_long_stay(job)
-            if cold := run.programs.hold(graph.kernels):
-                await self._compile(job, run.programs, cold)
-            async with self._room_for(job, run):
-                while outcome is None:  # Each slice queues anew, and stops if the caller has left.
-                    outcome = await self._turn(job, run.advance, load, "transfer")
+            outcome = await self.complete(job, run, text_bytes, sum(kept_sizes))
             outputs: dict[str, Array | Resident] = {**outcome.fetched}
             for name, tensor in outcome.kept.items():
                 job.kept_ids.append(tensor_id := self._store.add(tensor))
                 outputs[name] = Resident(tensor_id, tensor.dtype, tensor.shape)
+        return Results({name: outputs[name] for name in run.graph.outputs}, outcome.runs)
+
+    async def complete(
+        self, job: Job, run: GraphRun, text_bytes: int = 0, reserved_bytes: int = 0
+    ) -> Outcome:
+        """As `run`, but it stores nothing. `reserved_bytes` of the kept outputs count elsewhere."""
+        graph, check = run.graph, self._settings.check
+        fetched_bytes = sum(output.nbytes for output in run.fetched.values())
+        check("max_output_bytes", fetched_bytes, "the outputs have {} bytes")
+        check("max_output_bytes", text_bytes, "as JSON the outputs may take {} bytes")
+
+        landed_bytes = sum(map(len, run.landings.values()))
+        working_bytes = graph.peak_bytes - job.body_bytes - reserved_bytes
+        plan_bytes = graph.nbytes if graph.nbytes > _UNCOUNTED_PLAN_BYTES else 0
+        nbytes = max(working_bytes, fetched_bytes) - landed_bytes + text_bytes + plan_bytes
+        self.admit(job, graph.work_bytes, nbytes)
+        load, outcome = self._load_of(run, fetched_bytes), None
+        if load.is_large:
+            self.admission.expect_long_stay(job)
+        if cold := run.programs.hold(graph.kernels):
+            await self._compile(job, run.programs, cold)
+        async with self._room_for(job, run):
+            while outcome is None:  # Each slice queues anew, and stops if the caller has left.
+                outcome = await self._turn(job, run.advance, load, "transfer")
 
         kernel_s = sum(each["kernel_ms"] for each in outcome.runs.values()) / 1e3
         job.spend("kernel", kernel_s)
         job.spend("transfer", -min(kernel_s, job.seconds["transfer"]))
         self._metrics.count_runs(each["cache"] for each in outcome.runs.values())
-        return Results({name: outputs[name] for name in graph.outputs}, outcome.runs)
+        return outcome
 
     async def profile(
         self, job: Job, request: ProfileRequest

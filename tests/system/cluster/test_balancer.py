@@ -55,6 +55,21 @@ def test_tensors_can_be_put_side_by_side(cluster):
             ks.layernorm(first, second[0])
 
 
+def test_a_prepared_batch_is_sent_once_to_each_replica_that_needs_it(cluster):
+    sent = []
+    hooks = {"request": [lambda request: sent.append(request.method)]}
+    with (
+        httpx.Client(event_hooks=hooks) as http,
+        Client(cluster.url, cluster.token, http_client=http) as ks,
+    ):
+        tensors, batch = one_tensor_on_each(cluster, ks).values(), ks.batch()
+        step = batch.prepare(batch.layernorm(batch.input((20, 256))))
+        for remote, x in tensors:
+            for given in (x, x, x, remote):
+                assert_right(*step(given), "layernorm", x=x)
+    assert sent.count("PUT") == len(cluster.names)
+
+
 def test_a_busy_replica_is_passed_over(cluster):
     assert set(serving_replicas(cluster)) == set(cluster.names)
     busy, address = cluster.names[0], httpx.URL(cluster.url)

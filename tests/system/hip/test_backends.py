@@ -8,10 +8,10 @@ from textwrap import dedent
 import numpy as np
 import pytest
 
-from kernelserve import DeviceError, OutOfMemory, ReduceRequest
+from kernelserve import Client, DeviceError, OutOfMemory, ReduceRequest
 from tests.held import Held
 from tests.servers import ServerFailed
-from tests.service.support import SUM, Wire, broadcast, eventually, get, post, whole
+from tests.service.support import SUM, Wire, broadcast, eventually, get, metric, post, whole
 from tests.system.hip.launcher import HERE
 from tests.system.hip.pretend_gpu import STUCK
 
@@ -156,6 +156,25 @@ def test_a_batch_waits_for_the_gpu_once_and_flushes_its_caches_once(python, gfx9
         print(gpu().waits, gpu().cache_flushes, int(sum(fetched.values())[0]))
     """
     assert python(gfx942, "-c", script).split() == ["1", "1", "-4950"]
+
+
+def test_a_prepared_batch_becomes_a_graph_or_does_without(serve, fault, tmp_path):
+    server = serve(unix_socket=tmp_path / "socket")
+    with Client(f"unix://{tmp_path}/socket") as client:
+        x = np.tile(X, (8, 1))  # which goes both ways through registered memory
+        for trouble in ("", "failed_capture"):
+            fault.write_text(trouble)
+            y = (batch := client.batch()).input(x.shape)
+            for _ in range(5):
+                y = batch.map(y, "neg")
+            step = batch.prepare(y)
+            for scale in (1, 2, 3):
+                assert np.array_equal(step(x * scale)[0], x * -scale)
+        assert metric(server, "shared_bytes") >= 2 * x.nbytes
+        fault.write_text("")
+    assert server.stop() == 0
+    assert server.log.count("will run without a graph") == 1
+    assert "stand-in:" not in server.log
 
 
 def test_each_lane_has_a_hardware_queue_to_itself(on_gpu):

@@ -7,12 +7,14 @@ from kernelserve_service.http.routes import (
     custom,
     inference,
     operations,
+    prepared,
     profile,
     status,
     tensors,
 )
 
 ROUTERS = [
-    module.router for module in (operations, custom, tensors, calls, profile, status, inference)
+    module.router
+    for module in (operations, prepared, custom, tensors, calls, profile, status, inference)
 ]
 ROUTES = [route for router in ROUTERS for route in router.routes if isinstance(route, APIRoute)]

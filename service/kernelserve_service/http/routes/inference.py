@@ -116,7 +116,7 @@ async def _infer(exchange: Current) -> Response:
     outputs, runs = await exchange.scheduler.run(exchange.job, graph_run, text_bytes(spelled))
     run = Run(**runs[model.name])
     arrays = cast(dict[str, Array], outputs)
-    _, header = await encode(exchange, partial(write_inference, inference, arrays, run))
+    header = (await encode(exchange, partial(write_inference, inference, arrays, run))).parts
     raw = [bytes_of(arrays[name]) for name, is_binary in inference.is_binary.items() if is_binary]
     if not raw:
         return BufferResponse(header, JSON, headers=run_header(run))

@@ -1,6 +1,6 @@
 """A route for each operation in the table, and one for a batch of them."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 
 from fastapi import APIRouter, Response
@@ -9,7 +9,10 @@ from kernelserve_api.formats.media import Format
 from kernelserve_api.formats.replies import write_reply
 from kernelserve_api.replies import BatchReply, OperationReply, Run
 from kernelserve_api.requests import OPERATIONS, BatchRequest, OperationRequest
-from kernelserve_service.http.exchange import Current
+from kernelserve_api.requests.prepared import CallRequest
+from kernelserve_kernels.engine.run import GraphRun, RunFields
+from kernelserve_kernels.jit.cache import slowest
+from kernelserve_service.http.exchange import Current, Exchange
 from kernelserve_service.http.messages import (
     BINARY_BODIES,
     encode,
@@ -19,23 +22,45 @@ from kernelserve_service.http.messages import (
 )
 from kernelserve_service.http.openapi import BINARY, described
 from kernelserve_service.http.replies import JSON, BufferResponse, run_header
+from kernelserve_service.http.sharing import land
 
 router = APIRouter()
+
+
+async def answer(
+    exchange: Exchange,
+    run: GraphRun,
+    request: OperationRequest | BatchRequest | CallRequest,
+    form: Format,
+) -> Response:
+    if form is Format.NPY and run.kept:  # it has no place for an id
+        form = Format.JSON
+    nbytes = text_bytes(run.fetched.values() if form is Format.JSON else (), request.encoding)
+    headers = land(exchange, run)
+    outputs, runs = await exchange.scheduler.run(exchange.job, run, nbytes)
+    for name in run.landings:
+        del outputs[name]
+    only = None if isinstance(request, BatchRequest) else _as_one(runs.values(), request)
+    body = await encode(
+        exchange, partial(write_reply, outputs, only or runs, form, request.encoding)
+    )
+    headers |= run_header(only) if only else {}
+    return BufferResponse(body.parts, body.format, headers=headers)
+
+
+def _as_one(runs: Collection[RunFields], request: OperationRequest | CallRequest) -> Run:
+    first, *_ = runs
+    if isinstance(request, OperationRequest):
+        return Run(**first)
+    cache, ms = slowest(each["cache"] for each in runs), sum(each["kernel_ms"] for each in runs)
+    return Run(device=first["device"], instance="prepared", cache=cache, kernel_ms=ms)
 
 
 def _endpoint(model: type[OperationRequest | BatchRequest]) -> Callable[..., Awaitable[Response]]:
     async def run(exchange: Current) -> Response:
         request, form = await read_request(exchange, model)
         graph_run = await exchange.scheduler.prepare(exchange.job, request)
-        if form is Format.NPY and graph_run.kept:  # it has no place for an id
-            form = Format.JSON
-        spelled = graph_run.fetched.values() if form is Format.JSON else ()
-        nbytes = text_bytes(spelled, request.encoding)
-        outputs, runs = await exchange.scheduler.run(exchange.job, graph_run, nbytes)
-        only = Run(**runs[request.operation]) if isinstance(request, OperationRequest) else None
-        write = partial(write_reply, outputs, only or runs, form, request.encoding)
-        body = await encode(exchange, write)
-        return BufferResponse(body.parts, body.format, headers=run_header(only) if only else None)
+        return await answer(exchange, graph_run, request, form)
 
     return run
 

@@ -30,6 +30,7 @@ from kernelserve_service.http.messages import (
 )
 from kernelserve_service.http.openapi import described, parameter
 from kernelserve_service.http.replies import JSON, BufferResponse, json_reply
+from kernelserve_service.http.sharing import land
 
 router = APIRouter(prefix=PutRequest.path)
 
@@ -75,7 +76,10 @@ async def fetch(exchange: Current) -> Response:
     prepare = partial(node.engine.prepare_copy, await _operand(exchange, query), node.store.get)
     run = await exchange.scheduler.plan(exchange.job, prepare)
     spelled = run.fetched.values() if form is Format.JSON else ()
+    headers = land(exchange, run)
     outputs, _ = await exchange.scheduler.run(exchange.job, run, text_bytes(spelled, encoding))
+    if run.landings:
+        return Response(headers=headers)
     write = partial(write_tensor, cast(Array, outputs["x"]), form, encoding)
     body = await encode(exchange, write)
     return BufferResponse(body.parts, body.format)

@@ -1,0 +1,153 @@
+"""Over a Unix socket, a call's large tensors go through shared memory, where they can."""
+
+import os
+import weakref
+from contextlib import suppress
+from dataclasses import replace
+from heapq import nlargest
+from typing import Any, Self
+
+import numpy as np
+
+from kernelserve._client.calls import Answer, ApiCall
+from kernelserve._client.memory import ReplyMemory
+from kernelserve._client.segments import Segments
+from kernelserve_api.dtypes import DType
+from kernelserve_api.errors import STATUS_OF_CODE
+from kernelserve_api.formats.media import Body, Format
+from kernelserve_api.formats.requests import safetensors_body
+from kernelserve_api.formats.shared import HEADER, LEAST_BYTES, MOST_TENSORS, Place, Sharing
+from kernelserve_api.operands import Array
+
+_REMEMBERED_CALLS = 1024
+_TRIES = 3  # after a restart: to learn that, to learn the landing's size, and to succeed
+
+_all: "weakref.WeakSet[SharedMemory]" = weakref.WeakSet()
+
+
+class SharedMemory:
+    """One client's. Safe to share between threads."""
+
+    def __init__(self, path: str, timeout_s: float | None) -> None:
+        self.segments = Segments(path, timeout_s)
+        self.landing_bytes: dict[int, int] = {}
+        """What the service said that recent calls need, by their hash."""
+        self.retire()
+        _all.add(self)
+
+    def retire(self) -> None:
+        """No block that exists now is used again."""
+        self._pool = ReplyMemory(self.segments.allocate)
+
+    def take(self, nbytes: int) -> Array:
+        try:
+            return np.frombuffer(self._pool.take(nbytes), np.uint8)
+        except OSError:  # Idle blocks may be what fills the limit.
+            self._pool.clear()
+            return np.frombuffer(self._pool.take(nbytes), np.uint8)
+
+    def share(self, array: Array) -> tuple[str, int]:
+        """The id of the segment that an array lies in, and its offset there."""
+        found = self.segments.find(array)
+        assert found
+        try:
+            return self.segments.share(found[0]), found[1]
+        except OSError:  # The service may have restarted, or may have no room.
+            self._pool.clear()
+            return self.segments.share(found[0]), found[1]
+
+    def close(self) -> None:
+        self.retire()
+        self.segments.disconnect()
+
+
+class Passage:
+    """One attempt at a call. Send what `load` gives, until `unload` gives the answer."""
+
+    def __init__(self, memory: SharedMemory, call: ApiCall[Any]) -> None:
+        self._memory, self._call, self._tries = memory, call, 0
+        body = call.body or Body(Format.JSON, [])
+        self._large = {name: x for name, x in body.tensors.items() if x.nbytes >= LEAST_BYTES}
+        # A safetensors header has all that the outputs' sizes depend on.
+        self._key = hash((call.path, body.parts[0] if body.metadata else None))
+        self._landing: Array | None = None
+        self._copies: list[Array] = []
+        self._link: object = None
+
+    @property
+    def may_block(self) -> bool:
+        """Whether `load` may copy, or wait for the service."""
+        return bool(self._large) or self._key in self._memory.landing_bytes
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is not None and self._landing is not None:  # The service may yet write to it.
+            self._memory.retire()
+
+    def load(self) -> ApiCall[Any]:
+        call, self._landing, self._copies = self._call, None, []
+        self._tries += 1
+        if self._tries > _TRIES:
+            return call
+        if not self.may_block:
+            return replace(call, shared="{}")
+        with suppress(OSError, OverflowError):
+            return self._through_memory()
+        return call
+
+    def unload(self, answer: Answer) -> Answer | None:
+        memory = self._memory
+        if answer.status == STATUS_OF_CODE["not_shared"] and self._tries <= _TRIES:
+            if len(memory.landing_bytes) >= _REMEMBERED_CALLS:
+                memory.landing_bytes.clear()
+            if nbytes := int(answer.json()["landing_bytes"]):
+                memory.landing_bytes[self._key] = nbytes
+            elif memory.segments.link is self._link:  # or another thread has seen to it
+                memory.segments.disconnect()
+            return None
+        if answer.status >= 500:  # It may lack that very room, or have left a kernel running.
+            memory.retire()
+        if self._landing is None or not (text := answer.headers.get(HEADER.encode())):
+            return answer
+        places = Sharing.model_validate_json(text).tensors.items()
+        return answer._replace(shared={name: at.array(self._landing) for name, at in places})
+
+    def _through_memory(self) -> ApiCall[Any]:
+        memory, large, body, landing_id = self._memory, self._large, self._call.body, None
+        largest = nlargest(MOST_TENSORS, large, lambda name: large[name].nbytes)
+        places = {name: self._place(large[name]) for name in largest}
+        if body and places:
+            rest = {name: x for name, x in body.tensors.items() if name not in places}
+            body = safetensors_body(rest, body.metadata)
+        if nbytes := memory.landing_bytes.get(self._key):
+            self._landing = memory.take(nbytes)
+            landing_id, _ = memory.share(self._landing)
+        text = Sharing(tensors=places, landing=landing_id).text()
+        self._link = memory.segments.link
+        return replace(self._call, body=body, shared=text)
+
+    def _place(self, x: Array) -> Place:
+        if self._memory.segments.find(x):
+            place = self._memory.share(x)
+        else:
+            self._copies.append(copy := self._memory.take(x.nbytes))
+            place = self._memory.share(copy)  # first, or a refusal would waste the copying
+            copy[:] = x.reshape(-1).view(np.uint8)
+        return Place(*place, DType.of(x.dtype), x.shape)
+
+
+def _before_fork() -> None:
+    """Both processes will have the same pages, so neither may write another result there."""
+    for memory in list(_all):
+        memory.retire()
+
+
+def _in_child() -> None:
+    for memory in list(_all):
+        memory.segments.leave_to_parent()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_in_child)

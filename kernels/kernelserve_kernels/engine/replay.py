@@ -1,0 +1,108 @@
+"""Many short launches run as one, which spares each of them its share of Python's time.
+
+Launches hold addresses, so a recording serves only a run whose memory lies where it lay before.
+Most of a run's memory is therefore one block, and the pool gives the same block again and again.
+"""
+
+import threading
+from collections.abc import Callable, Collection, Hashable, Sequence
+from itertools import chain
+from typing import Self
+
+import numpy as np
+from cachetools import LRUCache
+
+from kernelserve_api.operands import Array
+from kernelserve_kernels.devices.base import Device, Dispatch, Span, Submission
+from kernelserve_kernels.engine.graph import Graph, Slot
+from kernelserve_kernels.engine.run import DeviceTensor, GraphRun, Outcome, RunFields, is_long
+from kernelserve_kernels.ir.descriptor import ceil_div
+from kernelserve_kernels.jit.cache import KernelCache, slowest
+
+_LEAST_LAUNCHES = 4
+_INPUT_BYTES_PER_LAUNCH = 256 << 10  # Beyond this, copying them takes longer than launching.
+_RECORDINGS = 8
+_RECORDED_LAUNCH_BYTES = 4 << 10  # a generous guess, since most of it is the driver's
+_ALIGNMENT = 256
+
+
+class Replay:
+    """Where a graph's slots lie in the block, and the recordings of its latest runs."""
+
+    @classmethod
+    def of(cls, device: Device, graph: Graph, kept: Collection[str], inputs: int) -> Self | None:
+        """None if it would gain nothing. Only the graph's first `inputs` may be arrays."""
+        launches = sum(len(step.routine.kernels) for step in graph.steps)
+        is_light = sum(graph.sizes[:inputs]) <= launches * _INPUT_BYTES_PER_LAUNCH
+        is_one_turn = len(graph.sections) == 1 and not is_long(graph, device)
+        if is_light and is_one_turn and launches >= _LEAST_LAUNCHES:
+            return cls(device, graph, kept, inputs, launches)
+        return None
+
+    def __init__(
+        self, device: Device, graph: Graph, kept: Collection[str], inputs: int, launches: int
+    ) -> None:
+        self._device, self.graph, self.kept = device, graph, kept
+        self.nbytes = launches * _RECORDINGS * _RECORDED_LAUNCH_BYTES
+        self.kept_slots = [graph.outputs[name].slot for name in kept]
+        self.offsets: dict[Slot, int] = {}
+        self.block_bytes = 0
+        for slot, donor in graph.sections[0].begins.items():
+            if slot in self.kept_slots or inputs <= slot < len(graph.inputs):
+                continue
+            self.offsets[slot] = self.block_bytes if donor is None else self.offsets[donor]
+            if donor is None:
+                self.block_bytes += ceil_div(graph.sizes[slot], _ALIGNMENT) * _ALIGNMENT
+        self._lock = threading.Lock()
+        self._recent: LRUCache[Hashable, tuple[Sequence[Dispatch], bool]] = LRUCache(_RECORDINGS)
+
+    def step(self, addresses: Hashable, bind: Callable[[], list[Dispatch]]) -> Sequence[Dispatch]:
+        """Recording takes longer than running, so it waits until the addresses come round again."""
+        with self._lock:
+            step, is_recorded = self._recent.get(addresses, (None, False))
+        if step is None or not is_recorded:
+            entry = (bind(), False) if step is None else (self._device.record(step), True)
+            with self._lock:
+                step, _ = self._recent[addresses] = entry
+        return step
+
+
+class ReplayRun(GraphRun):
+    """Its steps are timed together, as a step that has no name."""
+
+    def __init__(
+        self,
+        device: Device,
+        cache: KernelCache,
+        replay: Replay,
+        tensors: Sequence[Array | DeviceTensor],
+    ) -> None:
+        super().__init__(device, cache, replay.graph, tensors, replay.kept)
+        self._replay = replay
+
+    def advance(self) -> Outcome:
+        replay, device, memory, sizes = self._replay, self._device, self._memory, self.graph.sizes
+        block = device.allocate(replay.block_bytes)
+        memory |= {slot: device.allocate(sizes[slot]) for slot in replay.kept_slots}
+        addresses = block.address, *((slot, each.address) for slot, each in memory.items())
+
+        def place(slots: Collection[Slot]) -> None:
+            for slot in slots:
+                memory.setdefault(
+                    slot, Span(block.address + replay.offsets[slot], sizes[slot], block)
+                )
+
+        def bind() -> list[Dispatch]:
+            place(replay.offsets)
+            return list(chain.from_iterable(self._bind(self.graph.sections[0])))
+
+        arrays = {slot: x for slot, x in self._arrays.items() if slot in replay.offsets}
+        place([*arrays, *(output.slot for output in self.fetched.values())])
+        uploads = [(memory[slot], x.reshape(-1).view(np.uint8)) for slot, x in arrays.items()]
+        work = Submission(uploads, [replay.step(addresses, bind)])
+        done = device.submit(self._with_downloads(work)).wait()
+        tier = slowest(self._tiers.values())
+        self._runs[""] = RunFields(
+            device=device.facts.name, instance="", cache=tier, kernel_ms=done.step_ms[0]
+        )
+        return self._outcome(done)
