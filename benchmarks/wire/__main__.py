@@ -4,11 +4,13 @@ import argparse
 import asyncio
 import os
 import socket
+import tempfile
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import httpx
 
-from benchmarks.wire import memory, rates, servers
+from benchmarks.wire import memory, rates, servers, short_waits
 from benchmarks.wire import round_trips as trips
 from kernelserve import Client, LayernormRequest
 
@@ -26,7 +28,7 @@ COLUMNS = {
 Times = dict[str, dict[str, float]]
 
 
-def time_round_trips(ks: Client, rounds: int, *, on_gpu: bool) -> Times:
+def time_round_trips(ks: Client, rounds: int, torch: Any) -> Times:
     times: Times = {}
     with (
         servers.listening(servers.serve_echo) as echo,
@@ -42,8 +44,8 @@ def time_round_trips(ks: Client, rounds: int, *, on_gpu: bool) -> Times:
                 "plain": trips.plain_side(http, x),
                 "sdk": trips.sdk_side(ks, x),
             }
-            if on_gpu and (torch := trips.torch_side(x)):
-                sides["torch"] = torch
+            if torch:
+                sides["torch"] = trips.torch_side(torch, x)
             times[work] = trips.medians_ms(sides, rounds, calls) | {
                 "kernel": trips.kernel_ms(ks, x)
             }
@@ -81,7 +83,11 @@ def print_targets(
                 at_least(
                     target, work, "speed over plain", times[work]["plain"] / times[work]["sdk"]
                 )
-                for work, target in (("64 MiB", 5), ("1 MiB", 2.5), ("(1, 768)", 1))
+                for work, target in (
+                    ("64 MiB", 5),
+                    ("1 MiB", 2.5),
+                    ("(1, 768)", 1.5 if "torch" in large else 1),
+                )
             ),
             at_least(1, concurrent, "rate over Client", rate["async"] / rate["sync"]),
             at_least(5, concurrent, "rate over stock httpx", rate["async"] / rate["stock"]),
@@ -108,9 +114,16 @@ def main() -> None:
     parser.add_argument("--memory-mib", type=int, default=640, help="0 leaves that request out")
     options = parser.parse_args()
 
-    with servers.kernelserve(options.device) as service, Client(service.url) as ks:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        servers.kernelserve(options.device, f"--unix-socket={folder}/socket") as service,
+        Client(service.url) as ks,
+        Client(f"unix://{folder}/socket") as local,
+    ):
         device = ks.run(LayernormRequest(x=trips.activations(1, 768))).run.device
-        times = time_round_trips(ks, options.rounds, on_gpu=device.startswith(("cuda", "hip")))
+        torch = trips.torch_on_gpu() if device.startswith(("cuda", "hip")) else None
+        times = time_round_trips(ks, options.rounds, torch)
+        waits = list(short_waits.measure(ks, local, options.rounds, torch))
         batch = trips.medians_ms(trips.batch_sides(ks), options.rounds, calls=3)
         rate = asyncio.run(rates.request_rates(service.url, options.rounds, calls=30))
     size = options.memory_mib
@@ -132,6 +145,15 @@ def main() -> None:
         ],
     )
     print_targets(times, batch, rate, peaks)
+    print_table(
+        ["Work", "Measure", "Ratio", "Target", "Met"],
+        (
+            at_most(
+                most, f"{work}, {ms:.2f} ms", f"time over {peer}, {peer_ms:.2f} ms", ms / peer_ms
+            )
+            for work, ms, peer, peer_ms, most in waits
+        ),
+    )
 
 
 if __name__ == "__main__":

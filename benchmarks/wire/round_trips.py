@@ -68,16 +68,20 @@ def sdk_side(ks: Client, x: Array) -> Side:
     return lambda: ks.layernorm(x)
 
 
-def torch_side(x: Array) -> Side | None:
-    """PyTorch moving the array to the GPU and back, if it sees one. On ROCm that is `cuda` too."""
+def torch_on_gpu() -> Any:
+    """PyTorch, if it sees a GPU. On ROCm it calls that `cuda` too."""
     try:
         import torch
     except ImportError:
         return None
-    return (lambda: torch.from_numpy(x).cuda().cpu()) if torch.cuda.is_available() else None
+    return torch if torch.cuda.is_available() else None
 
 
-def kernel_ms(ks: Client, x: Array) -> float:
+def torch_side(torch: Any, x: Array) -> Side:
+    return lambda: torch.from_numpy(x).cuda().cpu()
+
+
+def kernel_ms(ks: Client, x: Any) -> float:
     return statistics.median(ks.run(LayernormRequest(x=x)).run.kernel_ms for _ in range(7))
 
 
