@@ -134,6 +134,27 @@ def test_what_the_budget_has_no_room_for_goes_through_the_socket(running, local)
     assert running.client().reduce(large, "max") == 0
 
 
+def test_an_input_counts_once_if_its_result_finds_no_room(local):
+    x = np.ones(BUDGET * 3 // 8 // 4, np.float32)
+    assert (local.map(x, "neg") == -1).all()
+
+
+def test_a_loop_over_new_ids_and_numbers_learns_its_landings_once(running, local):
+    before = metric(running, "requests_total", status="409")
+    for scale in range(4):
+        with local.put(X) as remote:
+            assert np.array_equal(local.map(remote * scale), remote.numpy() * scale)
+    assert metric(running, "requests_total", status="409") == before + 2
+
+
+def test_many_clients_results_leave_a_process_its_open_files(running, local):
+    before, results = len(os.listdir("/proc/self/fd")), []
+    for _ in range(150):
+        with Client(running.unix_url) as ks:
+            results.append(ks.map(X[:32], "neg"))
+    assert len(os.listdir("/proc/self/fd")) <= before + 256
+
+
 def test_a_cancelled_call_cannot_write_into_a_later_array(running, held, local):
     async def main():
         async with AsyncClient(running.unix_url) as ks:

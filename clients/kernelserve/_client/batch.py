@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from kernelserve._client import calls
 from kernelserve._client.expression import Expression
 from kernelserve._client.operations import Operations
-from kernelserve._client.outlines import Input, Local, Output, Step, known
+from kernelserve._client.outlines import Input, Local, Output, Step, known, stated
 from kernelserve._client.prepared import AsyncPreparedBatch, PreparedBatch
 from kernelserve._client.remote import AsyncRemoteTensor, RemoteTensor, SenderT
 from kernelserve._client.senders import AsyncSender, Sender
@@ -62,9 +62,9 @@ class _BaseBatch(Operations[Any], Generic[SenderT]):
         self._kept: set[str] = set()
         self._arrays: dict[object, Operand] = {}
 
-    def input(self, shape: Sequence[int], dtype: DTypeLike = "float32") -> Placeholder:
+    def input(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Placeholder:
         """A tensor that each call of the prepared batch fills in."""
-        ref = Input(str(len(self._inputs)), TensorOutline(shape=shape, dtype=dtype))
+        ref = Input(str(len(self._inputs)), stated(shape, dtype))
         self._inputs[ref.name] = ref.wanted
         self._placeholders[ref.name] = placeholder = Placeholder(ref)
         return placeholder

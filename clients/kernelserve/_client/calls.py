@@ -81,6 +81,8 @@ class ApiCall(Generic[T]):
     body: Body | None = None
     accept: str = Format.JSON.value
     replica: str | None = None
+    operands: Collection[Operand] = ()
+    """What the size of its reply depends on."""
     creates_tensor: bool = False
     id: str | None = None
     """Of the attempt in progress, if it creates a tensor. `abandon` frees that by this id."""
@@ -112,7 +114,8 @@ def run(request: object, remote: Callable[[Resident], Any]) -> ApiCall[Any]:
         parse,
         write_request(request),
         accept=Format.SAFETENSORS.value,
-        replica=replica_of(request.operands().values()),
+        replica=replica_of(operands := request.operands().values()),
+        operands=operands,
         creates_tensor=bool(request.kept),
     )
 
@@ -212,7 +215,8 @@ def fetch(tensor: Resident, view: tuple[Transform, ...]) -> ApiCall[Array]:
         return (answer.shared or safetensors.read(answer.body)[0])["x"]
 
     path = _tensor_path(tensor, view=view)
-    return ApiCall("GET", path, parse, accept=Format.SAFETENSORS.value, replica=tensor.replica)
+    accept, operands = Format.SAFETENSORS.value, [Operand(tensor, view)]
+    return ApiCall("GET", path, parse, accept=accept, replica=tensor.replica, operands=operands)
 
 
 def summary(tensor: Resident, view: tuple[Transform, ...]) -> ApiCall[Summary]:

@@ -6,7 +6,6 @@ from math import prod
 from typing import Any, Generic, Self, overload
 
 import httpx
-import numpy as np
 from numpy.typing import DTypeLike
 
 from kernelserve._client import calls
@@ -14,6 +13,7 @@ from kernelserve._client.batch import AsyncBatch, Batch
 from kernelserve._client.endpoint import DEFAULT_TIMEOUT_S, Endpoint
 from kernelserve._client.failures import DEFAULT_RETRIES
 from kernelserve._client.operations import Operations, TensorLike
+from kernelserve._client.outlines import stated
 from kernelserve._client.remote import AsyncRemoteTensor, RemoteTensor, SenderT
 from kernelserve._client.senders import AsyncSender, HttpT, Sender
 from kernelserve._client.transfers import Progress
@@ -30,7 +30,6 @@ from kernelserve_api.replies import (
     Result,
 )
 from kernelserve_api.requests import BatchRequest, OperationRequest
-from kernelserve_api.requests.prepared import TensorOutline
 from kernelserve_api.requests.programs import EvaluateRequest, LaunchRequest, Program
 
 
@@ -59,7 +58,7 @@ class _BaseClient(Generic[SenderT, HttpT]):
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Array:
         """An array with undefined contents. Over a Unix socket, the service reads it in place."""
-        outline = TensorOutline(shape=shape if np.ndim(shape) else [shape], dtype=dtype)
+        outline = stated(shape, dtype)
         memory = self._sender.empty(prod(outline.shape) * outline.dtype.itemsize)
         return memory.view(outline.dtype.numpy).reshape(outline.shape)
 

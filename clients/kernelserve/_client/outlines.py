@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest
@@ -23,6 +25,11 @@ class Outline(NamedTuple):
 
     dtype: DType | None = None
     shape: tuple[int, ...] | None = None
+
+
+def stated(shape: int | Sequence[int], dtype: DTypeLike) -> TensorOutline:
+    """From arguments such as NumPy's."""
+    return TensorOutline(shape=[shape] if isinstance(shape, Integral) else shape, dtype=dtype)
 
 
 def known(fact: T | None, what: str, of: object) -> T:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from kernelserve_api.formats.shared import ACCEPTED, LINK_MARK
 from kernelserve_api.operands import Array
 
-MOST_SEGMENTS = 128  # Each holds two open files, of a process's usual 1,024.
+MOST_SEGMENTS = 128  # in a process, since each holds two of its usual 1,024 open files
 
 
 @dataclass(slots=True, eq=False)
@@ -25,6 +25,9 @@ class Segment:
     descriptor: int
     id: str | None = None
     """By which the service knows it, for as long as the link lasts."""
+
+
+_in_process: set[Segment] = set()
 
 
 class Segments:
@@ -39,7 +42,7 @@ class Segments:
     def allocate(self, size: int) -> NDArray[np.uint8]:
         import fcntl  # Windows has none, and can import the SDK.
 
-        if len(self._live) >= MOST_SEGMENTS or not hasattr(os, "memfd_create"):
+        if len(_in_process) >= MOST_SEGMENTS or not hasattr(os, "memfd_create"):
             raise OSError("no more memory can be shared")
         descriptor = os.memfd_create("kernelserve-shared", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         try:
@@ -50,6 +53,7 @@ class Segments:
             os.close(descriptor)
             raise
         self._live.add(segment := Segment(block.ctypes.data, size, descriptor))
+        _in_process.add(segment)
         weakref.finalize(block, self._forget, segment).atexit = False
         return block
 
@@ -102,6 +106,7 @@ class Segments:
     def _forget(self, segment: Segment) -> None:
         """This can run on any thread, even one that has the lock. One short write needs none."""
         self._live.remove(segment)
+        _in_process.remove(segment)
         os.close(segment.descriptor)
         if (link := self.link) and (segment_id := segment.id):
             with suppress(OSError):

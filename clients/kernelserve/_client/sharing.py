@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import replace
 from heapq import nlargest
@@ -14,10 +15,16 @@ from kernelserve._client.memory import ReplyMemory
 from kernelserve._client.segments import Segments
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import STATUS_OF_CODE
-from kernelserve_api.formats.media import Body, Format
 from kernelserve_api.formats.requests import safetensors_body
-from kernelserve_api.formats.shared import HEADER, LEAST_BYTES, MOST_TENSORS, Place, Sharing
-from kernelserve_api.operands import Array
+from kernelserve_api.formats.shared import (
+    HEADER,
+    LEAST_BYTES,
+    MOST_TENSORS,
+    NO_LANDING,
+    Place,
+    Sharing,
+)
+from kernelserve_api.operands import Array, Operand
 
 _REMEMBERED_CALLS = 1024
 _TRIES = 3  # after a restart: to learn that, to learn the landing's size, and to succeed
@@ -66,10 +73,11 @@ class Passage:
 
     def __init__(self, memory: SharedMemory, call: ApiCall[Any]) -> None:
         self._memory, self._call, self._tries = memory, call, 0
-        body = call.body or Body(Format.JSON, [])
-        self._large = {name: x for name, x in body.tensors.items() if x.nbytes >= LEAST_BYTES}
-        # A safetensors header has all that the outputs' sizes depend on.
-        self._key = hash((call.path, body.parts[0] if body.metadata else None))
+        arrays = call.body.tensors if call.body else {}
+        self._large = {name: x for name, x in arrays.items() if x.nbytes >= LEAST_BYTES}
+        # Calls that are alike in these mostly need the same landing. The service corrects a guess.
+        tensors = (tensor for operand in call.operands for tensor in operand.tensors)
+        self._key = hash((call.path if call.body else None, *map(_outline, tensors)))
         self._landing: Array | None = None
         self._copies: list[Array] = []
         self._link: object = None
@@ -93,9 +101,16 @@ class Passage:
             return call
         if not self.may_block:
             return replace(call, shared="{}")
-        with suppress(OSError, OverflowError):
-            return self._through_memory()
-        return call
+        places, large, body = {}, self._large, call.body
+        for name in nlargest(MOST_TENSORS, large, lambda name: large[name].nbytes):
+            with suppress(OSError):
+                places[name] = self._place(large[name])
+        if body and places:
+            rest = {name: x for name, x in body.tensors.items() if name not in places}
+            body = safetensors_body(rest, body.metadata)
+        sharing = Sharing(tensors=places, landing=self._offer_landing())
+        self._link = self._memory.segments.link
+        return replace(call, body=body, shared=sharing.text())
 
     def unload(self, answer: Answer) -> Answer | None:
         memory = self._memory
@@ -114,28 +129,27 @@ class Passage:
         places = Sharing.model_validate_json(text).tensors.items()
         return answer._replace(shared={name: at.array(self._landing) for name, at in places})
 
-    def _through_memory(self) -> ApiCall[Any]:
-        memory, large, body, landing_id = self._memory, self._large, self._call.body, None
-        largest = nlargest(MOST_TENSORS, large, lambda name: large[name].nbytes)
-        places = {name: self._place(large[name]) for name in largest}
-        if body and places:
-            rest = {name: x for name, x in body.tensors.items() if name not in places}
-            body = safetensors_body(rest, body.metadata)
-        if nbytes := memory.landing_bytes.get(self._key):
-            self._landing = memory.take(nbytes)
-            landing_id, _ = memory.share(self._landing)
-        text = Sharing(tensors=places, landing=landing_id).text()
-        self._link = memory.segments.link
-        return replace(self._call, body=body, shared=text)
+    def _offer_landing(self) -> str | None:
+        if not (nbytes := self._memory.landing_bytes.get(self._key)):
+            return None
+        with suppress(OSError, OverflowError):
+            segment_id, _ = self._memory.share(landing := self._memory.take(nbytes))
+            self._landing = landing
+            return segment_id
+        return NO_LANDING
 
     def _place(self, x: Array) -> Place:
         if self._memory.segments.find(x):
             place = self._memory.share(x)
         else:
-            self._copies.append(copy := self._memory.take(x.nbytes))
-            place = self._memory.share(copy)  # first, or a refusal would waste the copying
+            place = self._memory.share(copy := self._memory.take(x.nbytes))
+            self._copies.append(copy)
             copy[:] = x.reshape(-1).view(np.uint8)
         return Place(*place, DType.of(x.dtype), x.shape)
+
+
+def _outline(tensor: Operand) -> Hashable:
+    return getattr(tensor.source, "dtype", None), getattr(tensor.source, "shape", None), tensor.view
 
 
 def _before_fork() -> None:

@@ -23,6 +23,8 @@ HEADER = "kernelserve-shared"
 LEAST_BYTES = 128 << 10
 """A smaller tensor is quicker through the socket."""
 MOST_TENSORS = 64
+NO_LANDING = ""
+"""Offered by a caller that wants all outputs in the reply's body."""
 
 LINK_MARK, MESSAGE_BYTES = b"\0", 33
 """A message is the mark, with which no HTTP starts, and an id."""

@@ -1,7 +1,7 @@
 """Graphs: a request's steps and memory, worked out once. A graph holds no tensor."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from math import prod
 from typing import NamedTuple, TypeAlias
 
@@ -79,6 +79,7 @@ class Graph:
         self.results = frozenset(output.slot for output in outputs.values())
         routines = dict.fromkeys(step.routine for step in steps)
         self.kernels = tuple(dict.fromkeys(kernel for each in routines for kernel in each.kernels))
+        self.launches = sum(len(step.routine.kernels) for step in steps)
         self.work_bytes = sum(step.routine.work_bytes for step in steps)
         """What the kernels will read and write, with every repeat of a broadcast counted."""
         self.effort = sum(step.routine.effort for step in steps)
@@ -87,6 +88,11 @@ class Graph:
         _, self.peak_bytes = self._cut(budget=0)
         """The most device memory that a run needs, besides resident inputs."""
         self.sections, self.held_bytes = self._cut(self.peak_bytes + IDLE_BYTES)
+
+    def with_arrays(self, slots: Collection[Slot]) -> "Graph":
+        """The same work, where only these inputs need uploading."""
+        inputs = [each._replace(is_resident=at not in slots) for at, each in enumerate(self.inputs)]
+        return Graph(inputs, self.steps, self.sizes, self.outputs, self.nbytes)
 
     def _cut(self, budget: int) -> tuple[list[Section], int]:
         """Start a section wherever idle memory would pass `budget`. Also gives the most held."""

@@ -1,7 +1,7 @@
 """Prepared batches: a graph that is kept with its constants, and run on one input after another."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import lru_cache, partial
 
 from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.operands import Array, Operand, Resident
@@ -10,9 +10,11 @@ from kernelserve_api.requests.prepared import PrepareRequest
 from kernelserve_kernels.devices.base import Device
 from kernelserve_kernels.engine.builder import GraphBuilder, Resolve
 from kernelserve_kernels.engine.graph import Graph, Slot
-from kernelserve_kernels.engine.replay import Replay, ReplayRun
+from kernelserve_kernels.engine.replay import LAUNCH_BYTES, Replay, ReplayRun, repays
 from kernelserve_kernels.engine.run import DeviceTensor, GraphRun
 from kernelserve_kernels.jit.cache import KernelCache
+
+_VARIANTS = 2  # of which inputs are arrays, and which are resident
 
 
 class PreparedBatch:
@@ -44,12 +46,8 @@ class PreparedBatch:
         """Its constants, until it is given copies to `keep`."""
         self._constants: dict[Slot, Array | DeviceTensor] = {}
         self.nbytes = graph.nbytes + sum(each.nbytes for each in self.arrays.values())
-        self._start: Callable[[Sequence[Array | DeviceTensor]], GraphRun]
-        if replay := Replay.of(device, graph, request.kept, len(self._names)):
-            self._start = partial(ReplayRun, device, cache, replay)
-            self.nbytes += replay.nbytes
-        else:
-            self._start = partial(GraphRun, device, cache, graph, kept=request.kept)
+        self.nbytes += _VARIANTS * graph.launches * LAUNCH_BYTES
+        self._starter = lru_cache(_VARIANTS)(partial(_starter, device, cache, graph, request.kept))
 
     def keep(self, copies: Mapping[Slot, DeviceTensor]) -> None:
         self.arrays, self._constants = {}, {**copies}
@@ -72,4 +70,14 @@ class PreparedBatch:
                     field="inputs",
                 )
             tensors[slot] = given.tensors[at]
-        return self._start([tensors[slot] for slot in range(len(tensors))])
+        arrays = (at for at in range(len(self._names)) if not isinstance(tensors[at], DeviceTensor))
+        return self._starter(frozenset(arrays))([tensors[slot] for slot in range(len(tensors))])
+
+
+def _starter(
+    device: Device, cache: KernelCache, graph: Graph, kept: Collection[str], arrays: frozenset[Slot]
+) -> Callable[[Sequence[Array | DeviceTensor]], GraphRun]:
+    graph = graph.with_arrays(arrays)
+    if repays(graph, device):
+        return partial(ReplayRun, device, cache, Replay(device, graph, kept))
+    return partial(GraphRun, device, cache, graph, kept=kept)

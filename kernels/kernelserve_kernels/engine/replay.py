@@ -7,7 +7,6 @@ Most of a run's memory is therefore one block, and the pool gives the same block
 import threading
 from collections.abc import Callable, Collection, Hashable, Sequence
 from itertools import chain
-from typing import Self
 
 import numpy as np
 from cachetools import LRUCache
@@ -22,33 +21,30 @@ from kernelserve_kernels.jit.cache import KernelCache, slowest
 _LEAST_LAUNCHES = 4
 _INPUT_BYTES_PER_LAUNCH = 256 << 10  # Beyond this, copying them takes longer than launching.
 _RECORDINGS = 8
-_RECORDED_LAUNCH_BYTES = 4 << 10  # a generous guess, since most of it is the driver's
+LAUNCH_BYTES = _RECORDINGS * (2 << 10)
+"""The most that a replay holds for each launch. It is a guess, since most is the driver's."""
 _ALIGNMENT = 256
+
+
+def repays(graph: Graph, device: Device) -> bool:
+    uploads = (
+        size for size, x in zip(graph.sizes, graph.inputs, strict=False) if not x.is_resident
+    )
+    is_light = sum(uploads) <= graph.launches * _INPUT_BYTES_PER_LAUNCH
+    is_one_turn = len(graph.sections) == 1 and not is_long(graph, device)
+    return is_light and is_one_turn and graph.launches >= _LEAST_LAUNCHES
 
 
 class Replay:
     """Where a graph's slots lie in the block, and the recordings of its latest runs."""
 
-    @classmethod
-    def of(cls, device: Device, graph: Graph, kept: Collection[str], inputs: int) -> Self | None:
-        """None if it would gain nothing. Only the graph's first `inputs` may be arrays."""
-        launches = sum(len(step.routine.kernels) for step in graph.steps)
-        is_light = sum(graph.sizes[:inputs]) <= launches * _INPUT_BYTES_PER_LAUNCH
-        is_one_turn = len(graph.sections) == 1 and not is_long(graph, device)
-        if is_light and is_one_turn and launches >= _LEAST_LAUNCHES:
-            return cls(device, graph, kept, inputs, launches)
-        return None
-
-    def __init__(
-        self, device: Device, graph: Graph, kept: Collection[str], inputs: int, launches: int
-    ) -> None:
+    def __init__(self, device: Device, graph: Graph, kept: Collection[str]) -> None:
         self._device, self.graph, self.kept = device, graph, kept
-        self.nbytes = launches * _RECORDINGS * _RECORDED_LAUNCH_BYTES
         self.kept_slots = [graph.outputs[name].slot for name in kept]
         self.offsets: dict[Slot, int] = {}
         self.block_bytes = 0
         for slot, donor in graph.sections[0].begins.items():
-            if slot in self.kept_slots or inputs <= slot < len(graph.inputs):
+            if slot in self.kept_slots:
                 continue
             self.offsets[slot] = self.block_bytes if donor is None else self.offsets[donor]
             if donor is None:
@@ -63,7 +59,8 @@ class Replay:
         if step is None or not is_recorded:
             entry = (bind(), False) if step is None else (self._device.record(step), True)
             with self._lock:
-                step, _ = self._recent[addresses] = entry
+                self._recent[addresses] = entry
+            return entry[0]
         return step
 
 

@@ -168,8 +168,6 @@ class GraphRun:
         memory, device, uploads = self._memory, self._device, []
         landings = {self.fetched[name].slot: data for name, data in self.landings.items()}
         for slot, donor in section.begins.items():
-            if slot in memory:  # A prepared batch's input may be on the device after all.
-                continue
             if slot in self._arrays:
                 data = self._arrays[slot].reshape(-1).view(np.uint8)
                 # A result outlives the request, and so must not lie in the request's buffer.

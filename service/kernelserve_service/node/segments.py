@@ -4,6 +4,7 @@ import asyncio
 import fcntl
 import mmap
 import os
+import resource
 import weakref
 from contextlib import suppress
 from functools import cache
@@ -15,7 +16,7 @@ from kernelserve_api.formats.shared import NotShared
 from kernelserve_kernels.devices.base import Bytes, Device
 from kernelserve_service.node.admission import Admission
 
-MOST_SEGMENTS = 1024  # Each holds an open file.
+_MOST_SEGMENTS = 1024
 
 
 class Segments:
@@ -24,6 +25,8 @@ class Segments:
     def __init__(self, device: Device, admission: Admission) -> None:
         self._device, self._admission = device, admission
         self._segments: dict[str, Bytes] = {}
+        files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each segment holds one.
+        self._most = min(_MOST_SEGMENTS, files // 16)
 
     def get(self, segment_id: str) -> Bytes:
         if (segment := self._segments.get(segment_id)) is None:
@@ -33,8 +36,8 @@ class Segments:
     async def add(self, segment_id: str, descriptor: int) -> None:
         """It raises `OSError` or one of our errors. The descriptor stays its caller's."""
         nbytes = _checked_size(descriptor)
-        if len(self._segments) >= MOST_SEGMENTS:
-            raise LimitExceeded(f"{MOST_SEGMENTS} segments are shared already")
+        if len(self._segments) >= self._most:
+            raise LimitExceeded(f"{self._most} segments are shared already")
         self._admission.lend(nbytes)
         loan = _Loan()
         loop = asyncio.get_running_loop()

@@ -92,7 +92,7 @@ def test_it_is_awaited_too(cpu_url):
 
 
 def test_it_is_prepared_again_as_it_first_was_after_an_eviction_or_a_restart(start_server):
-    limits = {"max_prepared_batches": 2, "max_prepared_bytes": "1MiB"}
+    limits = {"max_prepared_batches": 2, "max_prepared_bytes": "1MiB", "max_inflight_bytes": "4MiB"}
     server, constant = start_server(**limits), X.copy()
     with server.client() as ks:
         steps = []
@@ -107,6 +107,10 @@ def test_it_is_prepared_again_as_it_first_was_after_an_eviction_or_a_restart(sta
         assert metric(server, "prepared_batches") == 2
         with pytest.raises(LimitExceeded, match="--max-prepared-bytes"):
             adding(ks, np.zeros((1 << 16, 2, 3), np.float32))
+        halves = [ks.put(np.full(3 << 18, value, np.float32)) for value in (1, 2)]
+        batch = ks.batch()
+        total = batch.reduce(batch.input(3 << 18) + batch.input(3 << 18), "max")
+        assert batch.prepare(total)(*halves) == (3,)  # Resident inputs need none of the budget.
         server.stop()
         server = start_server(port=server.port)
         check()
