@@ -10,7 +10,7 @@ from statistics import median
 
 import torch
 
-from benchmarks.kernels import costs, ours, peers, report
+from benchmarks.kernels import costs, kinds, ours, peers, report
 from benchmarks.kernels.cases import CPU_SHRINK, Case, all_cases
 from benchmarks.kernels.measure import Arena
 from benchmarks.kernels.results import Results
@@ -36,6 +36,7 @@ def parse_options() -> argparse.Namespace:
         metavar="REGEX",
         help="as in 'training/' or 'layernorm/|MAX.*float16'",
     )
+    add("--seed", type=int, default=0, help="draws the shapes of the group 'kinds/'")
     add("--shrink", type=int, metavar="N", help="make each case N times smaller (on a CPU, 8)")
     add("--statistic", choices=_STATISTICS, default="median", help="minimum suits a busy machine")
     add("--no-costs", action="store_true", help="leave out first requests and compile counts")
@@ -69,8 +70,8 @@ def choose_peers(wanted: list[str] | None, place: str, results: Results) -> list
     return chosen
 
 
-def choose_cases(pattern: str, shrink: int) -> list[Case]:
-    cases = [case.shrunk(shrink) for case in all_cases()]
+def choose_cases(pattern: str, shrink: int, seed: int) -> list[Case]:
+    cases = [case.shrunk(shrink) for case in (*all_cases(), *kinds.drawn_cases(seed))]
     if chosen := [case for case in cases if re.search(pattern, case.name)]:
         return chosen
     sys.exit("\n".join([f"error: {pattern!r} matches none of:", *(case.name for case in cases)]))
@@ -90,7 +91,8 @@ def run(engine: Engine, options: argparse.Namespace) -> Results:
         statistic=options.statistic,
     )
     shrink = options.shrink or (CPU_SHRINK if is_cpu else 1)
-    cases, names = choose_cases(options.cases, shrink), choose_peers(options.peers, place, results)
+    cases = choose_cases(options.cases, shrink, options.seed)
+    names = choose_peers(options.peers, place, results)
     print(f"{len(cases)} cases on {results.hardware}", *results.notes, sep="\n", flush=True)
 
     def note(text: str) -> None:

@@ -19,6 +19,8 @@ ANALYSIS = "analysis"
 """The group of expressions, statistics and quantization, whose works are in `analysis.py`."""
 TRAINING = "training"
 """The group of backward passes and batchnorm, whose works are operations' names."""
+KINDS = "kinds"
+"""The group that `kinds.py` draws. Its normalizations may be over any axis."""
 
 Shape = tuple[int, ...]
 Tensor: TypeAlias = Any
@@ -90,6 +92,7 @@ class Case:
     shape: Shape
     axes: Shape = (1,)
     """Those that are reduced or normalized. Of groupnorm and batchnorm, the channels'."""
+    kind: str = ""
 
     @property
     def is_reduction(self) -> bool:
@@ -104,7 +107,16 @@ class Case:
 
     @property
     def is_channels_last(self) -> bool:
-        return self.group == TRAINING and self.axes != (1,)
+        return self.work.startswith(("groupnorm", "batchnorm")) and self.axes != (1,)
+
+    @property
+    def usual_axis(self) -> int:
+        """Where libraries expect the axis of a normalization."""
+        return 1 if self.work == "groupnorm" else len(self.shape) - 1
+
+    @property
+    def has_unusual_axis(self) -> bool:
+        return self.group == KINDS and not self.is_reduction and self.axes != (self.usual_axis,)
 
     @property
     def quantizes(self) -> bool:
@@ -115,7 +127,8 @@ class Case:
         shape = "x".join(map(str, self.shape))
         if self.is_channels_last:
             return f"{shape} NHWC"
-        return f"{shape} over {','.join(map(str, self.axes))}" if self.is_reduction else shape
+        names_axes = self.is_reduction or self.has_unusual_axis
+        return f"{shape} over {','.join(map(str, self.axes))}" if names_axes else shape
 
     @property
     def name(self) -> str:
@@ -152,14 +165,15 @@ class Case:
         if self.work in ("layernorm", "residual", "groupnorm", "batchnorm"):
             vectors = ["gamma", "beta"]
         whole = dict.fromkeys(self._whole_inputs, self.shape)
-        return whole | dict.fromkeys(
-            vectors, self.shape[-1:] if self.is_channels_last else self.shape[1:2]
-        )
+        (axis, *_) = self.axes or (1,)
+        return whole | dict.fromkeys(vectors, self.shape[axis : axis + 1])
 
     def shrunk(self, factor: int) -> "Case":
         shape = list(self.shape)
         # Channels have to stay a multiple of the groups, and a backward pass's long rows long.
         by_batch = self.work == "groupnorm" or self.group == TRAINING
+        if self.group == KINDS and prod(shape) < 1 << 20:  # It is meant to be small.
+            return self
         axis = 0 if by_batch else shape.index(max(shape))
         shape[axis] = max(shape[axis] // factor, 1)
         return replace(self, shape=tuple(shape))

@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from benchmarks.kernels.cases import ANALYSIS, TRAINING
+from benchmarks.kernels.cases import ANALYSIS, KINDS, TRAINING
 from benchmarks.kernels.results import OURS, Results, Row
 
 _PANELS = {
@@ -16,6 +16,7 @@ _PANELS = {
     "family": "Related operations",
     ANALYSIS: "Expressions, statistics and quantization",
     TRAINING: "Training",
+    KINDS: "Kinds of shape",
 }
 _BLUE, _GREY, _INK = "#2f7ed8", "#b9bec6", "#20242a"
 _BAR = 0.38
@@ -29,6 +30,7 @@ def draw(results: Results, path: Path) -> None:
         label = f"{case.work} {case.problem}" if is_mixed else case.problem
         if case.quantizes:
             label = case.work
+        label = case.kind or label
         panel = panels.setdefault(_PANELS.get(case.group, "Shapes outside the suite"), {})
         panel.setdefault(label, []).append(row)
 

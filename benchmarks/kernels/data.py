@@ -72,6 +72,10 @@ def _expected(case: Case, inputs: Tensors) -> Bounded:
     x = inputs["x"]
     if case.is_reduction:
         return _reduce(case, x)
+    if case.has_unusual_axis:
+        moved = _transform(case, x.double().movedim(case.axes[0], case.usual_axis), inputs)
+        y, bound = (each.movedim(case.usual_axis, case.axes[0]) for each in moved)
+        return {"y": (y, bound)}
     if case.work != "residual":
         return {"y": _transform(case, x.double(), inputs)}
     total = x + inputs["residual"]
@@ -98,11 +102,11 @@ def _transform(case: Case, x: Tensor, inputs: Tensors) -> tuple[Tensor, Tensor]:
     if case.work == "softmax":
         y = x.softmax(-1)
         return y, 2e-5 * y
-    rows = x.reshape(len(x) * (GROUPS if case.work == "groupnorm" else 1), -1)
+    rows = x.reshape((len(x) * GROUPS, -1) if case.work == "groupnorm" else (-1, x.shape[-1]))
     if case.work != "rmsnorm":
         rows = rows - rows.mean(-1, keepdim=True)
     normal = (rows * (rows.square().mean(-1, keepdim=True) + EPSILON).rsqrt()).reshape(x.shape)
-    by_channel = (-1, *[1] * (x.ndim - 2))
+    by_channel = (-1, *[1] * (x.ndim - 1 - case.usual_axis))
     gamma = inputs["gamma"].double().reshape(by_channel)
     beta = inputs["beta"].double().reshape(by_channel) if "beta" in inputs else gamma * 0
     bound = (normal.abs() + 1) * (2e-5 * gamma.abs()) + 2.0**-23 * beta.abs()

@@ -20,6 +20,8 @@ def set_up(case: Case, tensors: Tensors) -> Callable[[], Tensors]:
         raise NotImplementedError("it is no peer in training")
     if case.dtype == "bfloat16":
         raise NotImplementedError("no bfloat16")
+    if case.has_unusual_axis and case.work != "softmax":
+        raise NotImplementedError("it is no peer in norms of an outer axis, or channels last")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 3
@@ -91,5 +93,5 @@ def _nodes(case: Case, make_node: Callable[..., Any]) -> list[Any]:
         case "groupnorm":
             return [node("GroupNormalization", "x gamma beta", epsilon=EPSILON, num_groups=GROUPS)]
         case "softmax":
-            return [node("Softmax", "x")]
+            return [node("Softmax", "x", axis=case.axes[0])]
     return [node("Sigmoid", "x", "gate"), node("Mul", "x gate")]

@@ -54,6 +54,8 @@ def request_for(case: Case) -> OperationRequest:
         fields["groups"] = GROUPS
     if case.is_channels_last:
         fields["channel_axis"] = -1
+    elif case.has_unusual_axis:
+        fields["axes"] = case.axes
     operation = {"swish": "map", "residual": "layernorm"}.get(case.work, case.work)
     return operation_named(operation)(**fields)
 

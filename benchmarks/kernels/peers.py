@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -51,6 +52,10 @@ def _torch(case: Case, inputs: Tensors, out: Tensors) -> Tensors:
         return analysis.by_torch(case, inputs, out)
     functional, x = torch.nn.functional, inputs["x"]
     gamma, beta, y = inputs.get("gamma"), inputs.get("beta"), out.get("y")
+    if case.has_unusual_axis and case.work != "softmax":
+        usual = replace(case, axes=(case.usual_axis,))
+        y = _torch(usual, {**inputs, "x": x.movedim(*case.axes, *usual.axes)}, {})["y"]
+        return {"y": y.movedim(*usual.axes, *case.axes).contiguous()}
     match case.work:
         case "ADD":
             return {"y": torch.sum(x, case.axes, out=y)}
@@ -62,16 +67,16 @@ def _torch(case: Case, inputs: Tensors, out: Tensors) -> Tensors:
             y, indices = torch.max(x, axis, out=(y, out["indices"]) if out else None)
             return {"y": y, "indices": indices}
         case "layernorm":
-            return {"y": functional.layer_norm(x, x.shape[1:], gamma, beta, EPSILON)}
+            return {"y": functional.layer_norm(x, x.shape[-1:], gamma, beta, EPSILON)}
         case "residual":
             x = torch.add(x, inputs["residual"], out=out.get("sum"))
-            return {"y": functional.layer_norm(x, x.shape[1:], gamma, beta, EPSILON), "sum": x}
+            return {"y": functional.layer_norm(x, x.shape[-1:], gamma, beta, EPSILON), "sum": x}
         case "rmsnorm":
-            return {"y": functional.rms_norm(x, x.shape[1:], gamma, EPSILON)}
+            return {"y": functional.rms_norm(x, x.shape[-1:], gamma, EPSILON)}
         case "groupnorm":
             return {"y": functional.group_norm(x, GROUPS, gamma, beta, EPSILON)}
         case "softmax":
-            return {"y": torch.softmax(x, -1, out=y)}
+            return {"y": torch.softmax(x, case.axes[0], out=y)}
     return {"y": functional.silu(x) if y is None else torch.ops.aten.silu.out(x, out=y)}
 
 
@@ -110,6 +115,8 @@ def _arrays(module: str, case: Case, tensors: Tensors) -> Work:
         raise NotImplementedError("it is no peer in training")
     if case.dtype == "bfloat16":
         raise NotImplementedError("no bfloat16")
+    if case.has_unusual_axis and case.work != "softmax":
+        raise NotImplementedError("it is no peer in norms of an outer axis, or channels last")
     xp = importlib.import_module(module)
     inputs = {name: xp.from_dlpack(tensor) for name, tensor in tensors.items()}
     if case.group == ANALYSIS:
@@ -142,8 +149,8 @@ def _array_transform(xp: Any, case: Case, inputs: Tensors, y: Tensor) -> Tensors
         xp.exp(xp.negative(x, out=y), out=y)
         return {"y": xp.divide(x, xp.add(y, 1, out=y), out=y)}
     if case.work == "softmax":
-        xp.exp(xp.subtract(x, x.max(-1, keepdims=True), out=y), out=y)
-        return {"y": xp.divide(y, y.sum(-1, keepdims=True), out=y)}
+        xp.exp(xp.subtract(x, x.max(case.axes, keepdims=True), out=y), out=y)
+        return {"y": xp.divide(y, y.sum(case.axes, keepdims=True), out=y)}
     if case.work == "residual":
         x = outputs["sum"] = x + inputs["residual"]
     count = len(x) * (GROUPS if case.work == "groupnorm" else 1)

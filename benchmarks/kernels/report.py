@@ -5,7 +5,8 @@ from dataclasses import replace
 from statistics import geometric_mean, median
 from typing import NamedTuple
 
-from benchmarks.kernels.cases import ANALYSIS, TRAINING
+from benchmarks.kernels import kinds
+from benchmarks.kernels.cases import ANALYSIS, KINDS, TRAINING
 from benchmarks.kernels.results import OURS, Results, Row
 
 _HEADINGS = {
@@ -15,6 +16,13 @@ _HEADINGS = {
     "other": "Shapes outside the suite",
     ANALYSIS: "Expressions, statistics and quantization",
     TRAINING: "Training",
+    KINDS: "Kinds of shape",
+}
+_SHARES_OF_KINDS = {
+    kinds.CHANNELS_LAST: 0.55,
+    kinds.SHORT_OUTER: 0.80,
+    kinds.LONG_OUTER: 0.60,
+    kinds.AWKWARD_ROWS: 0.75,
 }
 # A title, how its works' names start, and on a GPU the least mean and worst share of a copy.
 _ANALYSES: tuple[tuple[str, tuple[str, ...], float | None, float | None], ...] = (
@@ -72,6 +80,16 @@ def _gpu_targets(groups: dict[str, list[Row]]) -> Iterator[Target]:
     yield share("Those of longer rows", long, None, 0.55)
     yield share("Groupnorm backward, and batchnorm both ways", of_channels, None, 0.52)
     yield Target("Training: against the best peer", training, Row.speedup, _TIMES, 1.15, 0.9)
+    for kind, worst in _SHARES_OF_KINDS.items():
+        yield share(kind, _of_kinds(groups, kind), None, worst)
+    for kind in (kinds.SUMS, kinds.FEW_ROWS):
+        yield Target(
+            f"{kind}: against the best peer", _of_kinds(groups, kind), Row.speedup, _TIMES, None, 1
+        )
+    drawn = _of_kinds(groups, *_SHARES_OF_KINDS, kinds.SUMS, kinds.FEW_ROWS)
+    together = drawn and suite + groups["family"] + groups["other"] + drawn
+    title = "Those kinds, with all the forward norms and reductions: against the best peer"
+    yield Target(title, together, Row.speedup, _TIMES, 1.2, 0.95)
 
 
 def _cpu_targets(groups: dict[str, list[Row]]) -> Iterator[Target]:
@@ -96,6 +114,11 @@ def _cpu_targets(groups: dict[str, list[Row]]) -> Iterator[Target]:
     for title, works, _, _ in _ANALYSES:
         yield best(title, _analyses(groups, works), None, 1.5)
     yield Target("Training: against PyTorch", groups[TRAINING], _against("PyTorch"), _TIMES, 1.3)
+    yield best(kinds.SHORT_LAST_AXIS, _of_kinds(groups, kinds.SHORT_LAST_AXIS), None, 1)
+
+
+def _of_kinds(groups: dict[str, list[Row]], *wanted: str) -> list[Row]:
+    return [row for row in groups[KINDS] if row.case.kind in wanted]
 
 
 def _analyses(groups: dict[str, list[Row]], works: tuple[str, ...]) -> list[Row]:
@@ -122,7 +145,7 @@ def summary(results: Results) -> str:
             lines.append((title, len(figures), *cells, name.partition("/")[2]))
     speeds = _table(("Work", "Cases", "Geometric mean", "Worst", "Worst case"), lines)
 
-    others = [row for row in results.rows if row.case.group != TRAINING]
+    others = [row for row in results.rows if row.case.group not in (TRAINING, KINDS)]
     large = [row for row in groups[TRAINING] if row.case.input_bytes > _LARGE_INPUT_BYTES]
     limits: list[tuple[str, dict[str, float], float, str]] = [
         ("First request for a new instance", results.first_request_s, 0.5, "{:.2f} s"),

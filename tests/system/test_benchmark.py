@@ -11,15 +11,16 @@ torch = pytest.importorskip("torch", reason="the benchmark needs the `bench` ext
 
 from benchmarks.kernels.cases import ANALYSIS, TRAINING, all_cases  # noqa: E402
 from benchmarks.kernels.data import Reference, make_inputs  # noqa: E402
+from benchmarks.kernels.kinds import drawn_cases  # noqa: E402
 from benchmarks.kernels.peers import PEERS  # noqa: E402
 from benchmarks.kernels.results import Results  # noqa: E402
 
 # In float32, PyTorch puts some of a histogram's elements in the next bin.
 ONE_OF_EACH = {
-    case.work + " NHWC" * case.is_channels_last: replace(
+    case.work + " NHWC" * case.is_channels_last + " moved" * case.has_unusual_axis: replace(
         case, dtype="float64" if case.group == ANALYSIS else "float32"
     )
-    for case in all_cases()
+    for case in (*drawn_cases(0), *all_cases())
 }
 
 
@@ -36,6 +37,13 @@ def test_one_wrong_element_fails_the_check(work):
             # At least the next code, in the 8-bit types.
             last += error * (2 + last.abs() / 8 if output.itemsize == 1 else 1)
             assert reference.error(right | {name: wrong}) > 1
+
+
+def test_a_seed_draws_its_own_shapes_of_the_same_kinds():
+    first, again, other = (list(drawn_cases(seed)) for seed in (1, 1, 2))
+    assert first == again
+    assert [case.kind for case in first] == [case.kind for case in other]
+    assert len({case.shape for case in first} - {case.shape for case in other}) > len(first) / 2
 
 
 def test_a_run_writes_its_results(cache_dir, tmp_path):
