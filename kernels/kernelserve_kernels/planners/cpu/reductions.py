@@ -1,7 +1,7 @@
 """The choice of a kernel for a reduction, and its launches."""
 
 from dataclasses import replace
-from math import prod
+from math import lcm, prod
 from operator import mul
 from typing import Any, NamedTuple
 
@@ -32,6 +32,7 @@ _NARROWEST_TILE = 32
 _STREAMS = 4  # as in reduce_interleaved.cpp
 _BEST_PACKED = 128
 _FOLDED_WIDTH = 512
+_NARROW, _FOLDED_NARROW_ROWS = 4, 128  # Fewer such rows are quicker one by one.
 _LEAST_PARTIAL_WORDS = 3
 _BYTES_PER_PARTIAL = 1024  # of input, for each three words: that holds scratch under 2.5% of it
 _STATISTIC_EFFORT = 4
@@ -205,6 +206,8 @@ def _traversal(problem: Reduction, method: str) -> _Traversal:
     )
     # Merging a line's accumulators costs as much as adding many lines to them.
     fold = min(_FOLDED_WIDTH // width, rows.length // 128) if is_dense else 1
+    if is_dense and width <= _NARROW and rows.length >= _FOLDED_NARROW_ROWS:
+        fold = max(fold, lcm(width, 16) // width)
     if fold >= 16:
         fold -= fold % 16  # whole vectors
     if fold > 1:

@@ -127,6 +127,11 @@ KS_INLINE void stage(const Args& args, Place place, const Place& strides, i64 co
   };
   if constexpr (HAS_RESIDUAL)
     if (is_first_time) return write(args.sum, place, strides, count, stage_vector);
+  if constexpr (X_STEP == ANY_STEP && !HAS_RESIDUAL && (is_real<X> || is_same<X, bf16>)) {
+    // To gather a vector first would stall, on loading what was just stored in pieces.
+    for (i64 at = 0; at < count; ++at) staged[at] = convert<Acc>(x.first[at * x.stride]);
+    return;
+  }
   i64 at = 0;
 #pragma GCC unroll UNROLL
   for (; at + LANES <= count; at += LANES) stage_vector(at, Whole{});

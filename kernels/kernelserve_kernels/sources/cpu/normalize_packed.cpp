@@ -35,16 +35,15 @@ extern "C" void kernel(const Args* arguments, i64 task) {
   alignas(LINE_BYTES) Acc staged[LANES * LONGEST + LANES];
   __builtin_memset(staged, 0, LANES * spacing * sizeof(Acc));  // for lanes that have no row
 
-  const auto normalize = [&](const Place& first, i64 slice, int rows) KS_LAMBDA {
-    Place origin = first;
-    for (int row = 0; row < rows; ++row, origin = origin.moved(across, 1)) {
-      each_run(args, origin, 0, length, [&](Place run, i64 at, i64 count) KS_LAMBDA {
+  const auto normalize = [&](auto origin_of, i64 slice, int rows) KS_LAMBDA {
+    for (int row = 0; row < rows; ++row) {
+      each_run(args, origin_of(row), 0, length, [&](Place run, i64 at, i64 count) KS_LAMBDA {
         stage(args, run, along, count, staged + row * spacing + at, true);
       });
     }
     const auto by = Norm::finish(Norm::measure<V>(Rows{{staged, length}, spacing}), args.epsilon);
-    origin = first;
-    for (int row = 0; row < rows; ++row, origin = origin.moved(across, 1)) {
+    for (int row = 0; row < rows; ++row) {
+      const Place origin = origin_of(row);
       const V shift = splat<V>(by.shift[row]), offset = splat<V>(by.offset[row]);
       const V scale = splat<V>(by.scale[row]);
       Prefetcher prefetcher = Prefetcher::at(args, origin.moved(across, rows_ahead), LANES);
@@ -58,9 +57,21 @@ extern "C" void kernel(const Args* arguments, i64 task) {
     repair(args, slice, by.is_accurate, rows);
   };
 
+  Place origins[LANES];
+  int gathered = 0;
   args.kept().each_run({}, share.first, share.last, [&](Place run, i64 slice, i64 count) KS_LAMBDA {
-    for (; count > 0; count -= LANES, slice += LANES, run = run.moved(across, LANES))
-      normalize(run, slice, smaller<i64>(count, LANES));
+    if constexpr (X_STEP == 1) {
+      const auto origin_of = [&](int row) KS_LAMBDA { return run.moved(across, row); };
+      for (; count > 0; count -= LANES, slice += LANES, run = origin_of(LANES))
+        normalize(origin_of, slice, smaller<i64>(count, LANES));
+    } else {  // The last axis is kept then, and may be short. So several runs fill the lanes.
+      for (const i64 end = slice + count; slice++ < end; run += across) {
+        origins[gathered++] = run;
+        if (gathered < LANES && slice < share.last) continue;
+        normalize([&](int row) KS_LAMBDA { return origins[row]; }, slice - gathered, gathered);
+        gathered = 0;
+      }
+    }
   });
   if constexpr (STREAMING) finish_streaming();
 }

@@ -8,6 +8,7 @@
 
 constexpr int TILE = 2048;  // the planner's longest line
 constexpr int LINES = 4;    // added in registers, between a load and a store of the accumulators
+constexpr int NARROW = smaller(LANES, 4);
 
 struct Tile {
   const Args& args;
@@ -87,6 +88,22 @@ struct Tile {
     });
   }
 
+  // The same for lines that are not folded, and fit in one vector. That stays in a register.
+  KS_INLINE void add_narrow_lines(Place origin, i64 begin, i64 end) {
+    const Place spacing = args.reduced().last().strides;
+    const Place step = args.steps(args.kept().last().strides);
+    Running sum = no_terms();
+    i64 from = begin;
+    has_totals = false;
+    args.reduced().each_run(origin, begin, end, [&](Place at, i64 line, i64 count) KS_LAMBDA {
+      for (const i64 stop = line + count; line < stop; ++line, at += spacing) {
+        if (line - from == RUN) running[0] = sum, start = from, flush(), sum = no_terms(), from = line;
+        sum.add(read(args, at, step, int(width)), splat<Positions>(line - from));
+      }
+    });
+    running[0] = sum, start = from;
+  }
+
   KS_INLINE void write(i64 first, i64 slices, i64 part) {
     if (!has_totals && args.parts == 1 && width == slices) {
       for (i64 at = 0; at < width; at += LANES)
@@ -117,13 +134,16 @@ extern "C" void kernel(const Args* arguments, i64 task) {
   const i64 last = smaller(first + args.slices_per_task, args.slices);
   const i64 most = TILE / (args.fold * args.inner), last_rows = rows - (lines - 1) * args.fold;
 
+  const bool is_narrow = args.fold == 1 && args.kept().last().length * args.inner <= NARROW;
+
   Tile tile(args);
   args.kept().each_run(args.origin(), first, last, [&](auto run, i64 slice, i64 count) KS_LAMBDA {
     for (i64 done = 0; done < count; done += most) {
       const i64 slices = smaller(count - done, most), row_width = slices * args.inner;
       tile.width = args.fold * row_width;
       const auto origin = run.moved(args.kept().last().strides, done);
-      tile.add_lines(origin, begin, end, lines - 1, last_rows * row_width);
+      if (is_narrow) tile.add_narrow_lines(origin, begin, end);
+      else tile.add_lines(origin, begin, end, lines - 1, last_rows * row_width);
       tile.write(slice + done, slices, part);
     }
   });
