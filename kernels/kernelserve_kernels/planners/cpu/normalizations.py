@@ -98,7 +98,7 @@ def _candidates(problem: Normalization, facts: Facts) -> list[str]:
     elif along.strides[0] == 1 or across.strides[-1] != 1:
         methods = by_row
     else:
-        methods = ["columns", *by_row] if across.length >= 4 else [*by_row, "columns"]
+        methods = ["columns", *by_row] if across.length > 4 else [*by_row, "columns"]
 
     row_bytes = (across if methods[0] == "columns" else along).length * problem.y.dtype.itemsize
     has_whole_lines = row_bytes % _LINE_BYTES == 0 or row_bytes >= 16 * _LINE_BYTES
