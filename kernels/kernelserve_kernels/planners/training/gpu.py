@@ -55,6 +55,7 @@ class _SweepChoice(NamedTuple):
     waves: int
 
 
+# These come from counting registers and instructions, and not from timing.
 # By the number of weights' gradients:
 _ROW_CHOICES = {
     0: _RowChoice(elements=24, block=256, registers=64, lookahead=1, waves=1),
