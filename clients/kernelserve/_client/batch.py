@@ -141,7 +141,6 @@ class _BaseBatch(Operations[Any], Generic[SenderT]):
     def _fields(self, wanted: Sequence[Wanted], keep: KeepWanted) -> dict[str, Any]:
         """They need no validating, since each step was checked as it was added."""
         names = list(self._names(wanted, "outputs"))
-        kept: list[str]
         if isinstance(keep, bool | np.bool_ | None):
             kept = names if keep else []
         else:
@@ -155,7 +154,7 @@ class _BaseBatch(Operations[Any], Generic[SenderT]):
         return {
             "steps": tuple(self._steps),
             "outputs": tuple(names),
-            "keep": (*dict.fromkeys(kept),),
+            "keep": tuple(dict.fromkeys(kept)),
         }
 
     def _or_last(self, wanted: Sequence[Wanted]) -> Sequence[Wanted]:

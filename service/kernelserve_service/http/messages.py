@@ -24,7 +24,8 @@ from kernelserve_service.node.text import LOOP_PARSE_BYTES, THREAD_PARSE_BYTES
 T = TypeVar("T", covariant=True)
 R = TypeVar("R", bound=Request)
 
-BINARY_BODIES = {Format.SAFETENSORS.value: BINARY, Format.NPY.value: BINARY}
+SAFETENSORS_BODY = {Format.SAFETENSORS.value: BINARY}
+BINARY_BODIES = {**SAFETENSORS_BODY, Format.NPY.value: BINARY}
 MAX_QUERY_FIELDS = 1024
 
 # The event loop counts, copies or writes this many bytes in about a millisecond.

@@ -3,6 +3,7 @@
 from heapq import nlargest
 
 from kernelserve_api.errors import InvalidRequest
+from kernelserve_api.formats.safetensors import ALIGNMENT
 from kernelserve_api.formats.shared import (
     HEADER,
     LEAST_BYTES,
@@ -17,7 +18,6 @@ from kernelserve_kernels.engine.run import GraphRun
 from kernelserve_service.http.exchange import Exchange
 
 _HEADER = HEADER.encode()
-_ALIGNMENT = 64
 _NOTHING = Sharing()
 
 
@@ -41,7 +41,7 @@ def land(exchange: Exchange, run: GraphRun) -> dict[str, str]:
         return {}
     offsets, end = {}, 0
     for name in nlargest(MOST_TENSORS, sizes, sizes.__getitem__):
-        offsets[name] = end + -end % _ALIGNMENT
+        offsets[name] = end + -end % ALIGNMENT
         end = offsets[name] + sizes[name]
 
     if not segment_id or len(landing := exchange.node.segments.get(segment_id)) < end:

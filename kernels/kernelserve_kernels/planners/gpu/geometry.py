@@ -23,6 +23,11 @@ def clamp(value: int, low: int, high: int) -> int:
     return max(low, min(value, high))
 
 
+def full_vector(x: Descriptor) -> int:
+    """The most elements of `x` that one load takes."""
+    return min(VECTOR_BYTES // x.dtype.itemsize, MAX_VECTOR)
+
+
 def divisor(value: int) -> Fields:
     """A `Divisor`, by Granlund and Montgomery's method. The multiplier is passed as an i64."""
     shift = (value - 1).bit_length()

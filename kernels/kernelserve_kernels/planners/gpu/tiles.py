@@ -15,10 +15,10 @@ from kernelserve_kernels.planners.gpu.geometry import (
     ALONG_M,
     BLOCK,
     MAX_VECTOR,
-    VECTOR_BYTES,
     Layout,
     ceil_power_of_two,
     clamp,
+    full_vector,
 )
 
 MAX_COOPERATING_BLOCKS = 128
@@ -170,13 +170,9 @@ def candidate_tiles(problem: Normalization) -> Iterator[Tile]:
             yield from (tile, replace(tile, split=True))
 
 
-def _full_vector(problem: Normalization) -> int:
-    return min(VECTOR_BYTES // problem.x.dtype.itemsize, MAX_VECTOR)
-
-
 def _row_vector(problem: Normalization) -> int:
     """One of three sizes, so that varied row lengths need few kernels."""
-    return next(size for size in (_full_vector(problem), 2, 1) if problem.length % size == 0)
+    return next(size for size in (full_vector(problem.x), 2, 1) if problem.length % size == 0)
 
 
 def _unpacked_elements(problem: Normalization) -> int:
@@ -188,7 +184,7 @@ def _elements_per_thread(problem: Normalization) -> int:
     size, elements = _row_vector(problem), _unpacked_elements(problem)
     if problem.x.dtype.itemsize == 2 and size > 1:
         return elements * 2 if problem.length > 256 else elements  # they stay packed in pairs
-    has_many_loads = size < _full_vector(problem)
+    has_many_loads = size < full_vector(problem.x)
     return elements // 2 if has_many_loads and problem.length <= 1024 else elements
 
 
@@ -207,7 +203,7 @@ def _column_run(problem: Normalization) -> int:
 
 
 def _column_tile(problem: Normalization, columns: int, block: int) -> Tile:
-    size = next(size for size in (min(_full_vector(problem), 4), 2, 1) if columns % size == 0)
+    size = next(size for size in (min(full_vector(problem.x), 4), 2, 1) if columns % size == 0)
     k_slice = min(_unpacked_elements(problem) // size, ceil_power_of_two(problem.length))
     m_cluster = min(ceil_power_of_two(columns // size), 16)
     k_cluster = min(block // m_cluster, ceil_power_of_two(problem.length) // k_slice)

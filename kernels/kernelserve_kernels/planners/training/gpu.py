@@ -10,12 +10,11 @@ from kernelserve_kernels.planners.gpu.geometry import (
     ALONG_K,
     ALONG_M,
     BLOCK,
-    MAX_VECTOR,
-    VECTOR_BYTES,
     Layout,
     ceil_power_of_two,
     clamp,
     divisor,
+    full_vector,
     operand,
     vector_size,
 )
@@ -247,7 +246,7 @@ class GpuPasses(Passes):
 
     def _vector(self, summed: tuple[int, ...], dim: int) -> int:
         tensors = (*self._full_size(), self.problem.result)
-        limit = min(VECTOR_BYTES // self.problem.x.dtype.itemsize, MAX_VECTOR)
+        limit = full_vector(self.problem.x)
         return min(vector_size(each, summed, dim, limit, broadcasts=True) for each in tensors)
 
     def _loaded_registers(self, vector: int) -> int:

@@ -12,13 +12,17 @@ from kernelserve_api.requests.profile import ExplainRequest
 from kernelserve_api.requests.programs import CompileRequest, EvaluateRequest, LaunchRequest
 from kernelserve_kernels.engine.graph import Value
 from kernelserve_service.http.exchange import Current
-from kernelserve_service.http.messages import BINARY_BODIES, encode, read_request, text_bytes
-from kernelserve_service.http.openapi import BINARY, described
+from kernelserve_service.http.messages import (
+    BINARY_BODIES,
+    SAFETENSORS_BODY,
+    encode,
+    read_request,
+    text_bytes,
+)
+from kernelserve_service.http.openapi import described
 from kernelserve_service.http.replies import JSON, BufferResponse, json_reply, run_header
 
 router = APIRouter()
-
-_SAFETENSORS = {Format.SAFETENSORS.value: BINARY}
 
 
 @router.post(
@@ -26,7 +30,7 @@ _SAFETENSORS = {Format.SAFETENSORS.value: BINARY}
     **described(
         "Run a caller's own kernels.",
         reply={JSON: LaunchReply, **BINARY_BODIES},
-        body={JSON: LaunchRequest, **_SAFETENSORS},
+        body={JSON: LaunchRequest, **SAFETENSORS_BODY},
     ),
 )
 async def launch(exchange: Current) -> Response:
@@ -48,7 +52,7 @@ async def launch(exchange: Current) -> Response:
     **described(
         "Check and time a caller's own kernels.",
         reply={JSON: Evaluation},
-        body={JSON: EvaluateRequest, **_SAFETENSORS},
+        body={JSON: EvaluateRequest, **SAFETENSORS_BODY},
     ),
 )
 async def evaluate(exchange: Current) -> Response:

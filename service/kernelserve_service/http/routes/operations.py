@@ -15,12 +15,13 @@ from kernelserve_kernels.jit.cache import slowest
 from kernelserve_service.http.exchange import Current, Exchange
 from kernelserve_service.http.messages import (
     BINARY_BODIES,
+    SAFETENSORS_BODY,
     encode,
     query_parameters,
     read_request,
     text_bytes,
 )
-from kernelserve_service.http.openapi import BINARY, described
+from kernelserve_service.http.openapi import described
 from kernelserve_service.http.replies import JSON, BufferResponse, run_header
 from kernelserve_service.http.sharing import land
 
@@ -77,6 +78,6 @@ for _model in OPERATIONS.values():
 _description = described(
     "Run several operations, which may read each other's outputs on the device.",
     reply={JSON: BatchReply, **BINARY_BODIES},
-    body={JSON: BatchRequest, Format.SAFETENSORS.value: BINARY},
+    body={JSON: BatchRequest, **SAFETENSORS_BODY},
 )
 router.add_api_route(BatchRequest.path, _endpoint(BatchRequest), methods=["POST"], **_description)

@@ -5,12 +5,11 @@ import re
 from fastapi import APIRouter, Response
 
 from kernelserve_api.errors import InvalidRequest, brief
-from kernelserve_api.formats.media import Format
 from kernelserve_api.replies import OperationReply
 from kernelserve_api.requests.prepared import CallRequest, PrepareRequest
 from kernelserve_service.http.exchange import Current
-from kernelserve_service.http.messages import BINARY_BODIES, read_request
-from kernelserve_service.http.openapi import BINARY, described, parameter
+from kernelserve_service.http.messages import BINARY_BODIES, SAFETENSORS_BODY, read_request
+from kernelserve_service.http.openapi import described, parameter
 from kernelserve_service.http.replies import JSON
 from kernelserve_service.http.routes.operations import answer
 
@@ -20,7 +19,6 @@ _ID_PATTERN = "^[A-Za-z0-9_-]{1,128}$"
 _ID = parameter(
     "path", "id", "Of the caller's own choice, and best random.", pattern=_ID_PATTERN
 ) | {"example": "b6f1c2"}
-_SAFETENSORS = {Format.SAFETENSORS.value: BINARY}
 
 
 @router.put(
@@ -28,7 +26,7 @@ _SAFETENSORS = {Format.SAFETENSORS.value: BINARY}
     status_code=204,
     **described(
         "Validate and plan a batch, and keep it.",
-        body={JSON: PrepareRequest, **_SAFETENSORS},
+        body={JSON: PrepareRequest, **SAFETENSORS_BODY},
         parameters=[_ID],
     ),
 )
@@ -45,7 +43,7 @@ async def prepare(exchange: Current) -> Response:
     **described(
         "Run a prepared batch.",
         reply={JSON: OperationReply, **BINARY_BODIES},
-        body={JSON: CallRequest, **_SAFETENSORS},
+        body={JSON: CallRequest, **SAFETENSORS_BODY},
         parameters=[_ID],
     ),
 )
