@@ -48,3 +48,5 @@ def drawn_cases(seed: int) -> Iterator[Case]:
         yield case(FEW_ROWS, "layernorm", dtype, (pick(range(1, 65)), pick(_HIDDEN)), -1)
         points = many(pick((2, 3, 8, 17, 68, 133)), pick((2, 3, 4)), elements=_ELEMENTS // 2)
         yield case(SHORT_LAST_AXIS, ("ADD", "AMAX", "layernorm", "softmax")[turn], dtype, points, 1)
+    # Its channels do not start on the boundaries of the cache's sectors.
+    yield case(SHORT_OUTER, "layernorm", pick(_HALVES), many(pick(_VISION_CHANNELS), 14 * 14), 1)

@@ -28,9 +28,9 @@ def _layernorm(length: int) -> Typical:
     return Typical("layernorm", {"x": (8192, length), "gamma": (length,), "beta": (length,)})
 
 
-def _groupnorm(*shape: int, **fields: int) -> Typical:
-    tensors = {"x": shape, "gamma": (320,), "beta": (320,)}
-    return Typical("groupnorm", tensors, {"groups": 32, **fields})
+def _groupnorm(*shape: int, channel_axis: int = 1) -> Typical:
+    tensors = {"x": shape} | dict.fromkeys(("gamma", "beta"), (shape[channel_axis],))
+    return Typical("groupnorm", tensors, {"groups": 32, "channel_axis": channel_axis})
 
 
 # Each takes one kernel, which does not loop over its input.
@@ -43,7 +43,7 @@ CASES = {
     "bfloat16 layernorm, short rows": (_layernorm(504), BF16),
     "bfloat16 softmax": (Typical("softmax", {"x": (8192, 4096)}), BF16),
     "float16 groupnorm": (_groupnorm(32, 320, 32, 32), F16),
-    "float16 groupnorm, channels last": (_groupnorm(32, 32, 32, 320, channel_axis=-1), F16),
+    "float16 groupnorm, channels last": (_groupnorm(32, 16, 16, 1280, channel_axis=-1), F16),
     "bfloat16 swish": (Typical("map", {"x": (8192, 4096)}, {"steps": ["swish"]}), BF16),
 }
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from kernelserve import InvalidRequest, LayernormRequest, LimitExceeded, MapRequest, ReduceRequest
 from kernelserve_api.dtypes import DType
+from kernelserve_api.requests import operation_named
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.operations import plan_request
@@ -100,6 +101,60 @@ def test_every_candidate_is_accepted_back_and_the_first_is_the_default(kind, fie
 def test_the_number_of_rows_does_not_pick_a_layernorm_kernel(length):
     plans = [plan(LayernormRequest, (rows, length)) for rows in (1, 2, 1000)]
     assert len({tuple(launch.kernel for launch in each.launches) for each in plans}) == 1
+
+
+def channels_last(samples, side, channels, **fields):
+    shape, kind = (samples, side, side, channels), operation_named("groupnorm")
+    return plan(kind, shape, DType.FLOAT16, groups=32, channel_axis=-1, **fields)
+
+
+@pytest.mark.parametrize("side", [4, 7, 16, 64, 512])
+@pytest.mark.parametrize("channels", [32, 96, 320, 512, 1280])
+def test_the_number_of_samples_does_not_pick_a_groupnorm_instance(side, channels):
+    assert len({channels_last(samples, side, channels).instance for samples in (1, 2, 33)}) == 1
+
+
+def test_channels_last_groups_are_read_across_their_channels_with_little_scratch():
+    planned = channels_last(32, 64, 320)
+    assert "_xm" in planned.instance
+    scratch = sum(planned.buffers.values()) - planned.outputs["y"].nbytes
+    assert scratch < 0.05 * planned.problem.x.nbytes
+
+
+def test_a_tile_of_rows_still_takes_channels_last_groups_as_rows():
+    saved = "tile_256_1x256_1x64_xk8_gk8_bk8_y8"
+    planned = channels_last(32, 64, 320, instance=saved)
+    assert planned.instance == saved
+    assert planned.launches[-1].kernel.path == "gpu/norm/cooperative.hip"
+
+
+@pytest.mark.parametrize(("columns", "launches"), [(100_000, 1), (100_002, 3)])
+def test_narrow_tiles_hold_whole_columns_only_if_they_share_no_sectors(columns, launches):
+    assert len(plan(LayernormRequest, (768, columns), DType.FLOAT16, axes=0).launches) == launches
+
+
+def test_columns_are_quantized_in_one_launch_whatever_their_number():
+    quantize = operation_named("quantize")
+    assert len(plan(quantize, (300, 50257), DType.FLOAT16, out_dtype="int8", axes=0).launches) == 1
+
+
+def test_groups_of_one_channel_are_whole_columns():
+    assert len(channels_last(64, 32, 32).launches) == 1
+
+
+def test_a_backward_pass_over_more_rows_than_a_grid_has_room_for():
+    tensors = {
+        name: Descriptor.contiguous(name, DType.FLOAT16, (2**28, 15)) for name in ("x", "dy")
+    }
+    request = operation_named("softmax_backward")(x=ANY, dy=ANY)
+    assert len(plan_request(FACTS, request, tensors).launches) == 1
+
+
+@pytest.mark.parametrize(("rows", "streams"), [(2048, False), (65536, True)])
+def test_a_sum_leaves_its_input_in_the_cache_if_it_fits(rows, streams):
+    for axis in (0, 1):
+        first, *_ = plan(ReduceRequest, (rows, 7168), DType.FLOAT16, op="add", axes=axis).launches
+        assert dict(first.kernel.parameters)["STREAMS"] == streams
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The kernels that a node is likely to need, found by planning typical requests with no device."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any, NamedTuple, TypeAlias
 
 from kernelserve_api.dtypes import DType
@@ -17,6 +18,7 @@ DTYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
 
 # How a problem is split depends on the size of the GPU, or of its partition, so try many.
 _COMPUTE_UNITS = (2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384)
+_CACHE_BYTES = (256 << 20, 4 << 20)  # one that holds a typical tensor, and one that does not
 _WIDTHS = (64, 128, 256, 512, 768, 1024, 1280, 1536, 2048, 3072, 4096, 5120, 8192, 16384)
 _QUANTIZED_WIDTHS = (768, 2048, 4096, 8192)
 _TRAINED_WIDTHS = (768, 1024, 2048, 4096, 8192)
@@ -102,8 +104,8 @@ def kernels_of(request: Typical, dtype: DType, gpus: list[Facts]) -> list[Kernel
 def gpus_of(architecture: str) -> list[Facts]:
     wave_size = wave_size_of(architecture)
     return [
-        Facts("hip", "any", architecture, wave_size, units, 4 << 20, 1 << 40)
-        for units in _COMPUTE_UNITS
+        Facts("hip", "any", architecture, wave_size, units, cache_bytes, 1 << 40)
+        for units, cache_bytes in product(_COMPUTE_UNITS, _CACHE_BYTES)
     ]
 
 

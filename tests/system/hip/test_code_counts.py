@@ -66,7 +66,7 @@ def test_only_the_last_two_steps_of_a_sum_go_through_lds(gfx942_table):
 def test_loads_are_issued_before_the_first_wait(gfx942_table):
     assert gfx942_table[SUM]["trips"] == 1
     layernorms = [counts for case, counts in gfx942_table.items() if "layernorm" in case]
-    assert {counts["trips"] for counts in layernorms} == {2}  # x, and then gamma and beta
+    assert {counts["trips"] for counts in layernorms} == {1}  # gamma and beta come with x
 
 
 def test_only_lines_that_are_touched_once_are_non_temporal(gfx942_table):
@@ -88,7 +88,7 @@ def test_a_bfloat16_layernorm_under_rocm_7(python, rocm_of, cache_dir, target, m
     command = ("-m", "benchmarks.machine_code.counts", target, cache_dir, LAYERNORM)
     counts = json.loads(python(rocm_of(7), *command))[LAYERNORM]
     assert 3 < counts["per_byte"] <= most
-    assert (counts["trips"], counts["streamed_loads"], counts["streamed_stores"]) == (2, 8, 8)
+    assert (counts["trips"], counts["streamed_loads"], counts["streamed_stores"]) == (1, 8, 8)
 
 
 @pytest.mark.parametrize(("version", "target"), [(6, "gfx942"), (7, "gfx950")])

@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from math import gcd, prod
 from typing import Self
 
-from kernelserve_kernels.ir.descriptor import Axis, Descriptor, cpp_type, merge_axes
+from kernelserve_kernels.ir.descriptor import Axis, Descriptor, ceil_div, cpp_type, merge_axes
+from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.plan import Fields
 
 ALONG_M, ALONG_K = 0, 1
 VECTOR_BYTES, MAX_VECTOR = 16, 8
+SECTOR_BYTES = 32  # the least that moves between a cache and memory
 BLOCK = 256
 MAX_TERMS = 128  # that a thread may add in sequence, which bounds the rounding error
 _ANY_STEP = "ANY_STEP"
+_LOOKAHEAD_BYTES_PER_UNIT = 12 << 10
 
 
 def ceil_power_of_two(count: int) -> int:
@@ -26,6 +29,11 @@ def clamp(value: int, low: int, high: int) -> int:
 def full_vector(x: Descriptor) -> int:
     """The most elements of `x` that one load takes."""
     return min(VECTOR_BYTES // x.dtype.itemsize, MAX_VECTOR)
+
+
+def lookahead(block_bytes: int, facts: Facts) -> int:
+    """For how many blocks later a block prefetches. Further ahead, the cache would not keep it."""
+    return ceil_div(_LOOKAHEAD_BYTES_PER_UNIT * facts.compute_units, block_bytes)
 
 
 def divisor(value: int) -> Fields:

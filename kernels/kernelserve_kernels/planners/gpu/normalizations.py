@@ -1,6 +1,7 @@
 """Launches for a normalization: whole rows, rows shared by blocks, or two passes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from math import inf, sqrt
 
 import numpy as np
@@ -10,21 +11,21 @@ from kernelserve_kernels.ir.descriptor import Descriptor, ceil_div
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.ir.normalizations import Norm, Normalization
 from kernelserve_kernels.ir.plan import Argument, Fields, Kernel, Parameter, Plan
-from kernelserve_kernels.planners.gpu import tiles
+from kernelserve_kernels.planners.gpu import column_tiles, row_tiles, tiles
 from kernelserve_kernels.planners.gpu.geometry import (
     ALONG_K,
     ALONG_M,
     BLOCK,
     Layout,
     divisor,
+    lookahead,
     operand,
 )
 from kernelserve_kernels.planners.gpu.tiles import MAX_COOPERATING_BLOCKS, Tile
 from kernelserve_kernels.planners.quantization import solve_in_stages
 from kernelserve_kernels.planners.registry import Pinned, Planner, register
 
-_LOOKAHEAD_FROM_LENGTH = 512
-_LOOKAHEAD_BYTES_PER_UNIT = 12 << 10
+_EARLY_REGISTERS = 64
 
 _BROADCAST = ("Gamma", "Beta", "Smooth", "Scale")
 
@@ -40,94 +41,141 @@ _STATE_SIZES = {
 @register(Normalization, "gpu")
 class GpuNormalizations(Planner[Normalization]):
     def solve(self, plan: Plan, problem: Normalization, instance: Pinned) -> str:
-        tile = tiles.default_tile(problem) if instance is None else Tile.pinned(instance)
+        tile = next(_candidates(problem, plan.facts)) if instance is None else Tile.pinned(instance)
         if not tile.can_quantize(problem):
             return solve_in_stages(plan, problem, instance)
-        _Launches(plan, problem, tile).add()
+        members = column_tiles.by_members(problem) if tile.dim == ALONG_M else problem
+        if members.length < problem.length:
+            _Launches(plan, members, tile).take_two_passes(problem)
+        else:
+            _Launches(plan, problem, tile).add()
         return tile.name
 
     def instances(self) -> dict[str, dict[str, int]]:
         return {tile.name: tile.parameters for tile in tiles.listed_tiles()}
 
     def candidates(self, problem: Normalization, facts: Facts) -> list[str]:
-        return list(dict.fromkeys(tile.name for tile in tiles.candidate_tiles(problem)))
+        return list(dict.fromkeys(tile.name for tile in _candidates(problem, facts)))
 
 
+def _candidates(problem: Normalization, facts: Facts) -> Iterator[Tile]:
+    is_across = column_tiles.column_count(column_tiles.by_members(problem))
+    return column_tiles.candidates(problem) if is_across else row_tiles.candidates(problem, facts)
+
+
+@dataclass(frozen=True)
 class _Launches:
-    def __init__(self, plan: Plan, problem: Normalization, tile: Tile) -> None:
-        self._plan, self._problem, self._tile = plan, problem, tile
-        self._rows = problem.x.size // problem.length
-        self._row_tiles = ceil_div(self._rows, tile.rows)
-        self._parts = ceil_div(problem.length, tile.length)
+    plan: Plan
+    problem: Normalization
+    tile: Tile
+
+    @property
+    def _rows(self) -> int:
+        return self.problem.x.size // self.problem.length
+
+    @property
+    def _row_tiles(self) -> int:
+        return ceil_div(self._rows, self.tile.rows)
+
+    @property
+    def _parts(self) -> int:
+        return ceil_div(self.problem.length, self.tile.length)
+
+    @property
+    def _band(self) -> int:
+        """The tiles that lie side by side in memory, or all if they are tiles of rows."""
+        side_by_side = column_tiles.column_count(self.problem)
+        is_banded = side_by_side and self._parts > 1 and self.tile.dim == ALONG_M
+        return ceil_div(side_by_side, self.tile.rows) if is_banded else self._row_tiles
+
+    @property
+    def _blocks(self) -> int:
+        return ceil_div(self._row_tiles, self._band) * self._band * self._parts
 
     def add(self) -> None:
-        tile = self._tile
+        tile = self.tile
         # Blocks that wait for each other must fit on the device together.
-        most_parts = min(MAX_COOPERATING_BLOCKS, tile.block, 2 * self._plan.facts.compute_units)
+        most_parts = min(MAX_COOPERATING_BLOCKS, tile.block, 2 * self.plan.facts.compute_units)
         if self._parts == 1:
             self._launch_tiles("whole", {})
-        elif self._problem.norm is Norm.NONE:
-            scratch: Fields = {"summaries": None, "transforms": None}
-            self._launch_tiles("parts", {"SECOND_PASS": True}, **self._grid(), **scratch)
+        elif self.problem.norm is Norm.NONE:
+            self._launch_pass(True, {"summaries": None, "transforms": None}, members=1)
         elif tile.rows == 1 and self._parts <= most_parts and not tile.split:
             self._cooperate()
         else:
-            self._take_two_passes()
+            self.take_two_passes(self.problem)
 
     def _cooperate(self) -> None:
         slots = self._allocate_summaries()
         count = slots.nbytes // DType.INT32.itemsize
         clear = Kernel.of("gpu/norm/clear.hip", BLOCK=BLOCK)
-        self._plan.launch(clear, ceil_div(count, BLOCK), BLOCK, words=slots, count=count)
+        self.plan.launch(clear, ceil_div(count, BLOCK), BLOCK, words=slots, count=count)
         limit = {"MAX_PARTS": MAX_COOPERATING_BLOCKS}
         self._launch_tiles("cooperative", limit, parts=divisor(self._parts), slots=slots)
 
-    def _take_two_passes(self) -> None:
-        problem = self._problem
-        summaries = self._allocate_summaries()
-        transform_size = _STATE_SIZES[problem.norm][1]
-        transforms = self._plan.allocate("transforms", problem.acc, (self._rows, transform_size))
-        grid = self._grid()
-        scratch: Fields = {"summaries": summaries, "transforms": transforms}
+    def take_two_passes(self, whole: Normalization) -> None:
+        """The tiles' rows are those of `whole`, or their members."""
+        members = whole.length // self.problem.length
+        rows, items = self._rows // members, members * self._parts
+        transforms = self.plan.allocate(
+            "transforms", whole.acc, (rows, _STATE_SIZES[whole.norm][1])
+        )
+        scratch: Fields = {"summaries": self._allocate_summaries(), "transforms": transforms}
+        self._launch_pass(False, scratch, members)
 
-        self._launch_tiles("parts", {"SECOND_PASS": False}, **grid, **scratch)
-        team = 8 if self._parts <= 32 else BLOCK if self._parts <= BLOCK else 1024
+        team = next((team for team in (8, 32, BLOCK) if items <= 4 * team), 1024)
         block = max(team, BLOCK)
-        parameters, fields = self._describe(vectorised=False)
-        merge = Kernel.of("gpu/norm/merge.hip", BLOCK=block, TEAM=team, **parameters)
-        blocks = ceil_div(self._rows, block // team)
-        parts: Fields = {"parts": self._parts, "part_length": self._tile.length}
-        self._plan.launch(merge, blocks, block, problem=fields, **parts, **scratch)
-        self._launch_tiles("parts", {"SECOND_PASS": True}, **grid, **scratch)
+        parameters, fields = replace(self, problem=whole)._describe(vectorised=False)
+        self.plan.launch(
+            Kernel.of("gpu/norm/merge.hip", BLOCK=block, TEAM=team, **parameters),
+            ceil_div(rows, block // team),
+            block,
+            problem=fields,
+            members=members,
+            member_length=self.problem.length,
+            parts=divisor(self._parts),
+            part_length=self.tile.length,
+            **scratch,
+        )
+        writer = column_tiles.for_writing(self.problem, self.tile)
+        replace(self, tile=writer)._launch_pass(True, scratch, members)
 
-    def _grid(self) -> Fields:
-        return {"row_tiles": divisor(self._row_tiles), "parts": self._parts}
+    def _launch_pass(self, is_second: bool, scratch: Fields, members: int) -> None:
+        grid: Fields = {"blocks": self._blocks}
+        grid |= {"band": divisor(self._band), "parts": divisor(self._parts)}
+        own = {"SECOND_PASS": is_second}
+        self._launch_tiles("parts", own, **grid, **scratch, members=divisor(members))
 
     def _lookahead(self) -> int:
-        """How many blocks ahead a block prefetches, or 0 if tiles are small or not in one piece."""
-        x, tile = self._problem.x, self._tile
-        _, columns = Layout.split(x, self._problem.axes)
+        """How many blocks ahead a block prefetches, or 0 if a tile is not in one piece."""
+        x, tile = self.problem.x, self.tile
+        _, columns = Layout.split(x, self.problem.axes)
         is_in_one_piece = columns.axes == ((columns.size, 1),) and (
             tile.rows == 1 or (self._parts == 1 and x.is_contiguous)
         )
-        if not is_in_one_piece or columns.size < _LOOKAHEAD_FROM_LENGTH:
-            return 0
         tile_bytes = tile.rows * min(columns.size, tile.length) * x.dtype.itemsize
-        return ceil_div(_LOOKAHEAD_BYTES_PER_UNIT * self._plan.facts.compute_units, tile_bytes)
+        return lookahead(tile_bytes, self.plan.facts) if is_in_one_piece else 0
+
+    def _early_registers(self) -> int:
+        """Larger blocks have none to spare, and neither has quantization."""
+        has_room = self.tile.block <= BLOCK and self.problem.quantizer is None
+        return _EARLY_REGISTERS if has_room and self.tile.dim == ALONG_K else 0
 
     def _sure_columns(self) -> int:
         """How many of a thread's columns need no bounds test. This matters without vectors."""
-        tile = self._tile
-        is_half_full = self._parts == 1 and 2 * self._problem.length >= tile.length
+        tile = self.tile
+        if tile.dim == ALONG_M:
+            return 0  # With no tests, NVRTC keeps the elements unpacked between passes, and spills.
+        is_half_full = self._parts == 1 and 2 * self.problem.length >= tile.length
         return tile.k_slice // 2 if is_half_full and tile.run(ALONG_K) == 1 else 0
 
     def _allocate_summaries(self) -> Descriptor:
-        shape = (self._rows, self._parts, _STATE_SIZES[self._problem.norm][0])
-        return self._plan.allocate("summaries", self._problem.acc, shape)
+        shape = (self._rows, self._parts, _STATE_SIZES[self.problem.norm][0])
+        return self.plan.allocate("summaries", self.problem.acc, shape)
 
     def _launch_tiles(self, name: str, own: Mapping[str, Parameter], **fields: Argument) -> None:
         """Launch a block for each tile, with the kernel's `own` parameters and `fields` last."""
-        tile = self._tile
+        tile = self.tile
         parameters, problem = self._describe(vectorised=True)
         kernel = Kernel.of(
             f"gpu/norm/{name}.hip",
@@ -140,15 +188,16 @@ class _Launches:
             K_RUN=tile.run(ALONG_K),
             VECTOR_DIM=tile.dim,
             SURE_COLUMNS=self._sure_columns(),
+            EARLY_REGISTERS=self._early_registers() if name == "whole" else 0,
             **parameters,
             **own,
         )
         common: Fields = {"first_block": 0, "problem": problem, "lookahead": self._lookahead()}
-        self._plan.launch(kernel, self._row_tiles * self._parts, tile.block, **common, **fields)
+        self.plan.launch(kernel, self._blocks, tile.block, **common, **fields)
 
     def _describe(self, *, vectorised: bool) -> tuple[dict[str, Parameter], Fields]:
         """The parameters of `problem.h`, and the fields of its `Problem`."""
-        problem, tile, quantizer = self._problem, self._tile, self._problem.quantizer
+        problem, tile, quantizer = self.problem, self.tile, self.problem.quantizer
         smooth, scale = (quantizer.smooth, quantizer.scale) if quantizer else (None, None)
         operands = {
             "X": (problem.x, tile.dim, tile.x_vector),
@@ -161,7 +210,7 @@ class _Launches:
             "Scale": (scale, ALONG_K, 1),
         }
         parameters: dict[str, Parameter] = {
-            "WAVE": self._plan.facts.wave_size,
+            "WAVE": self.plan.facts.wave_size,
             "Acc": problem.acc,
             "Norm": f"{problem.norm}<Acc>",
             "Post": problem.post.cpp_type,

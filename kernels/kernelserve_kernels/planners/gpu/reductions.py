@@ -185,7 +185,8 @@ class _Launches:
         return self._plan.allocate("partials", DType.UINT8, shape)
 
     def _first_pass(self, name: str, block: int, **parameters: Parameter) -> Kernel:
-        return self._kernel(name, block, Pre=self._problem.pre.cpp_type, **parameters)
+        pre, streams = self._problem.pre, not schedules.fits_cache(self._problem, self._plan.facts)
+        return self._kernel(name, block, Pre=pre.cpp_type, STREAMS=streams, **parameters)
 
     def _kernel(self, name: str, block: int, **parameters: Parameter) -> Kernel:
         return Kernel.of(

@@ -23,6 +23,8 @@ _ROW_BLOCKS_PER_UNIT = 32
 _COLUMN_BLOCKS_PER_UNIT = 4
 _COSTLY_ROW_BLOCKS_PER_UNIT = 8  # for describe and compare, whose merges are not cheap
 _ENOUGH_BLOCKS_PER_UNIT = 6
+_BUSY_THREADS_PER_UNIT = 448
+_NARROWEST_DEPTH = 64  # four threads side by side
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,6 +137,11 @@ def pinned_schedule(name: str) -> Schedule:
     )
 
 
+def fits_cache(problem: Reduction, facts: Facts) -> bool:
+    """Its input may then be there already, and is worth keeping for the next operation."""
+    return problem.x.size * problem.element_bytes <= 0.9 * facts.cache_bytes
+
+
 def candidate_schedules(problem: Reduction, facts: Facts) -> Iterator[Schedule]:
     """The schedules that are worth timing, the default first. Some may repeat."""
     rows, columns = RowTraversal.of(problem), ColumnTraversal.of(problem)
@@ -167,6 +174,10 @@ def _row_schedules(problem: Reduction, rows: RowTraversal, facts: Facts) -> Iter
         whole = RowSchedule(team, unroll, 1 if problem.outputs else min(loads // unroll, 4))
         return _split(whole, whole.groups(rows), whole.steps(rows), blocks_per_unit, facts)
 
+    # From the cache, the smallest teams that keep the device busy do best. They meet less often.
+    busy = ceil_power_of_two(ceil_div(_BUSY_THREADS_PER_UNIT * facts.compute_units, rows.kept.size))
+    if _is_quick(problem, facts) and max(busy, facts.wave_size) <= team:
+        yield schedule(max(busy, facts.wave_size), min(2 * loads, _MAX_LOADS), 0)
     per_unit = _COSTLY_ROW_BLOCKS_PER_UNIT if problem.outputs else _ROW_BLOCKS_PER_UNIT
     yield schedule(team, loads, per_unit)
     for other_team in (team // 4, team // 2, team, team * 2, team * 4):
@@ -194,10 +205,21 @@ def _column_schedules(
         whole = ColumnSchedule(clamp(depth, 1, BLOCK), clamp(loads, 1, _MAX_LOADS))
         return _split(whole, whole.groups(columns), whole.steps(columns), blocks_per_unit, facts)
 
+    if _is_quick(problem, facts) and depth * width == BLOCK:
+        # A second launch costs more than narrow blocks do, if there are enough of them.
+        filling = ceil_div(facts.compute_units * BLOCK, columns.kept.size // columns.vector)
+        deep = clamp(ceil_power_of_two(filling * 3 // 4), depth, _NARROWEST_DEPTH)
+        is_enough = filling <= 2 * deep and rows <= 64 * deep
+        yield schedule(deep, loads, 0) if is_enough else schedule(2 * depth, loads, 2)
     yield schedule(depth, loads, _COLUMN_BLOCKS_PER_UNIT)
     for other_depth in (depth // 2, depth, depth * 2, depth * 4):
         for other_loads in (loads // 2, loads):
             yield from (schedule(other_depth, other_loads, blocks) for blocks in (2, 4, 8, 16))
+
+
+def _is_quick(problem: Reduction, facts: Facts) -> bool:
+    """Whether it takes hardly longer than its launch, so that other schedules suit it."""
+    return fits_cache(problem, facts) and not isinstance(problem.op, Statistic)
 
 
 def _loads_in_flight(problem: Reduction, vector: int) -> int:

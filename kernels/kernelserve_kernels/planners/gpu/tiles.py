@@ -1,29 +1,18 @@
-"""The instances of the normalization kernels: their names, and which suits a problem."""
+"""The instances of the normalization kernels, and their names."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
-from itertools import product
 from typing import Self
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest, brief
-from kernelserve_api.instances import MAX_TILE, LayernormInstance
+from kernelserve_api.instances import LayernormInstance
 from kernelserve_kernels.ir.normalizations import Normalization
-from kernelserve_kernels.planners.gpu.geometry import (
-    ALONG_K,
-    ALONG_M,
-    BLOCK,
-    MAX_VECTOR,
-    Layout,
-    ceil_power_of_two,
-    clamp,
-    full_vector,
-)
+from kernelserve_kernels.planners.gpu.geometry import ALONG_K, ALONG_M
 
 MAX_COOPERATING_BLOCKS = 128
-_SMALL_BLOCK, _MAX_BLOCK = 128, 1024
-_LONGEST_WHOLE_ROW = {DType.FLOAT32: 32768, DType.FLOAT64: 8192}  # by accumulator
+LONGEST_WHOLE_ROW = {DType.FLOAT32: 32768, DType.FLOAT64: 8192}  # by accumulator
 
 _NAME = re.compile(
     r"(split_)?tile_(#)_(#)x(#)_(#)x(#)_x([mk])(#)_g([mk])(#)_b([mk])(#)_y(#)".replace(
@@ -110,6 +99,12 @@ class Tile:
         )
         return max((size for dim, size in vectors if dim == along), default=1)
 
+    def trimmed(self, problem: Normalization) -> Self:
+        """Without the last quarter of each thread's slice, if that would be empty."""
+        has_room = self.k_slice >= 16 and 4 * problem.length <= 3 * self.length
+        is_plain = problem.quantizer is None  # whose groups need a power of two
+        return replace(self, k_slice=self.k_slice * 3 // 4) if has_room and is_plain else self
+
     def can_quantize(self, problem: Normalization) -> bool:
         """Whether the problem's scales, if it has any, are as `gpu/norm/scales.h` needs them."""
         if (quantizer := problem.quantizer) is None:
@@ -134,77 +129,11 @@ def listed_tiles() -> Iterator[Tile]:
     yield Tile.along_columns(256, 32, 8, 4)
 
 
-def default_tile(problem: Normalization) -> Tile:
-    """For rows, only their length and type count, so the batch size never changes a result."""
-    if columns := _column_run(problem):
-        small, large = (_column_tile(problem, columns, block) for block in (BLOCK, 2 * BLOCK))
-        return large if small.length < problem.length <= large.length else small
-    size = _row_vector(problem)
-    elements = _elements_per_thread(problem)
-    capacity = ceil_power_of_two(problem.length)
-    if capacity > MAX_COOPERATING_BLOCKS * BLOCK * elements:
-        # Two passes, each of which does little with an element, and gains from small blocks.
-        return Tile.along_rows(_SMALL_BLOCK, _SMALL_BLOCK, 1, _unpacked_elements(problem), size)
-    if capacity > _LONGEST_WHOLE_ROW[problem.acc]:
-        return Tile.along_rows(BLOCK, BLOCK, 1, elements, size)
-    # Neighbouring threads must cover whole cache lines, but each adds to the cost of a row's sums.
-    is_short = capacity <= (128 if size == MAX_VECTOR else 32)
-    lanes = 1 if capacity <= 4 else 4 if is_short else 8
-    return _row_tile(capacity, elements, size, _SMALL_BLOCK, lanes)
-
-
-def candidate_tiles(problem: Normalization) -> Iterator[Tile]:
-    """The tiles that are worth timing, the default first. Some may repeat."""
-    yield default_tile(problem)
-    if columns := _column_run(problem):
-        yield from (_column_tile(problem, columns, block) for block in (128, 256, 512, 1024))
-        return
-    size = _row_vector(problem)
-    capacity = ceil_power_of_two(problem.length)
-    for elements, block in product((8, 16, 32, MAX_TILE), (128, 256, 512)):
-        if capacity <= _MAX_BLOCK * elements:
-            for lanes in (1, 4, 16) if block == _SMALL_BLOCK else (8,):
-                yield _row_tile(capacity, elements, size, block, lanes)
-        if capacity > max(block * elements, 8192) and elements > 8:
-            tile = Tile.along_rows(block, block, 1, elements, size)
-            yield from (tile, replace(tile, split=True))
-
-
-def _row_vector(problem: Normalization) -> int:
-    """One of three sizes, so that varied row lengths need few kernels."""
-    return next(size for size in (full_vector(problem.x), 2, 1) if problem.length % size == 0)
-
-
-def _unpacked_elements(problem: Normalization) -> int:
+def unpacked_elements(problem: Normalization) -> int:
     """The number of accumulators that fill 32 registers."""
     return 128 // problem.acc.itemsize
 
 
-def _elements_per_thread(problem: Normalization) -> int:
-    size, elements = _row_vector(problem), _unpacked_elements(problem)
-    if problem.x.dtype.itemsize == 2 and size > 1:
-        return elements * 2 if problem.length > 256 else elements  # they stay packed in pairs
-    has_many_loads = size < full_vector(problem.x)
-    return elements // 2 if has_many_loads and problem.length <= 1024 else elements
-
-
-def _row_tile(capacity: int, elements: int, size: int, block: int, lanes: int) -> Tile:
-    """A short row keeps up to `lanes` threads, and a thread takes several such rows."""
-    k_cluster = max(capacity // elements, min(capacity // size, lanes))
-    k_slice = capacity // k_cluster
-    m_slice = clamp(elements // k_slice, 1, 4)
-    return Tile.along_rows(max(block, k_cluster), k_cluster, m_slice, k_slice, size)
-
-
-def _column_run(problem: Normalization) -> int:
-    """How many slices lie side by side in memory, or 0 if a slice's own elements do."""
-    kept, reduced = Layout.split(problem.x, problem.axes)
-    return kept.run if abs(kept.step) == 1 and abs(reduced.step) > 1 else 0
-
-
-def _column_tile(problem: Normalization, columns: int, block: int) -> Tile:
-    size = next(size for size in (min(full_vector(problem.x), 4), 2, 1) if columns % size == 0)
-    k_slice = min(_unpacked_elements(problem) // size, ceil_power_of_two(problem.length))
-    m_cluster = min(ceil_power_of_two(columns // size), 16)
-    k_cluster = min(block // m_cluster, ceil_power_of_two(problem.length) // k_slice)
-    return Tile.along_columns(block, k_cluster, k_slice, size)
+def has_halves(problem: Normalization) -> bool:
+    """Whether two elements share a register, where an accumulator fills one."""
+    return problem.x.dtype in (DType.FLOAT16, DType.BFLOAT16) and problem.acc is DType.FLOAT32

@@ -32,7 +32,7 @@ KS_FN Pack<T, LANES> read(const Staged<T, Index, DEPTH, RANK>& input, i64 first)
       elements[LANES - 1] = run.take();
     }
   }
-  return bit_cast<Pack<T, LANES>>(elements);
+  return Pack<T, LANES>::of_bits(elements);
 }
 
 // A thread's elements of one input.
@@ -61,8 +61,9 @@ KS_FN void map_tile(const Args& args, i64 start) {
       results[lane] = args.tail(value);
       sines[lane] = sine_of(value);
     }
-    store<true>(args.y + first + pack * ROUND, Pack<Y, LANES>::of(results));
-    if (HAS_SINE) store<true>(args.sine + first + pack * ROUND, Pack<Y, LANES>::of(sines));
+    const i64 at = first + pack * ROUND;
+    store<STREAMS_COPIES>(args.y + at, Pack<Y, LANES>::of(results));
+    if (HAS_SINE) store<STREAMS_COPIES>(args.sine + at, Pack<Y, LANES>::of(sines));
   }
 }
 

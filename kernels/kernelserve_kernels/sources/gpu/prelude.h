@@ -37,6 +37,9 @@ template <class T> KS_FN T* computed_once(T* address);
 // A hint to fetch bytes into the last-level cache.
 KS_FN void prefetch(const void* from, int bytes);
 
+// The hardware's exponential is within 1e-5 for results above 1e-30, which is what softmax needs.
+KS_FN f32 exponential(f32 x);
+
 // Two values rounded to the 16-bit float type T, in one word.
 template <class T> KS_FN u32 narrow_pair(f32 low, f32 high);
 
@@ -46,7 +49,7 @@ template <bool STREAM, class T> KS_FN void write_memory(T* to, T value);
 
 // A vendor also defines:
 //   KS_BOUNDS(THREADS, REGISTERS)  the launch bounds of a kernel that needs so many registers
-//   STREAMS_COPIES                 whether to stream the input of a kernel that writes as much
+//   STREAMS_COPIES                 whether a kernel that writes as much as it reads streams both
 //   SPARE_REGISTERS                how many a thread may fill with loads that it needs only later
 #if defined(__HIP_DEVICE_COMPILE__)
 #include "gpu/vendors/amd.h"
@@ -61,8 +64,6 @@ template <bool STREAM, class T> KS_FN void write_memory(T* to, T value);
 #define KS_ROLLED _Pragma("unroll 1")
 #define KS_UNROLL_BY_4 _Pragma("unroll 4")
 KS_FN u64 multiply_high(u64 a, u64 b) { return __umul64hi(a, b); }
-// The hardware's exponential is within 1e-5 for results above 1e-30, which is what softmax needs.
-KS_FN f32 exponential(f32 x) { return __expf(x); }
 KS_FN f64 exponential(f64 x) { return exp(x); }
 KS_FN f32 logarithm(f32 x) { return logf(x); }
 KS_FN f64 logarithm(f64 x) { return log(x); }
@@ -82,10 +83,17 @@ template <class T> KS_FN T shuffle_xor(T value, int mask) {
 }
 
 // N neighbouring elements, which move in accesses of up to 16 bytes. Small types stay packed in
-// 32-bit words, so that a register holds several.
-template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
-  static constexpr int PER_WORD = sizeof(T) < 4 && N * sizeof(T) >= 4 ? 4 / sizeof(T) : 1;
-  Choose<PER_WORD == 1, T, u32> words[N / PER_WORD];
+// 32-bit words, so that a register holds several. Even one takes a word, or compilers would spend
+// instructions on the rest of its register.
+template <class T, int N> struct alignas(larger(smaller<int>(N * sizeof(T), 16), 4)) Pack {
+  static constexpr int BYTES = N * sizeof(T), PER_WORD = sizeof(T) < 4 ? 4 / sizeof(T) : 1;
+  using Short = Choose<BYTES == 1, u8, u16>;  // what memory holds, if that is less than a word
+  Choose<PER_WORD == 1, T, u32> words[larger(N / PER_WORD, 1)];
+
+  template <class Bits> static KS_FN Pack of_bits(Bits bits) {
+    if constexpr (BYTES < 4) return {bit_cast<Short>(bits)};
+    else return bit_cast<Pack>(bits);
+  }
 
   KS_FN T operator[](int i) const {
     if constexpr (PER_WORD == 1) return words[i];
@@ -96,7 +104,7 @@ template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16
   // Each value is rounded to T.
   template <class From> static KS_FN Pack of(const Array<From, N>& values) {
     Pack pack;
-    if constexpr (PER_WORD == 2 && is_half<T>) {
+    if constexpr (N > 1 && is_half<T>) {
       KS_UNROLL for (int i = 0; i < N / 2; ++i) {
         const From low = values[2 * i], high = values[2 * i + 1];
         if constexpr (is_same<From, f32>) pack.words[i] = narrow_pair<T>(low, high);
@@ -107,36 +115,33 @@ template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16
       KS_UNROLL for (int i = 0; i < N / 2; ++i) {
         pairs[i] = round_pair_to_float8<T>(values[2 * i], values[2 * i + 1]);
       }
-      pack = bit_cast<Pack>(pairs);
+      pack = of_bits(pairs);
     } else {
       Array<T, N> narrowed;
       KS_UNROLL for (int i = 0; i < N; ++i) narrowed[i] = convert<T>(values[i]);
-      pack = bit_cast<Pack>(narrowed);
+      pack = of_bits(narrowed);
     }
     return pack;
   }
 
   // Forces the pack into registers at this point, still packed: see `make_opaque`.
   KS_FN void materialize() {
-    if constexpr (sizeof(Pack) < 4) {
-      using Bits = Choose<sizeof(Pack) == 1, u8, u16>;
-      u32 word = bit_cast<Bits>(*this);
-      make_opaque(word);
-      *this = bit_cast<Pack>(Bits(word));
-    } else {
-      auto bits = bit_cast<Array<u32, sizeof(Pack) / 4>>(*this);
-      KS_UNROLL for (int i = 0; i < int(sizeof(Pack) / 4); ++i) make_opaque(bits[i]);
-      *this = bit_cast<Pack>(bits);
-    }
+    auto bits = bit_cast<Array<u32, sizeof(Pack) / 4>>(*this);
+    KS_UNROLL for (u32& word : bits.items) make_opaque(word);
+    *this = bit_cast<Pack>(bits);
   }
 };
 
 // ONCE says that a wave's access covers whole cache lines, which the kernel will not need again.
-// `from` is aligned as the pack is, and nothing writes it while the kernel runs.
+// `from` is aligned to the pack's bytes, and nothing writes it while the kernel runs.
 template <int N, bool ONCE = false, class T> KS_FN Pack<T, N> load(const T* from) {
-  return read_memory<ONCE && N * sizeof(T) == 16>(reinterpret_cast<const Pack<T, N>*>(from));
+  using Loaded = Pack<T, N>;
+  using Stored = Choose<(Loaded::BYTES < 4), typename Loaded::Short, Loaded>;
+  return Loaded::of_bits(read_memory<ONCE && Loaded::BYTES == 16>((const Stored*)from));
 }
 
 template <bool ONCE = false, int N, class T> KS_FN void store(T* to, Pack<T, N> pack) {
-  write_memory<ONCE && sizeof pack == 16>(reinterpret_cast<Pack<T, N>*>(to), pack);
+  using Short = typename Pack<T, N>::Short;
+  if constexpr (N * sizeof(T) < 4) write_memory<false>((Short*)to, Short(pack.words[0]));
+  else write_memory<ONCE && sizeof pack == 16>((Pack<T, N>*)to, pack);
 }

@@ -43,8 +43,17 @@ template <int SIZE, int STRIDE> struct Team {
           }
         }
         __syncthreads();
-        KS_UNROLL for (int i = 0; i < count; ++i) {
-          gather<TO_ALL>(values[first + i], slots + i * SLOTS, combine);
+        if constexpr (TO_ALL && N > 1 && SQUADS > larger(SQUAD, 2)) {
+          // Each member would read every slot. So they share out the values, and meet once more.
+          KS_ROLLED for (int i = rank(); i < count; i += SIZE) {
+            slots[i * SLOTS] = in_sequence(slots + i * SLOTS, combine);
+          }
+          __syncthreads();
+          KS_UNROLL for (int i = 0; i < count; ++i) values[first + i] = slots[i * SLOTS];
+        } else {
+          KS_UNROLL for (int i = 0; i < count; ++i) {
+            gather<TO_ALL>(values[first + i], slots + i * SLOTS, combine);
+          }
         }
       }
     }
@@ -70,8 +79,13 @@ template <int SIZE, int STRIDE> struct Team {
     if constexpr (SQUADS > 4 && SQUADS <= SQUAD) {
       value = butterfly<SQUADS>(slots[rank() % SQUADS * COUNT], combine);
     } else if (TO_ALL || rank() == 0) {
-      value = slots[0];
-      for (int squad = 1; squad < SQUADS; ++squad) value = combine(value, slots[squad * COUNT]);
+      value = in_sequence(slots, combine);
     }
+  }
+
+  template <class T, class Combine> static KS_FN T in_sequence(const T* slots, Combine combine) {
+    T value = slots[0];
+    for (int squad = 1; squad < SQUADS; ++squad) value = combine(value, slots[squad * COUNT]);
+    return value;
   }
 };

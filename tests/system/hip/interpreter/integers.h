@@ -106,6 +106,7 @@ inline void define_integers() {
   vector("alignbit_b32", [](u32 a, u32 b, u32 by) { return u32(joined(b, a) >> by % 32); });
   vector("perm_b32", permuted);
   vector("bfrev_b32", reversed);
+  vector("bcnt_u32_b32", [](u32 a, u32 b) { return u32(std::popcount(a)) + b; });
   vector("ffbh_u32", leading_zeros<u32>);
   vector("ffbh_i32", leading_signs);
   vector("ffbl_b32", trailing_zeros<u32>);

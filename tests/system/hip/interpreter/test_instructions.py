@@ -102,6 +102,7 @@ EXAMPLES = [
     ("v_mul_i32_i24 v1, v2, 3", [0x01FFFFFF], -3),
     ("v_med3_i32 v1, 9, -1, 4", [], 4),
     ("v_ffbh_i32 v1, v2", [0xFFFF0000], 16),
+    ("v_bcnt_u32_b32 v1, v2, 3", [0xF0000001], 8),
     ("v_ffbl_b32 v1, 0", [], -1),
     (flag("v_sub_co_u32 v1, vcc, 1, 2"), [], 1),
     (flag("s_mov_b64 vcc, -1; v_addc_co_u32 v1, vcc, -1, 0, vcc"), [], 1),

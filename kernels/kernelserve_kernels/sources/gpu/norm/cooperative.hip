@@ -80,7 +80,9 @@ TILE_KERNEL kernel(Args args) {
   }
 
   Array<Transform, 1> transform;
-  const Summary summary = merge_parts<Team<WAVE, 1>>(problem, summaries, parts, TILE_LENGTH);
+  const Summary summary = summarize_row<Team<WAVE, 1>>(problem, parts, [&](i64 part) {
+    return Item{summaries[part], part_count(problem.length, part, TILE_LENGTH)};
+  });
   if (uniform(problem.prepare(summary, transform[0]))) {
     if (own == 0 && threadIdx.x == 0) problem.write_statistics(row, transform[0]);
     tile.write(transform);

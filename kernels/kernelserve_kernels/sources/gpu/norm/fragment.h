@@ -15,22 +15,29 @@ constexpr int TILE_ROWS = M_CLUSTER * M_SLICE, TILE_LENGTH = K_CLUSTER * K_SLICE
 // Which row and column of the tensor element (i, j) of this thread's slice is.
 struct Window {
   i64 rows, first_row, tile_column;
-  int columns_left;
+  int columns;  // how many of its slice's this thread has
 
   Window() = default;
   KS_FN Window(const Problem& problem, i64 row_tile, i64 part)
       : rows(problem.rows),
         first_row(row_tile * TILE_ROWS + Cluster::index() * M_RUN),
         tile_column(part * TILE_LENGTH),
-        columns_left(int(smaller<i64>(problem.length - tile_column, TILE_LENGTH)) - lead()) {}
+        columns(share_of(int(smaller<i64>(problem.length - tile_column, TILE_LENGTH)))) {}
 
   static KS_FN int lead() { return Cluster::rank() * K_RUN; }
   static KS_FN int step(int j) { return j / K_RUN * K_RUN * K_CLUSTER + j % K_RUN; }
 
+  // Tests against so small a number need no constants in AMD's scalar registers.
+  static KS_FN int share_of(int length) {
+    constexpr u32 ROUND = K_RUN * K_CLUSTER;
+    const u32 left = larger(length - lead(), 0);
+    return left / ROUND * K_RUN + smaller<u32>(left % ROUND, K_RUN);
+  }
+
   KS_FN i64 row(int i) const { return first_row + (i / M_RUN * M_RUN * M_CLUSTER + i % M_RUN); }
   KS_FN i64 column(int j) const { return tile_column + lead() + step(j); }
   KS_FN bool has_row(int i) const { return TILE_ROWS == 1 || row(i) < rows; }
-  KS_FN bool has_column(int j) const { return j < SURE_COLUMNS || step(j) < columns_left; }
+  KS_FN bool has_column(int j) const { return j < SURE_COLUMNS || j < columns; }
 
   // Rows past the end read the last ones again, which spares their loads a test.
   KS_FN i64 readable_row(int i, int height = 1) const {
@@ -39,13 +46,15 @@ struct Window {
 };
 
 // The addresses of a slice in an operand. Each row's start is worked out once, so that along a
-// dense row every access is that start plus a constant.
+// dense row every access is that start plus a constant. Along a strided row the start moves on with
+// each access, since adding a stride costs less than multiplying by one.
 template <class Of> struct Cursor {
   using Element = typename Of::Element;
   static constexpr int STARTS = Of::SAME_IN_EVERY_ROW ? 1 : M_SLICE / Of::HEIGHT;
   const Of& operand;
   const Window& window;
-  Array<Element*, STARTS> starts;
+  mutable Array<Element*, STARTS> starts;
+  mutable Array<int, STARTS> walked{};  // the compiler knows these
 
   KS_FN Cursor(const Of& operand, const Window& window) : operand(operand), window(window) {
     KS_UNROLL for (int at = 0; at < STARTS * Of::PRESENT; ++at) {
@@ -54,10 +63,20 @@ template <class Of> struct Cursor {
     }
   }
 
-  KS_FN Element* at(int i, int j) const {
-    const i64 column = Of::LINEAR ? Window::step(j) : window.column(j);
-    return starts[i / Of::HEIGHT % STARTS] + operand.columns.offset(column);
+  // Call this before `at`, whether or not the element exists.
+  KS_FN void move_to(int i, int j) const {
+    if constexpr (Of::LINEAR && decltype(operand.columns)::step == ANY_STEP) {
+      starts[index(i)] = computed_once(at(i, j));
+      walked[index(i)] = Window::step(j);
+    }
   }
+
+  KS_FN Element* at(int i, int j) const {
+    const i64 column = Of::LINEAR ? Window::step(j) - walked[index(i)] : window.column(j);
+    return starts[index(i)] + operand.columns.offset(column);
+  }
+
+  static KS_FN int index(int i) { return i / Of::HEIGHT % STARTS; }
 };
 
 // ROWS by COLUMNS elements of a slice, as they are stored. They start at element (top, left), which
@@ -66,18 +85,19 @@ template <class Of, int ROWS, int COLUMNS> struct Fragment {
   static constexpr int HEIGHT = Of::HEIGHT, WIDTH = Of::WIDTH;
   using Vector = Pack<typename Of::Element, Of::LOADED>;
   static constexpr int LOADS = Of::PRESENT ? ROWS / HEIGHT * (COLUMNS / WIDTH) : 0;
-  static constexpr int REGISTERS = LOADS * ((sizeof(Vector) + 3) / 4);
+  static constexpr int REGISTERS = LOADS * sizeof(Vector) / 4;
   // Whether each access of a wave takes a whole cache line, wherever a row starts.
   static constexpr bool COVERS_LINES =
       WIDTH > 1 ? WIDTH == K_RUN && K_CLUSTER >= 16 && Of::LINEAR
                 : HEIGHT == M_RUN && M_CLUSTER >= 16;
+  static constexpr bool STREAMS = COVERS_LINES && STREAMS_COPIES;
   using Vectors = Array<Array<Vector, COLUMNS / WIDTH>, ROWS / HEIGHT>;
   Vectors vectors = unspecified<Vectors>();
 
-  KS_FN Acc operator()(int i, int j) const {
-    const Vector& vector = vectors[i % ROWS / HEIGHT][j % COLUMNS / WIDTH];
-    return convert<Acc>(vector[(i % HEIGHT + j % WIDTH) % Of::LOADED]);
+  KS_FN auto stored(int i, int j) const {
+    return vectors[i % ROWS / HEIGHT][j % COLUMNS / WIDTH][(i % HEIGHT + j % WIDTH) % Of::LOADED];
   }
+  KS_FN Acc operator()(int i, int j) const { return convert<Acc>(stored(i, j)); }
 
   // Calls `visit(vector, i, j)`, where (i, j) is the vector's first element.
   template <class Visit> KS_FN void each(int top, int left, Visit visit) {
@@ -93,14 +113,21 @@ template <class Of, int ROWS, int COLUMNS> struct Fragment {
     if constexpr (Of::PRESENT) {
       *this = {};
       each(top, left, [&](Vector& vector, int i, int j) {
-        constexpr bool STREAM = ONCE && COVERS_LINES && STREAMS_COPIES;
-        if (cursor.window.has_column(j)) vector = load<Of::LOADED, STREAM>(cursor.at(i, j));
+        cursor.move_to(i, j);
+        if (!cursor.window.has_column(j)) return;
+        vector = load<Of::LOADED, ONCE && STREAMS>(cursor.at(i, j));
       });
     }
   }
 
   KS_FN void arrive() {
     if constexpr (Of::PRESENT) wait_for(vectors);
+    // Or each would be widened under its load's test, and few loads could be in flight.
+    if constexpr (Of::PRESENT && Vector::BYTES < 4) materialize();
+  }
+
+  KS_FN void materialize() {
+    each(0, 0, [](Vector& vector, int, int) { vector.materialize(); });
   }
 
   // Sets each element to `value(i, j)`, rounded to the operand's type.
@@ -114,21 +141,15 @@ template <class Of, int ROWS, int COLUMNS> struct Fragment {
     });
   }
 
-  // `wanted` has a bit for each row of the slice.
+  // `wanted` has a bit for each row of the slice. A vector is written if any of its rows is wanted.
   KS_FN void write(const Cursor<Of>& cursor, int top, int left, u64 wanted) {
     // Compute every vector first. Otherwise the compiler moves each one's loads into the branch
     // around its store, where they wait for memory one after another.
-    each(top, left, [](Vector& vector, int, int) { vector.materialize(); });
+    materialize();
     each(top, left, [&](Vector& vector, int i, int j) {
-      constexpr u64 ALL = (1 << HEIGHT) - 1;
-      const bool exists = cursor.window.has_column(j);
-      if (exists & ((wanted >> i & ALL) == ALL)) {
-        store<COVERS_LINES>(cursor.at(i, j), vector);
-      } else if (HEIGHT > 1 && exists) {
-        KS_UNROLL for (int at = 0; at < HEIGHT; ++at) {
-          if (wanted >> (i + at) & 1) cursor.at(i, j)[at] = vector[at];
-        }
-      }
+      const bool is_wanted = wanted >> i & ((1 << HEIGHT) - 1);
+      cursor.move_to(i, j);
+      if (cursor.window.has_column(j) & is_wanted) store<STREAMS>(cursor.at(i, j), vector);
     });
   }
 };

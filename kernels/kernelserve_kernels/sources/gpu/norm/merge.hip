@@ -1,4 +1,5 @@
 // Merges the summaries of each row's parts into the row's transform. A team takes a row.
+// The passes may take a row as several, its members.
 // Parameters: TEAM.
 #include "gpu/norm/rescale.h"
 
@@ -6,16 +7,22 @@ using Readers = Team<TEAM, 1>;
 
 struct Args {
   Problem problem;
-  i64 parts, part_length;
+  i64 members, member_length;
+  Divisor parts;  // of a member
+  i64 part_length;
   const Summary* summaries;
   Transform* transforms;
 };
 
 template <class N = Norm> KS_FN typename N::Transform transform_of(const Args& args, i64 row) {
   const Problem& problem = args.problem;
-  const Summary* parts = args.summaries + row * args.parts;
+  const i64 items = args.members * args.parts.value;
+  const Summary summary = summarize_row<Readers>(problem, items, [&](i64 at) {
+    const i64 part = at - args.parts.quotient(at) * args.parts.value;
+    return Item{args.summaries[row * items + at],
+                part_count(args.member_length, part, args.part_length)};
+  });
   typename N::Transform transform;
-  const Summary summary = merge_parts<Readers>(problem, parts, args.parts, args.part_length);
   const bool usable = problem.prepare(summary, transform);
   if constexpr (N::RESCALES) {
     if (Readers::any(!usable)) {

@@ -59,10 +59,3 @@ KS_FN Summary summarize_row(const Problem& problem, i64 items, Fetch fetch) {
   StreamedRow<Readers, Fetch> row{items, fetch};
   return Norm::summarize(row, Acc(problem.inverse_length))[0];
 }
-
-template <class Readers>
-KS_FN Summary merge_parts(const Problem& problem, const Summary* parts, i64 count, i64 length) {
-  return summarize_row<Readers>(problem, count, [&](i64 part) {
-    return Item{parts[part], part_count(problem.length, part, length)};
-  });
-}

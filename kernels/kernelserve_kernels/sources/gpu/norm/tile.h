@@ -1,65 +1,54 @@
 // A block's tile of the tensor, read once into registers.
 #pragma once
 #include "gpu/norm/scales.h"
-
-// A slice is worked through in strips of columns. A short row skips the strips that it lacks.
-constexpr int STRIP = K_SLICE % 8 ? (K_SLICE % 4 || K_RUN > 4 ? K_RUN : 4) : 8;
-
-// The weights are loaded ahead, so that several strips and rows share one trip to memory.
-constexpr bool ROWS_SHARE_WEIGHTS =
-    Gamma::SAME_IN_EVERY_ROW && Beta::SAME_IN_EVERY_ROW && Smooth::SAME_IN_EVERY_ROW;
-constexpr bool LOADS_AHEAD = SPARE_REGISTERS > 0 && (M_SLICE == M_RUN || ROWS_SHARE_WEIGHTS);
-
-// The most columns of them that a thread has room for.
-constexpr int span() {
-  using Gains = Fragment<Gamma, M_RUN, STRIP>;
-  using Biases = Fragment<Beta, M_RUN, STRIP>;
-  using Factors = Fragment<Smooth, M_RUN, STRIP>;
-  // The largest blocks leave each thread fewer registers.
-  const int registers = BLOCK > 512 ? SPARE_REGISTERS / 2 : SPARE_REGISTERS;
-  const int loads = 16;  // of each, since a bounds test stays in two of AMD's scalar registers
-  for (int strips = K_SLICE / STRIP; LOADS_AHEAD && strips > 1; --strips) {
-    if (K_SLICE / STRIP % strips == 0 && strips * Gains::LOADS <= loads &&
-        strips * Biases::LOADS <= loads && strips * Factors::LOADS <= loads &&
-        strips * (Gains::REGISTERS + Biases::REGISTERS + Factors::REGISTERS) <= registers) {
-      return strips * STRIP;
-    }
-  }
-  return STRIP;
-}
-constexpr int SPAN = span();
+#include "gpu/norm/weights.h"
 
 // Layouts of several axes, such as groupnorm's, do not all fit in AMD's scalar registers. So each
 // phase of a kernel loads what it needs anew. In every `Args`, the problem follows `first_block`.
 KS_FN const Problem& reloaded(const Problem& problem) {
-  constexpr bool ALL_FIT = X::LINEAR && Gamma::LINEAR && Beta::LINEAR && !Scale::PRESENT;
+  constexpr bool HAS_MORE = Scale::PRESENT || (Residual::PRESENT && VECTOR_DIM == ALONG_M);
+  constexpr bool ALL_FIT = X::LINEAR && Gamma::LINEAR && Beta::LINEAR && !HAS_MORE;
   return ALL_FIT ? problem : reload_argument<sizeof(i64)>(problem);
 }
+
+// Many 16-bit elements that were loaded one by one are held in pairs, to halve their registers.
+constexpr bool PAIRS =
+    is_half<X::Element> && X::HEIGHT * X::WIDTH == 1 && M_SLICE * K_SLICE > 32 && K_SLICE % 2 == 0;
+using Held = Choose<PAIRS, Operand<X::Element, Layout<1, 1>, Layout<1, 1>, ALONG_K, 2>, X>;
 
 // A source for `Norm::summarize`.
 struct Tile {
   static constexpr int ROWS = M_SLICE;
   const Problem& problem;
   Window window;
-  Fragment<X, M_SLICE, K_SLICE> x;
+  Fragment<Held, M_SLICE, K_SLICE> x;
   Array<Acc, ROWS> firsts;
+  Weights<SPAN> weights;
 
   explicit KS_FN Tile(const Problem& problem) : problem(problem) {}
 
   // ONCE is false if a later pass will read the tile again.
   template <bool ONCE = true> KS_FN void read(i64 row_tile, i64 part) {
     window = Window(problem, row_tile, part);
-    x.read<ONCE>({problem.x, window}, 0, 0);
+    Fragment<X, M_SLICE, K_SLICE> loaded;
+    loaded.read<ONCE>({problem.x, window}, 0, 0);
+    if constexpr (LOADS_EARLY) weights.read({problem, window}, 0, 0);
     KS_UNROLL for (int i = 0; i < ROWS; ++i) {
-      firsts[i] = problem.input(window.readable_row(i), window.tile_column);
+      // The rows of one vector are neighbours, which spares finding each in the layout.
+      constexpr int HEIGHT = Residual::PRESENT ? 1 : X::HEIGHT;
+      const i64 top = window.readable_row(i - i % HEIGHT, HEIGHT);
+      firsts[i] = HEIGHT > 1 ? convert<Acc>(problem.x.at(top, window.tile_column)[i % HEIGHT])
+                             : problem.input(top, window.tile_column);
     }
     if constexpr (Residual::PRESENT) {
       Fragment<Residual, M_SLICE, K_SLICE> residual;
-      make_opaque(window.columns_left);
+      make_opaque(window.columns);
       residual.read<ONCE>({problem.residual, window}, 0, 0);
-      x.fill(0, 0, [&](int i, int j) { return x(i, j) + residual(i, j); });
+      loaded.fill(0, 0, [&](int i, int j) { return loaded(i, j) + residual(i, j); });
     }
-    x.arrive();
+    loaded.arrive();
+    if constexpr (PAIRS) x.fill(0, 0, [&](int i, int j) { return loaded.stored(i, j); });
+    else x = bit_cast<decltype(x)>(loaded);
   }
 
   KS_FN Summary first(int i) const { return Norm::of(firsts[i]); }
@@ -75,7 +64,7 @@ struct Tile {
                 [](Acc a, Acc b) { return maximum(a, b); });
   }
 
-  // Writes y, and the sum with the residual. `skipped` has a bit for each row to leave alone.
+  // Writes y, and the sum with the residual. `skipped` has a bit for each row that may be left.
   KS_FN void write(const Array<Transform, ROWS>& transforms, u64 skipped = 0) {
     const Problem& problem = reloaded(this->problem);
     u64 wanted = 0;
@@ -116,31 +105,22 @@ struct Tile {
   // Quantization works the results out twice. Holding them takes registers, and is no faster.
   template <class Visit> KS_FN void each_result(
       const Problem& problem, const Array<Transform, ROWS>& transforms, Visit visit) {
-    const Cursor<Gamma> gamma(problem.gamma, window);
-    const Cursor<Beta> beta(problem.beta, window);
-    const Cursor<Smooth> smooth(problem.smooth, window);
+    const WeightCursors cursors(problem, window);
+    const auto read_weights = [&](int top, int left) KS_INLINE {
+      if constexpr (!LOADS_EARLY) weights.read(cursors, top, left);
+      weights.arrive();
+    };
+    const auto result = [&](int i, int j) {
+      const Acc gain = Gamma::PRESENT ? weights.gains(i, j) : Acc(1);
+      const Acc y = problem.output(transforms[i](x(i, j)), gain, weights.biases(i, j));
+      return Smooth::PRESENT ? y * weights.factors(i, j) : y;
+    };
     start_pass();
     each_piece<SPAN, K_SLICE>(0, [&](int first) KS_INLINE {
-      Fragment<Gamma, M_RUN, SPAN> gains;
-      Fragment<Beta, M_RUN, SPAN> biases;
-      Fragment<Smooth, M_RUN, SPAN> factors;
-      const auto read_weights = [&](int top) KS_INLINE {
-        gains.read(gamma, top, first);
-        biases.read(beta, top, first);
-        factors.read(smooth, top, first);
-        gains.arrive();
-        biases.arrive();
-        factors.arrive();
-      };
-      const auto result = [&](int i, int j) {
-        const Acc gain = Gamma::PRESENT ? gains(i, j) : Acc(1);
-        const Acc y = problem.output(transforms[i](x(i, j)), gain, biases(i, j));
-        return Smooth::PRESENT ? y * factors(i, j) : y;
-      };
-      if constexpr (LOADS_AHEAD) read_weights(0);
+      if constexpr (LOADS_EARLY || LOADS_AHEAD) read_weights(0, first);
       each_piece<STRIP, SPAN>(first, [&](int left) KS_INLINE {
         KS_UNROLL for (int top = 0; top < M_SLICE; top += M_RUN) {
-          if constexpr (!LOADS_AHEAD) read_weights(top);
+          if constexpr (!LOADS_EARLY && !LOADS_AHEAD) read_weights(top, first);
           visit(top, left, result);
         }
       });
@@ -149,10 +129,8 @@ struct Tile {
 
   // To save registers, each pass tests bounds and unpacks 16-bit elements again.
   KS_FN void start_pass() {
-    make_opaque(window.columns_left);
-    if constexpr (decltype(x)::Vector::PER_WORD > 1) {
-      x.each(0, 0, [](auto& vector, int, int) { vector.materialize(); });
-    }
+    make_opaque(window.columns);
+    if constexpr (sizeof(X::Element) < 4 && Held::LOADED > 1) x.materialize();
   }
 
   // Cuts the COLUMNS from `first` into pieces of WIDTH, and visits those that the row has.
@@ -184,11 +162,13 @@ struct Tile {
   }
 };
 
-// A thread's register budget: its slice, a strip of each operand, and the numbers that each row
-// or group has.
+// A thread's register budget: its slice and any early weights; a strip of each operand, and the
+// numbers that each row or group has; and in a small block, room for loads that are not yet paired.
 constexpr int TILE_REGISTERS =
     decltype(Tile::x)::REGISTERS * (1 + Residual::PRESENT) +
-    (8 + M_SLICE - 1 + Scales::GROUPS - 1) * sizeof(Acc);
+    (LOADS_EARLY ? Weights<SPAN>::REGISTERS : 0) +
+    (8 + M_SLICE - smaller(M_RUN, 2) + Scales::GROUPS - 1) * sizeof(Acc) +
+    (PAIRS && BLOCK <= 256 ? 16 : 0);
 #define TILE_KERNEL extern "C" __global__ void KS_BOUNDS(BLOCK, TILE_REGISTERS)
 
 // Prefetches a later block's tile, which must be contiguous. Few tiles fit on a compute unit, so

@@ -26,7 +26,9 @@ TILE_KERNEL kernel(Args args) {
   }
   tile.write(transforms, to_rescale);
 
-  if (!Norm::RESCALES || !Cluster::any(to_rescale != 0)) return;
+  if (!Norm::RESCALES) return;
+  // A vector across rows has written to these too. The barrier puts that before the right values.
+  if (!(M_RUN > 1 ? __syncthreads_or(to_rescale != 0) : Cluster::any(to_rescale != 0))) return;
   KS_ROLLED for (int i = 0; i < M_SLICE; ++i) {
     rescale_row<Cluster>(reloaded(problem), tile.window.readable_row(i), to_rescale >> i & 1);
   }

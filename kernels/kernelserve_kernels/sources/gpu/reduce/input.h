@@ -1,5 +1,5 @@
 // The first pass's input: a formula of one or more tensors, whose rows are the slices.
-// Parameters: Operands (a tuple of them), Pre, VECTOR.
+// Parameters: Operands (a tuple of them), Pre, VECTOR; STREAMS, unless the cache can keep them.
 #pragma once
 #include "gpu/operand.h"
 #include "gpu/reduce/state.h"
@@ -18,7 +18,7 @@ template <class Of, int N> struct Neighbours {
     KS_UNROLL for (int at = 0; at < N; at += SIZE) {
       const auto* from = DIM == ALONG_K ? operand.at(slice, position + at)
                                         : operand.at(slice + at, position);
-      if (wanted) packs[at / SIZE] = load<LOADED, ONCE && !IS_BROADCAST>(from);
+      if (wanted) packs[at / SIZE] = load<LOADED, ONCE && STREAMS && !IS_BROADCAST>(from);
     }
   }
 };
