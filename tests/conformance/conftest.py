@@ -45,6 +45,7 @@ def passes(ks, device):
         verdict = run_case(target, case)
         if verdict.failed:
             pytest.fail("\n".join(verdict.findings.faults), pytrace=False)
+        assert not verdict.refusal
         if verdict.skipped:
             pytest.skip(verdict.skipped)
 

@@ -91,3 +91,18 @@ def test_the_cpu_s_tasks_do_not_depend_on_its_cores():
 def test_an_unknown_instance_is_told_the_known_ones():
     with pytest.raises(InvalidRequest, match="one of one_pass, two_pass, got 'one_pass_16'"):
         plan(CPU, "softmax_backward", (2, 3), instance="one_pass_16")
+
+
+@pytest.mark.parametrize(
+    ("operation", "shape", "fields", "is_cached"),
+    [
+        ("groupnorm_backward", (32, 320, 64, 64), {"groups": 32}, True),
+        ("groupnorm_backward", (2, 320, 64, 64), {"groups": 32}, False),  # too few to fill the GPU
+        ("batchnorm_backward", (256, 1024, 14, 14), {}, True),
+        ("batchnorm_backward", (256, 1024, 56, 56), {}, False),  # too large for the cache
+        ("softmax_backward", (2048, 50257), {}, True),
+    ],
+)
+def test_one_block_takes_both_passes_if_the_cache_holds_them(operation, shape, fields, is_cached):
+    first, *_ = plan(FACTS, operation, shape, **fields).launches
+    assert first.kernel.path.endswith("slices.hip") == is_cached

@@ -41,6 +41,12 @@ def affine(operation, rows, length, *others, **fields):
     return Typical(operation, tensors, fields)
 
 
+def outer(operation, length, columns, *others, **fields):
+    tensors = dict.fromkeys(("x", *others), (8, length, columns))
+    weights = dict.fromkeys(("gamma", "beta") if operation == "layernorm" else (), (length,))
+    return Typical(operation, tensors | weights, {"axes": 1, **fields})
+
+
 def backward(norm, shape, axis=-1, *others, **fields):
     tensors = dict.fromkeys(("x", "dy", *others), shape)
     weights = {} if norm == "softmax" else {"gamma": (shape[axis],)}
@@ -64,9 +70,11 @@ SAMPLES = {
         Typical("groupnorm", {"x": (2, 64, 64, 320)} | PER_CHANNEL, {"groups": 32, **LAST}),
         F16,
     ),
+    "layernorm of an outer axis": (outer("layernorm", 1024, 3136), BF16),
     "aligned longest layernorm backward": (backward("layernorm", (4096, 16384)), BF16),
     "float64 rmsnorm backward": (backward("rmsnorm", (4096, 768)), F64),
     "batchnorm backward, channels last": (backward("batchnorm", (65536, 320), **LAST), F16),
+    "batchnorm backward, in the cache": (backward("batchnorm", (11, 512, 14, 14), 1), F16),
     "aligned row reduction": (reduction((65536, 2048), 1, **ARGMAX), F16),
     "aligned split column reduction": (reduction((65536, 2048), 0, op="NORM2"), F32),
     "columns, skipping NaN": (reduction((8192, 4096), 0, op="MIN", **SKIP_NAN), BF16),
@@ -100,10 +108,26 @@ def full_survey():
         for length in (1023, 4096, 32768):
             yield affine("layernorm", 4096, length, "beta", "residual", stats=True), dtype
             yield Typical("layernorm", {"x": (length, 4096)}, {"axes": 0}), dtype
+        for norm in ("layernorm", "softmax"):
+            for length, columns in product((8, 96, 512, 768, 2048, 5120), (49, 3136, 9362)):
+                yield outer(norm, length, columns), dtype
+        for length, columns in product((128, 256, 1024), (49, 3136)):
+            yield outer("layernorm", length, columns, "residual"), dtype
+            yield outer("quantize", length, columns, out_dtype="int8"), dtype
+        for length in (49, 77, 129, 197, 257, 577, 16385, 32001, 50257):
+            yield affine("layernorm", 4096, length, "beta"), dtype
+            yield Typical("softmax", {"x": (4096, length)}), dtype
+        for side, channels in product((8, 16, 64), (320, 1280)):
+            tensors = {"x": (8, side, side, channels), "gamma": (channels,), "beta": (channels,)}
+            yield Typical("groupnorm", tensors, {"groups": 32, **LAST}), dtype
         for norm in ("layernorm", "rmsnorm", "softmax"):
             for length in (3, 128, 768, 1023, 4096, 8191, 8192, 16384, 32768, 50257):
                 yield backward(norm, (4096, length)), dtype
             yield backward(norm, (4096, 4096), 0, axes=0), dtype
+        for shape in ((64, 512, 14, 14), (16, 512, 13, 13), (256, 512, 16, 16)):
+            yield backward("batchnorm", shape, 1), dtype
+            yield backward("groupnorm", shape, 1, groups=32), dtype
+            yield Typical("batchnorm", {"x": shape, "gamma": (512,), "beta": (512,)}), dtype
         yield backward("layernorm", (4096, 8192), -1, "dsum"), dtype
         for axis, side in product((1, -1), (4, 7, 14, 64)):
             shape = (64, 320, side, side) if axis == 1 else (64, side, side, 320)
@@ -112,7 +136,7 @@ def full_survey():
             yield Typical("batchnorm", {"x": shape} | PER_CHANNEL, {"channel_axis": axis}), dtype
     for dtype in (F16, F32, F64, DType.INT8, DType.INT64):
         for fields in ({"op": "NORM2"}, ARGMAX, {"op": "MIN", **SKIP_NAN}):
-            for shape in ((1 << 20, 3), (1 << 20, 8), (65536, 1023), (65536, 2048)):
+            for shape in ((1 << 20, 3), (1 << 20, 8), (65536, 1023), (65536, 2048), (1024, 7168)):
                 yield from ((reduction(shape, axis, **fields), dtype) for axis in (0, 1))
             yield reduction((256, 128, 56, 56), (0, 2, 3), **fields), dtype
 
@@ -121,7 +145,7 @@ def main(architecture, cache_dir):
     samples = dict(SAMPLES)
     if os.environ.get("KERNELSERVE_TEST_FULL_SURVEY"):
         samples |= {request.describe(dtype): (request, dtype) for request, dtype in full_survey()}
-    gpus = ahead_of_time.gpus_of(architecture)[-1:]
+    gpus = ahead_of_time.gpus_of(architecture)[-2:]
     kernels = {}
     for name, sample in samples.items():
         for kernel in ahead_of_time.kernels_of(*sample, gpus):

@@ -23,6 +23,7 @@ SAMPLE = (
     "softmax/log-split-rows-bfloat16",
     "layernorm_backward/odd-rows-float32",
     "groupnorm_backward/channels-last",
+    "softmax_backward/a-block-for-each-row",
     "reduce/add-short-rows-float16",
     "reduce/max-split-rows-float32",
     "reduce/min-middle-axis-int8",

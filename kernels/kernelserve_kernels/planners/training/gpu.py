@@ -5,16 +5,18 @@ from typing import ClassVar, NamedTuple
 
 from kernelserve_api.dtypes import DType
 from kernelserve_kernels.ir.descriptor import Descriptor, ceil_div
-from kernelserve_kernels.ir.plan import Fields, Parameter
+from kernelserve_kernels.ir.plan import MAX_GRID_THREADS, Fields, Parameter
 from kernelserve_kernels.planners.gpu.geometry import (
     ALONG_K,
     ALONG_M,
     BLOCK,
+    SECTOR_BYTES,
     Layout,
     ceil_power_of_two,
     clamp,
     divisor,
     full_vector,
+    lookahead,
     operand,
     vector_size,
 )
@@ -24,22 +26,12 @@ from kernelserve_kernels.planners.training.sweeps import MOST_TERMS, Sweep
 _UNIT_REGISTERS, _MOST_THREADS = 65536, 1024  # of a compute unit, as `KS_BOUNDS` reckons
 _MOST_NEEDED = 128  # registers, beyond which a thread's many runs spill on AMD
 _LOAN_MULTIPLE = 8  # rows, so that a loan is aligned for any accumulator
-_SECTOR_BYTES = 32
-_ELEMENTS = (32, 24, 16, 8)
+_SMALL_BLOCK = 128
+_CACHE_SHARE = 0.9  # that the slices at work may fill
+_ENOUGH_IN_FLIGHT = 36 << 10  # bytes that a unit is loading, beyond which prefetching does harm
+_ELEMENTS = (24, 32, 16, 8)  # the most that a thread holds of a row, the best first
 _WORKING_REGISTERS = {DType.FLOAT32: 32, DType.FLOAT64: 64}
 _TRANSFORM_FIELDS = 6
-
-
-class _RowChoice(NamedTuple):
-    elements: int
-    """The most that a thread holds of a row."""
-    block: int
-    registers: int
-    """The next row is loaded ahead if a thread then needs no more than these."""
-    lookahead: int
-    """Rounds of prefetching, beyond what is loaded."""
-    waves: int
-    """How many times over the blocks fill the GPU."""
 
 
 class _SweepChoice(NamedTuple):
@@ -53,20 +45,17 @@ class _SweepChoice(NamedTuple):
     """Threads whose cells are neighbours."""
     waves: int
 
+    def unroll_for(self, registers: int) -> int:
+        """How many vectors a thread loads at once, if each fills so many registers."""
+        return 1 << clamp(self.loaded // registers, 1, self.unroll).bit_length() - 1
 
-# These come from counting registers and instructions, and not from timing.
-# By the number of weights' gradients:
-_ROW_CHOICES = {
-    0: _RowChoice(elements=24, block=256, registers=64, lookahead=1, waves=1),
-    1: _RowChoice(elements=24, block=256, registers=128, lookahead=1, waves=1),
-    2: _RowChoice(elements=24, block=256, registers=128, lookahead=1, waves=1),
-}
+
 # By whether a sweep is across, and whether it measures:
 _SWEEP_CHOICES = {
     (False, True): _SweepChoice(64, loaded=32, unroll=8, vector=4, side_by_side=1, waves=1),
-    (False, False): _SweepChoice(64, loaded=32, unroll=8, vector=4, side_by_side=1, waves=1),
-    (True, True): _SweepChoice(128, loaded=32, unroll=8, vector=4, side_by_side=32, waves=1),
-    (True, False): _SweepChoice(128, loaded=64, unroll=8, vector=4, side_by_side=32, waves=1),
+    (False, False): _SweepChoice(64, loaded=32, unroll=8, vector=4, side_by_side=1, waves=16),
+    (True, True): _SweepChoice(128, loaded=32, unroll=8, vector=8, side_by_side=16, waves=1),
+    (True, False): _SweepChoice(128, loaded=32, unroll=8, vector=8, side_by_side=16, waves=1),
 }
 
 
@@ -88,8 +77,7 @@ class GpuPasses(Passes):
     one_pass_instances: ClassVar = {f"one_pass_{n}": {"elements": n} for n in sorted(_ELEMENTS)}
 
     def fitting_instances(self) -> list[str]:
-        best = _ROW_CHOICES[len(self.gradients)].elements
-        names = (f"one_pass_{n}" for n in sorted(_ELEMENTS, key=lambda n: abs(n - best)))
+        names = (f"one_pass_{n}" for n in _ELEMENTS)
         return [name for name in names if self._rows(name).fits]
 
     def add_rows(self, instance: str) -> None:
@@ -114,25 +102,28 @@ class GpuPasses(Passes):
     def _add_rows(
         self, rows: _Rows, span: range, most: int, loan: Descriptor | None = None
     ) -> None:
-        problem, units = self.problem, self.plan.facts.compute_units
-        choice = _ROW_CHOICES[len(self.gradients)]
-        block = max(rows.team, choice.block)
+        problem, facts = self.problem, self.plan.facts
+        block = max(rows.team, BLOCK if self.gradients else _SMALL_BLOCK)
+        units = facts.compute_units
         while most < units * _blocks_per_unit(block, rows.needed) and _fits(2 * block, rows.needed):
             block *= 2
         ahead = rows.needed + rows.loaded
-        loads_ahead = ahead <= choice.registers and _fits(block, ahead)
+        loads_ahead = bool(self.gradients) and ahead <= _MOST_NEEDED and _fits(block, ahead)
         per_unit = _blocks_per_unit(block, ahead if loads_ahead else rows.needed)
 
         together, resident = block // rows.team, units * per_unit
         groups = ceil_div(len(span), together)
-        least = ceil_div(groups, MOST_TERMS)
-        waves = max(min(choice.waves, most // resident), ceil_div(least, resident))
-        blocks = max(min(waves * resident, groups, most), least)
-
-        # A block fetches for its own later rounds, or if it has none, for a later block.
+        blocks = min(groups, MAX_GRID_THREADS // block)
+        round_bytes = together * sum(problem.length * x.dtype.itemsize for x in self._full_size())
+        is_busy = block == _SMALL_BLOCK and rows.vector > 1  # with many blocks, each loading much
+        blocks_ahead = 0 if is_busy else lookahead(round_bytes, facts)
+        if self.gradients:
+            # Blocks stay for many rounds, to have few shares, and prefetch for their own next load.
+            least = ceil_div(groups, MOST_TERMS)
+            blocks = max(min(ceil_div(least, resident) * resident, groups, most), least)
+            has_enough = loads_ahead and per_unit * round_bytes >= _ENOUGH_IN_FLIGHT
+            blocks_ahead = 0 if has_enough else (1 + loads_ahead) * blocks
         is_dense = all(each.is_contiguous for each in self._full_size())
-        rounds_ahead = choice.lookahead + loads_ahead if is_dense and choice.lookahead else 0
-        lookahead = rounds_ahead * (blocks if blocks < groups else resident) * together
         parameters, tensors = self._describe(problem.axes, False, rows.vector)
         kernel = self.kernel(
             "gpu/rows.hip",
@@ -154,7 +145,63 @@ class GpuPasses(Passes):
                 first_row=span.start,
                 end_row=span.stop,
                 blocks=blocks,
-                lookahead=lookahead,
+                lookahead=blocks_ahead * together * is_dense,
+                shares=shares.fields,
+            )
+
+    def add_sweeps(self) -> None:
+        problem = self.problem
+        sweep = Sweep.of(problem, measures=False)
+        if block := self._block_for_a_slice(sweep):
+            self._add_slices(sweep, block)
+        else:
+            super().add_sweeps()
+
+    def _block_for_a_slice(self, sweep: Sweep) -> int:
+        """Its size, if a block can take both passes while its slice stays in the cache. Else 0."""
+        problem, facts = self.problem, self.plan.facts
+        is_one_of_many = problem.size_of(problem.kept) >= facts.compute_units
+        if problem.is_frozen or not (problem.x.size and is_one_of_many and sweep.goes_by_slices):
+            return 0
+        slice_bytes = sum(problem.length * x.dtype.itemsize for x in self._full_size())
+        room = facts.cache_bytes * _CACHE_SHARE / (facts.compute_units * slice_bytes)
+        # Larger blocks leave a unit fewer slices at once. One that mostly fits still gains.
+        block = _MOST_THREADS // (4 if room >= 4 else 2 if room >= 2 else 1)
+        return block if room >= 2 / 3 and 8 * block <= problem.length <= MOST_TERMS * block else 0
+
+    def _add_slices(self, sweep: Sweep, block: int) -> None:
+        problem, summed = self.problem, sweep.summed
+        vector, members = self._vector(summed, ALONG_K), problem.length // sweep.length
+        unroll = _SWEEP_CHOICES[False, False].unroll_for(self._loaded_registers(vector))
+        team = ceil_power_of_two(ceil_div(sweep.length, vector * unroll))
+        team = min(team, self.plan.facts.wave_size if self.gradients else block)
+        parts = ceil_div(sweep.length, team * vector * unroll)
+        parameters, tensors = self._describe(summed, False, vector)
+        slots, _ = Layout.split(sweep.slots, summed)
+        measurements = self.outputs(measures=True)
+        kernel = self.kernel(
+            "gpu/slices.hip",
+            BLOCK=block,
+            TEAM=team,
+            UNROLL=unroll,
+            PREFETCHES=vector == members == 1 and self._is_in_one_piece(summed),
+            Measurements=measurements.cpp_type,
+            Slots=slots.cpp_type(),
+            **parameters,
+        )
+        with self.gathering(False, parts * sweep.cells) as shares:
+            self.plan.launch(
+                kernel,
+                sweep.cells // members,
+                block,
+                first_block=0,
+                tensors=tensors,
+                cells=sweep.cells,
+                length=sweep.length,
+                members=members,
+                parts=divisor(parts),
+                measurements=measurements.fields,
+                slots=slots.fields,
                 shares=shares.fields,
             )
 
@@ -186,6 +233,7 @@ class GpuPasses(Passes):
                 TEAM=team,
                 UNROLL=unroll,
                 REGISTERS=choice.registers,
+                PREFETCHES=sweep.measures and vector == 1 and self._is_in_one_piece(summed),
                 Sink=sink.cpp_type,
                 Slots=slots.cpp_type(),
                 **parameters,
@@ -207,7 +255,7 @@ class GpuPasses(Passes):
             )
 
     def merge_geometry(self, rows: int, columns: int) -> tuple[str, int, int, dict[str, int]]:
-        team = 256 if rows >= 512 else 32 if rows >= 32 else 1
+        team = 256 if rows >= 512 else 32 if rows >= 32 else 8 if rows >= 8 else 1
         own = {"WAVE": self.plan.facts.wave_size, "BLOCK": BLOCK, "TEAM": team}
         return "gpu/merge.hip", ceil_div(columns, BLOCK // team), BLOCK, own
 
@@ -215,7 +263,7 @@ class GpuPasses(Passes):
         problem, elements = self.problem, self.one_pass_instances[instance]["elements"]
         vector = self._vector(problem.axes, ALONG_K)
         all_runs = problem.length // vector
-        to_fill_a_sector = min(all_runs, _SECTOR_BYTES // (vector * problem.x.dtype.itemsize))
+        to_fill_a_sector = min(all_runs, SECTOR_BYTES // (vector * problem.x.dtype.itemsize))
         team = ceil_power_of_two(max(ceil_div(problem.length, elements), to_fill_a_sector))
         runs = ceil_div(all_runs, team)
         loaded = runs * self._loaded_registers(vector)
@@ -237,12 +285,17 @@ class GpuPasses(Passes):
         if sweep.varies(per_slice):
             transforms = 1 if is_one_slice else vector
             loaded += transforms * _TRANSFORM_FIELDS * self.problem.acc.itemsize // 4
-        return vector, 1 << clamp(choice.loaded // loaded, 1, choice.unroll).bit_length() - 1
+        return vector, choice.unroll_for(loaded)
 
     def _full_size(self) -> list[Descriptor]:
         """The inputs that have an element for each of x. A forward pass's addend is beta."""
         problem = self.problem
         return [each for each in (problem.x, problem.dy, problem.dy and problem.addend) if each]
+
+    def _is_in_one_piece(self, summed: tuple[int, ...]) -> bool:
+        """Whether each cell is."""
+        layouts = (Layout.split(each, summed)[ALONG_K] for each in self._full_size())
+        return all(layout.axes == ((layout.size, 1),) for layout in layouts)
 
     def _vector(self, summed: tuple[int, ...], dim: int) -> int:
         tensors = (*self._full_size(), self.problem.result)

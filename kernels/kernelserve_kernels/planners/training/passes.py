@@ -120,7 +120,7 @@ class Passes(ABC):
         """
         rows = states // self._totals(measures)
         if rows == 1 or not (measures or self.gradients):
-            yield self._outputs(measures)
+            yield self.outputs(measures)
             return
         scratch = loan or self._scratch("parts", states * self._state_bytes(measures))
         if measures:
@@ -132,13 +132,13 @@ class Passes(ABC):
         self._merge(measures, parts, rows)
 
     def _merge(self, measures: bool, parts: Sink, rows: int) -> None:
-        columns, sink = self._totals(measures), self._outputs(measures)
+        columns, sink = self._totals(measures), self.outputs(measures)
         path, blocks, threads, own = self.merge_geometry(rows, columns)
         kernel = self.kernel(path, Parts=parts.cpp_type, Sink=sink.cpp_type, **own)
         matrix: Fields = {"parts": parts.fields, "rows": rows, "columns": columns}
         self.plan.launch(kernel, blocks, threads, **matrix, sink=sink.fields)
 
-    def _outputs(self, measures: bool) -> Sink:
+    def outputs(self, measures: bool) -> Sink:
         problem = self.problem
         if not measures:
             gradients: Fields = {"dgamma": problem.dgamma, "dbeta": problem.dbeta}

@@ -53,6 +53,13 @@ class Sweep:
         return max((*self.problem.kept, *self.problem.reduced), default=-1) not in self.summed
 
     @property
+    def goes_by_slices(self) -> bool:
+        """Whether each slice is some consecutive cells, with vectors along them."""
+        kept, members = self.problem.kept, {*self.problem.reduced} - {*self.summed}
+        follow = all(member > max(kept, default=-1) for member in members)
+        return follow and not self.is_across and {*self.summed}.isdisjoint(kept)
+
+    @property
     def gathers(self) -> bool:
         """Whether its cells have sums to store."""
         return self.measures or self.problem.dgamma is not None

@@ -100,6 +100,14 @@ forward.add("large-channels-last", large, (16, 56, 56, 24), (1, 56, 28, 24), -1)
 
 
 @forward.case
+def a_block_for_each_channel(probe: Probe) -> None:
+    """With enough channels to fill the device, a block takes both passes over one."""
+    shape = (11, probe.target.facts["compute_units"] + 1, 14, 14)
+    hard_data(probe, shape, 1, F16, F32)
+    hard_gradients(probe, shape, 1, F16, F32)
+
+
+@forward.case
 def many_channels(probe: Probe) -> None:
     both_ways(probe, **pair_of(probe, (2, MANY_SLICES)), channels=MANY_SLICES)
 

@@ -18,6 +18,8 @@ SLICINGS = {
     "outer-axes": Slicing((7, 5, 130), (0, 2)),
     "alternate-axes": Slicing((6, 3, 5, 7, 4), (1, 3)),
 }
+TALL_COLUMNS = Slicing((700, 48), (0,))
+"""A normalization's tile still holds these whole."""
 
 
 def check_repeatable(probe: Probe, operation: str, **fields: Any) -> None:

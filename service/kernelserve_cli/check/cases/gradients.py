@@ -197,6 +197,21 @@ def one_value_in_a_slice(probe: Probe) -> None:
     probe.check(layernorm.name, **pair_of(probe, (5, 1)))
 
 
+@groupnorm.case
+def a_block_for_each_group(probe: Probe) -> None:
+    """With enough groups to fill the device, a block takes both passes over one."""
+    samples = probe.target.facts["compute_units"] // 2 + 1
+    for shape, dtype in [((samples, 6, 37, 37), BF16), ((samples, 22, 14, 14), F32)]:
+        slicing, gamma = Slicing.of_groups(shape, 2, 1), normal(probe.rng, (shape[1],))
+        hard_data(probe, groupnorm.name, slicing, shape, dtype, groups=2, gamma=gamma)
+
+
+@softmax.case
+def a_block_for_each_row(probe: Probe) -> None:
+    shape = (probe.target.facts["compute_units"] + 1, 2101)
+    hard_data(probe, softmax.name, Slicing(shape, (1,)), shape, BF16, instance="two_pass")
+
+
 @softmax.case
 def least_normal_dy(probe: Probe) -> None:
     """Its products with the exponentials of a short slice are nearly subnormal."""

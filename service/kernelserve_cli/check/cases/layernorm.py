@@ -7,7 +7,7 @@ import numpy as np
 from kernelserve_api.dtypes import DType
 from kernelserve_cli.check import data
 from kernelserve_cli.check.case import Group
-from kernelserve_cli.check.cases.common import SLICINGS, check_repeatable
+from kernelserve_cli.check.cases.common import SLICINGS, TALL_COLUMNS, check_repeatable
 from kernelserve_cli.check.data import BF16, F16, F32, F64, Slicing, normal
 from kernelserve_cli.check.probe import Probe
 
@@ -60,6 +60,7 @@ for dtype, names in SLICINGS_BY_TYPE.items():
     for name in names:
         cases.add(f"{name}-{dtype}", hard_data, "layernorm", SLICINGS[name], dtype)
 
+cases.add("tall-columns-float16", hard_data, "layernorm", TALL_COLUMNS, F16)
 cases.add("gamma-alone", weighted, SLICINGS["columns"], F32, gamma=BF16)
 cases.add("beta-alone", weighted, SLICINGS["odd-rows"], BF16, beta=F64)
 cases.add("weights-on-outer-axes", weighted, SLICINGS["outer-axes"], F64, gamma=F16, beta=F32)
@@ -73,6 +74,7 @@ cases.add("residual-columns", weighted, SLICINGS["middle-axis"], F32, gamma=F32,
 
 cases.add("row-by-row-bfloat16", row_by_row, 256, 4096, BF16)
 cases.add("row-by-row-odd", row_by_row, 3000, 1031, F32)
+cases.add("row-by-row-short-odd", row_by_row, 300, 77, BF16)
 cases.add("row-by-row-short", row_by_row, 70_000, 3, F32)
 cases.add("row-by-row-split", row_by_row, 40, 70_001, F32)
 

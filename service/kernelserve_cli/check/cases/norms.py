@@ -5,7 +5,7 @@ from typing import Any
 from kernelserve_api.dtypes import DType
 from kernelserve_cli.check import data
 from kernelserve_cli.check.case import Group
-from kernelserve_cli.check.cases.common import SLICINGS, check_repeatable
+from kernelserve_cli.check.cases.common import SLICINGS, TALL_COLUMNS, check_repeatable
 from kernelserve_cli.check.cases.layernorm import hard_data
 from kernelserve_cli.check.data import BF16, F16, F32, F64, Slicing, normal
 from kernelserve_cli.check.probe import Probe
@@ -36,6 +36,17 @@ def groups(probe: Probe, shape: tuple[int, ...], count: int, axis: int, dtype: D
 
 
 @groupnorm.case
+def sample_by_sample(probe: Probe) -> None:
+    """A sample's bits do not depend on those sent with it, though a tile may span several."""
+    x = normal(probe.rng, (3, 17, 17, 20), F16)
+    fields: dict[str, Any] = {"groups": 4, "channel_axis": -1}
+    whole = probe.check("groupnorm", x=x, **fields).outputs["y"]
+    for part in (slice(1, 2), slice(1, None)):
+        y = probe.run("groupnorm", x=x[part], **fields).outputs["y"]
+        probe.same_bits(f"samples {part.start}:{part.stop}", y, whole[part])
+
+
+@groupnorm.case
 def without_weights(probe: Probe) -> None:
     x = normal(probe.rng, (3, 6, 11))
     for count in (1, 6):
@@ -54,6 +65,7 @@ for name, dtype in [("odd-rows", F32), ("split-rows", BF16), ("columns", F64), (
 
 groupnorm.add("channels-first", groups, (2, 12, 9, 7), 4, 1, F32)
 groupnorm.add("channels-last", groups, (2, 9, 7, 24), 3, -1, BF16)
+groupnorm.add("channels-last-in-parts", groups, (2, 17, 17, 20), 4, -1, F16)
 groupnorm.add("large-groups", groups, (1, 20, 64, 64), 2, 1, F16)
 groupnorm.add("no-spatial-axes", groups, (5, 32), 8, 1, F64)
 
@@ -68,5 +80,6 @@ for name, dtype, log in [
     ("middle-axis", F64, True),
 ]:
     softmax.add(f"{'log-' * log}{name}-{dtype}", masks_and_ranges, SLICINGS[name], dtype, log=log)
+softmax.add("tall-columns-bfloat16", masks_and_ranges, TALL_COLUMNS, BF16)
 
 cases = (*rmsnorm, *groupnorm, *softmax)

@@ -66,6 +66,18 @@ template <class Of> KS_FN void prefetch_rows(const Args& args, const Of& operand
   if (Of::PRESENT && row + Readers::COUNT <= args.end_row) prefetch(operand.at(row, 0), bytes);
 }
 
+// In vectors, since the shares of a few thousand rows are a good part of all that is written.
+KS_FN void store_shares(const Weights& shares, i64 slot, const WeightSums<Acc>* sums) {
+  Array<Acc, VECTOR> dgamma, dbeta;
+  KS_UNROLL for (int lane = 0; lane < VECTOR; ++lane) {
+    WeightSums<Acc> total = sums[lane];
+    if (shares.accumulates) total.merge(shares.load(slot + lane));
+    dgamma[lane] = total.dgamma, dbeta[lane] = total.dbeta;
+  }
+  store(shares.dgamma + slot, Pack<Acc, VECTOR>::of(dgamma));
+  if (HAS_DBETA) store(shares.dbeta + slot, Pack<Acc, VECTOR>::of(dbeta));
+}
+
 extern "C" __global__ void KS_BOUNDS(BLOCK, REGISTERS) kernel(Args args) {
   const Tensors& tensors = args.tensors;
   const i64 block = args.first_block + blockIdx.x, stride = args.blocks * Readers::COUNT;
@@ -106,9 +118,7 @@ extern "C" __global__ void KS_BOUNDS(BLOCK, REGISTERS) kernel(Args args) {
     Team<Readers::COUNT, TEAM>::reduce<false>(weights, [](auto a, auto b) { return merged(a, b); });
     if (Readers::index() > 0) return;
     each_run(args, [&](int run, i64 column) KS_INLINE {
-      KS_UNROLL for (int lane = 0; lane < VECTOR; ++lane) {
-        args.shares.store(block * args.slices.length + column + lane, weights[run * VECTOR + lane]);
-      }
+      store_shares(args.shares, block * args.slices.length + column, &weights[run * VECTOR]);
     });
   }
 }

@@ -23,7 +23,7 @@ template <class Of> struct Run {
 
   template <bool ONCE = false> KS_FN void read(const Of& operand, i64 cell, i64 position) {
     KS_UNROLL for (int i = 0; i < PACKS; ++i) {
-      packs[i] = load<Of::LOADED, ONCE && STREAMS_COPIES>(place(operand, cell, position, i));
+      packs[i] = load<Of::LOADED, ONCE>(place(operand, cell, position, i));
     }
   }
 
@@ -61,6 +61,16 @@ struct Runs {
     return result_of(given, transform, sums);
   }
 };
+
+// Prefetches one of the spans of a contiguous cell. Without that, loads of single elements are too
+// few bytes in flight to keep memory busy.
+template <int SPAN>
+KS_FN void prefetch_runs(const Tensors& tensors, i64 cell, i64 span, i64 length) {
+  if (span * SPAN >= length) return;
+  const int count = int(smaller<i64>(length - span * SPAN, SPAN));
+  prefetch(tensors.x.at(cell, span * SPAN), count * int(sizeof(X::Element)));
+  if (Dy::PRESENT) prefetch(tensors.dy.at(cell, span * SPAN), count * int(sizeof(Dy::Element)));
+}
 
 // Writes `result(lane)` for each lane.
 template <class Lanes>

@@ -2,7 +2,7 @@
 //
 // The parts of a cell take turns along it, so all blocks move through memory together. The second
 // pass goes backwards, to start on what the first left in the cache.
-// Parameters: Sink, TEAM, UNROLL, REGISTERS; Slots, a layout; and the operand PerSlice.
+// Parameters: Sink, TEAM, UNROLL, REGISTERS, PREFETCHES; Slots, a layout; and the operand PerSlice.
 #include "training/gpu/runs.h"
 
 constexpr bool MEASURES = !is_same<Sink, Weights>;
@@ -67,6 +67,9 @@ extern "C" __global__ void KS_BOUNDS(BLOCK, REGISTERS) kernel(Args args) {
 
   KS_ROLLED for (int round = 0; round < int(args.rounds) && wanted == cell; ++round) {
     const i64 span = (MEASURES ? round : args.rounds - 1 - round) * args.parts + part;
+    if (PREFETCHES && Readers::rank() == 0) {
+      prefetch_runs<SPAN>(tensors, cell, span + args.parts, args.length);
+    }
     const i64 first = span * SPAN + Readers::rank() * STEP;
     const int left = int(smaller<i64>(args.length - first, SPAN));
     const auto each = [&](auto visit) KS_INLINE {
@@ -77,7 +80,7 @@ extern "C" __global__ void KS_BOUNDS(BLOCK, REGISTERS) kernel(Args args) {
     Inputs inputs[UNROLL];
     KS_UNROLL for (Inputs& each : inputs) each = fixed;
     each([&](int u, i64 position) KS_INLINE {
-      inputs[u].read<!MEASURES>(tensors, cell, position);
+      inputs[u].read<!MEASURES && STREAMS_COPIES>(tensors, cell, position);
       inputs[u].gamma.update(tensors.gamma, cell, position);
       inputs[u].per_slice.update(args.per_slice, cell, position);
     });
