@@ -31,10 +31,12 @@ DENSE = [
     ((131, 150), (0,)),
     ((40001, 3), (0,)),
     ((3, 700, 5), (1,)),
-    # A last axis too short for a vector: lines one by one, folded, and in several runs.
+    # A last axis too short for a vector, kept and reduced.
     ((37, 2, 3), (1,)),
     ((5, 127, 4), (1,)),
     ((5, 131, 3), (1,)),
+    ((3, 2100, 3), (1,)),
+    ((2, 45, 3), (0, 2)),
     ((150, 3, 2, 2), (0, 2)),
     ((300, 41, 82), (0, 2)),
     ((9001, 2, 3), (0, 2)),
@@ -85,7 +87,7 @@ def test_residual_and_affine_in_mixed_types(native, plan):
 @pytest.mark.parametrize("norm", [Norm.LAYER, Norm.SOFTMAX])
 def test_a_short_last_axis_joins_the_columns(native, norm):
     options = {"stats": False} if norm is Norm.LAYER else {}
-    for shape in [(2, 130, 67, 2), (3, 9, 5, 37), (1, 40000, 2, 3), (50, 5, 3, 64)]:
+    for shape in [(2, 130, 67, 2), (3, 9, 5, 37), (1, 40000, 2, 3), (50, 5, 3, 64), (2, 16, 45, 3)]:
         normalize(native, random(shape, mean=3), (1, 3), None, norm, **options)
     normalize(native, random((2, 130, 9, 4))[:, ::-1, 1:], (1, 3), None, norm, **options)
 
@@ -140,3 +142,9 @@ def test_a_streamed_map_writes_every_length_at_every_alignment(native, dtype):
     for length in (1, 7, 8, 9, 64, 1021, 2**13, 2**13 + 3, 2**14 + 16):
         swish(native, random((length,), dtype))
         swish(native, random((2 * length,), dtype)[::-2])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("length", [16, 32, 48, 64])
+def test_16_bit_rows_of_an_odd_or_even_number_of_vectors(native, length, dtype):
+    normalize(native, random((37, length), dtype), (1,), "cpu_packed_streaming")

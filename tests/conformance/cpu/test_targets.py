@@ -17,12 +17,22 @@ from tests.conformance.cpu.checks import normalize, random, reduce, swish
 from tests.conformance.cpu.machines import Emulated, Native
 
 IS_X86 = platform.machine() == "x86_64"
+AVX2 = ("-march=x86-64-v3",)
 
 
 def zig():
     if not (spec := importlib.util.find_spec("ziglang")):
         pytest.skip("ziglang is not installed")
     return (str(Path(spec.origin).with_name("zig")), "cc")
+
+
+def compiler_for(flags):
+    if flags and not IS_X86:
+        pytest.skip("this is for an x86-64 host")
+    toolchain = find_toolchain()
+    if flags == AVX2 and "__AVX512F__" not in toolchain.macros:
+        pytest.skip("this is for a host with AVX-512, whose native kernels leave AVX2 untested")
+    return HostCompiler(toolchain, ("-O2", *flags))
 
 
 class WidestLanes(HostCompiler):
@@ -42,7 +52,7 @@ class AlsoForAvx512(HostCompiler):
         return super().compile(source, *options)
 
 
-@pytest.fixture(params=["sse2", "16 lanes", "zig", "gcc 11", "neon"])
+@pytest.fixture(params=["sse2", "avx2", "16 lanes", "zig", "gcc 11", "neon"])
 def machine(request, cache_dir, tmp_path, monkeypatch):
     if request.param == "zig":
         monkeypatch.setenv("CXX", shlex.join(zig()))
@@ -57,6 +67,8 @@ def machine(request, cache_dir, tmp_path, monkeypatch):
         if not all(tools):
             pytest.skip("needs Debian's g++-aarch64-linux-gnu and qemu-user")
         return Emulated(*tools, tmp_path)
+    if request.param == "avx2":
+        return Native(compiler_for(AVX2), cache_dir)
     if request.param == "sse2":
         return Native(AlsoForAvx512(find_toolchain(), ("-O2", "-march=x86-64")), cache_dir)
     return Native(WidestLanes(find_toolchain(), ("-O0", "-march=x86-64")), cache_dir)
@@ -69,6 +81,14 @@ def test_every_kernel(machine):
     normalize(machine, x, (1,), "cpu_packed", Norm.SOFTMAX)
     normalize(machine, random((19, 32)), (1,), "cpu_packed_streaming", out_dtype="float64")
     normalize(machine, random((131, 19), "float64"), (0,), norm=Norm.RMS, out_dtype="float16")
+    normalize(machine, random((19, 5, 3), "float16"), (1,), norm=Norm.LOG_SOFTMAX)
+    normalize(machine, random((2, 1543, 3), "float64", 9), (1,))
+    reduce(machine, np.rint(random((19, 70, 3), "float64")), (1,), op="MAX", indices=True)
+    reduce(machine, random((19, 70, 2), "bfloat16"), (1,), op="AVG")
+    reduce(machine, np.rint(random((19, 5, 7, 3))), (1, 3), op="MAX", indices=True)
+    normalize(
+        machine, random((17, 9, 3), "bfloat16"), (0, 2), stats=False, gamma=random((17, 1, 3))
+    )
     swish(machine, random((37, 19), "bfloat16")[:, ::2])
     for length in (3, 19, 250):
         reduce(machine, random((37, length), "float16"), (1,), op="MIN", indices=True)
@@ -78,11 +98,11 @@ def test_every_kernel(machine):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("flags", [("-O2",), ("-O2", "-march=x86-64")], ids=["native", "portable"])
+@pytest.mark.parametrize(
+    "flags", [(), AVX2, ("-march=x86-64",)], ids=["native", "avx2", "portable"]
+)
 def test_every_16_bit_value_and_every_tie_converts_exactly(cache_dir, flags, dtype):
-    if len(flags) > 1 and not IS_X86:
-        pytest.skip("this is for an x86-64 host")
-    machine = Native(HostCompiler(find_toolchain(), flags), cache_dir)
+    machine = Native(compiler_for(flags), cache_dir)
     values = np.arange(1 << 16, dtype=np.uint16).view(DType(dtype).numpy)
     with np.errstate(all="ignore"):
         wide = values.astype(np.float32)

@@ -27,6 +27,7 @@ _INSTANCES = {
 }
 
 _TENSORS = ("x", "residual", "gamma", "beta", "y", "sum", "mean", "inv_std")
+_AT_GAMMA = 2  # as in normalize.h
 _PART = 32768  # positions, as in normalize.h
 _UNROLLED = range(16, 65, 16)  # rows of a few whole vectors, whose loops cost more than their work
 _SUMMARY_WORDS = 4
@@ -37,14 +38,28 @@ _ROW_BLOCK, _COLUMN_BLOCK = 8192, 128  # the longest BLOCK of each kernel
 _LINE_BYTES = 64
 _TILE_BYTES = 512  # of accumulators, as in normalize_columns.cpp
 _LARGEST_GROUP = _TILE_BYTES // 8
+_NARROW = 9  # Up to this many columns are quicker one by one, unless they are few elements long.
+_TALLEST_CACHED = 16384  # A taller matrix would come from memory again for each column.
+_WIDEST_FOLDED = 16
+_LEAST_REUSE = 8  # of weights that are worth a copy
+_SMALL_SCRATCH_BYTES, _SCRATCH_SHARE = 4 << 20, 0.04  # Copies may take this, or this share of x.
+_LEAST_FOLDED = 3072  # elements of a matrix. Fewer do not repay merging its folded rows.
 
 
 class _Traversal(NamedTuple):
-    """A problem as a kernel walks it. `group_size` is explained in normalize_columns.cpp."""
+    """A problem as a kernel walks it. normalize_columns.cpp explains `group_size` and `cycle`."""
 
     kept: tuple[Axis, ...]
     reduced: tuple[Axis, ...]
     group_size: int = 1
+    cycle: int = 0
+
+    @property
+    def width(self) -> int:
+        """How many slices lie side by side in x, if they are the columns of a narrow matrix."""
+        across, along = self.kept[-1], self.reduced[-1]
+        is_narrow = 1 < across.length <= _NARROW and across.strides[0] == 1 != along.strides[0]
+        return across.length if is_narrow else 1
 
 
 @register(Normalization, "cpu")
@@ -52,9 +67,12 @@ class CpuNormalizations(Planner[Normalization]):
     def solve(self, plan: Plan, problem: Normalization, instance: Pinned) -> str:
         problem = _untransposed(plan, problem)
         name = tasks.known_instance(instance or _candidates(problem, plan.facts)[0], _INSTANCES)
-        if not _can_quantize(problem, _INSTANCES[name][0]):
+        method, streaming = _INSTANCES[name]
+        if not _can_quantize(problem, method):
             return solve_in_stages(plan, problem, name)
-        _add_launches(plan, problem, *_INSTANCES[name])
+        if method == "columns" and _repays_widening(problem):
+            problem = _widened(plan, problem)
+        _add_launches(plan, problem, method, streaming)
         return name
 
     def instances(self) -> dict[str, dict[str, Any]]:
@@ -72,6 +90,39 @@ def _untransposed(plan: Plan, problem: Normalization) -> Normalization:
     return replace(problem, x=readable(problem.x), residual=residual)
 
 
+def _matrices_of(weights: Descriptor, problem: Normalization) -> Descriptor:
+    """A weight for each element of a matrix, without the matrices that only repeat another."""
+    shape = tuple(
+        length if weights.strides[at] or at >= problem.axes[0] else 1
+        for at, length in enumerate(weights.shape)
+    )
+    return replace(weights, shape=shape)
+
+
+def _repays_widening(problem: Normalization) -> bool:
+    """Whether gamma and beta are all that keeps rows from folding, and copies of them are small."""
+    bare = replace(problem, gamma=None, beta=None)
+    if _fold(bare, _column_traversal(bare)) == _fold(problem, _column_traversal(problem)):
+        return False
+    copies = [_matrices_of(each, problem) for each in (problem.gamma, problem.beta) if each]
+    is_reused = all(copy.size * _LEAST_REUSE <= problem.x.size for copy in copies)
+    room = max(_SMALL_SCRATCH_BYTES, _SCRATCH_SHARE * problem.x.nbytes)
+    return is_reused and sum(copy.nbytes for copy in copies) <= room
+
+
+def _widened(plan: Plan, problem: Normalization) -> Normalization:
+    """With copies of gamma and beta whose rows fold as x's do."""
+
+    def copied(weights: Descriptor) -> Descriptor:
+        copy = gather(plan, View.of(_matrices_of(weights, problem)))
+        repeated = View.of(copy).broadcast(weights.shape).descriptor()
+        assert repeated is not None
+        return repeated
+
+    gamma, beta = (each and copied(each) for each in (problem.gamma, problem.beta))
+    return replace(problem, gamma=gamma, beta=beta)
+
+
 def _can_quantize(problem: Normalization, method: str) -> bool:
     """Whether the problem's scales, if it has any, are as `write_quantized` needs them."""
     if (quantizer := problem.quantizer) is None:
@@ -85,7 +136,7 @@ def _can_quantize(problem: Normalization, method: str) -> bool:
 
 
 def _candidates(problem: Normalization, facts: Facts) -> list[str]:
-    kept, reduced, group_size = _column_traversal(problem)
+    kept, reduced, group_size, _ = traversal = _column_traversal(problem)
     slices = problem.x.size // problem.length
     across, along = kept[-1], reduced[-1]
     by_row = ["packed" if problem.length <= tasks.LONGEST_PACKED else "rows"]
@@ -93,12 +144,14 @@ def _candidates(problem: Normalization, facts: Facts) -> list[str]:
         # A split row is read from memory twice. On one core, the second read may hit the cache.
         is_scarce = slices < 4 * facts.compute_units
         by_row = ["split", "rows"] if is_scarce else ["rows", "split"]
-    if group_size > 1:
+    if group_size > 1 or _fold(problem, traversal) > 1 or _repays_widening(problem):
         methods = ["columns", *by_row]
     elif along.strides[0] == 1 or across.strides[-1] != 1:
         methods = by_row
     else:
-        methods = ["columns", *by_row] if across.length > 4 else [*by_row, "columns"]
+        is_cached = across.length <= problem.length <= _TALLEST_CACHED
+        is_narrow = across.length <= (_NARROW if is_cached else tasks.SHORT_AXIS)
+        methods = [*by_row, "columns"] if is_narrow else ["columns", *by_row]
 
     row_bytes = (across if methods[0] == "columns" else along).length * problem.y.dtype.itemsize
     has_whole_lines = row_bytes % _LINE_BYTES == 0 or row_bytes >= 16 * _LINE_BYTES
@@ -113,10 +166,14 @@ def _add_launches(plan: Plan, problem: Normalization, method: str, streaming: bo
     slices = problem.x.size // length
     itemsize = problem.x.dtype.itemsize
     source, tile = "rows", 1
-    if method == "columns":
+    if method == "columns" and _fold(problem, traversal) > 1:
+        source, tile = "columns", traversal.kept[-1].length
+    elif method == "columns":
         share = slices // plan.facts.compute_units // 32 * 32
         width = min(max(share, 32, traversal.group_size), _TILE_BYTES // problem.acc.itemsize)
         source, tile = "columns", width - width % traversal.group_size
+    elif method == "packed" and _has_matrices(problem, traversal):
+        source, tile = "matrices", 32 * traversal.width
     elif method == "packed" and length <= tasks.LONGEST_PACKED:
         source, tile = "packed", 32
     along = (traversal.kept if source == "columns" else traversal.reduced)[-1]
@@ -192,9 +249,16 @@ def _column_traversal(problem: Normalization) -> _Traversal:
     """To fill the vectors, a short last axis is merged into the kept axis before it."""
     kept, reduced = _axes(problem)
     across, members = kept[-1], reduced[-1]
+    weights = [at for at, each in enumerate((problem.gamma, problem.beta), _AT_GAMMA) if each]
+    share_weights = {(across.strides[at], members.strides[at]) for at in weights} == {(0, 1)}
+    cycle = members.length if share_weights and members.length <= tasks.SHORT_AXIS else 0
+    if cycle:  # The kernel repeats the weights itself, so their strides need not block the merge.
+        strides = (0 if at in weights else stride for at, stride in enumerate(members.strides))
+        members = Axis(members.length, tuple(strides))
     channels = merge_axes([across, members])
+    has_many_runs = members.length <= tasks.SHORT_AXIS and problem.length >= 16 * members.length
     is_grouped = (
-        problem.length > tasks.LONGEST_PACKED
+        (problem.length > tasks.LONGEST_PACKED or has_many_runs)
         and members.length <= _LARGEST_GROUP
         and members.strides[0] == 1
         and across.length > 1
@@ -203,14 +267,53 @@ def _column_traversal(problem: Normalization) -> _Traversal:
     )
     if not is_grouped:
         return _Traversal(kept, reduced)
-    return _Traversal((*kept[:-1], *channels), reduced[:-1], members.length)
+    return _Traversal((*kept[:-1], *channels), reduced[:-1], members.length, cycle)
+
+
+def _fold(problem: Normalization, traversal: _Traversal) -> int:
+    """FOLD of normalize_columns.cpp. It is a power of two, so that it divides a part."""
+    across, (along, *others) = traversal.kept[-1], traversal.reduced
+    is_dense = set(across.strides) == {1} and set(along.strides) == {across.length}
+    is_tall = 1 < across.length <= _WIDEST_FOLDED and across.length * along.length >= _LEAST_FOLDED
+    if not (is_dense and is_tall) or others or traversal.group_size > 1 or problem.quantizer:
+        return 1
+    return _TILE_BYTES // problem.acc.itemsize >> (across.length - 1).bit_length()
+
+
+def _has_matrices(problem: Normalization, traversal: _Traversal) -> bool:
+    """Very short rows count however far apart they lie, so that their bits stay the same."""
+    along, *others = traversal.reduced
+    if others:
+        return False
+    if traversal.width == 1:
+        return along.length <= tasks.SHORT_AXIS and along.strides[0] == 1
+    is_small = along.length <= tasks.LONGEST_PACKED
+    return is_small and len(traversal.kept) > 1 and _adjoin(problem, traversal)
+
+
+def _adjoin(problem: Normalization, traversal: _Traversal) -> bool:
+    """ADJOINING of normalize_matrices.cpp."""
+    weights = [each for each in (problem.gamma, problem.beta) if each]
+    if problem.quantizer or any(
+        axis.length > 1 and axis.strides[0]
+        for each in weights
+        for axis in split_axes([each], problem.axes)[0]
+    ):
+        return False
+    kept, reduced = _axes(replace(problem, gamma=None, beta=None))
+    axes = [kept[-2], *reduced, kept[-1]] if traversal.width > 1 else [kept[-1], *reduced]
+    return [set(run.strides) for run in merge_axes(axes)] == [{1}]
 
 
 def _kernel(problem: Normalization, traversal: _Traversal, source: str, streaming: bool) -> Kernel:
-    kept, reduced, group_size = traversal
-    along, is_flat = (kept if source == "columns" else reduced)[-1], len(reduced) == 1
+    kept, reduced, group_size, cycle = traversal
+    width = traversal.width if source == "matrices" else 1
+    along, is_flat = (kept if source == "columns" or width > 1 else reduced)[-1], len(reduced) == 1
     is_short = source == "packed" and is_flat and along.strides[-1] == 1
+    has_short_runs = source != "columns" and not is_flat and along.length <= tasks.SHORT_AXIS
     steps = {"SMOOTH": 0, "SCALE": 0} | dict(zip(_operands(problem), along.strides, strict=True))
+    if is_adjoining := source == "matrices" and _adjoin(problem, traversal):
+        steps |= {"GAMMA": 0, "BETA": 0}
     quantizer = problem.quantizer
     smooth, scale = (quantizer.smooth, quantizer.scale) if quantizer else (None, None)
     if quantizer and quantizer.group_size:
@@ -236,6 +339,11 @@ def _kernel(problem: Normalization, traversal: _Traversal, source: str, streamin
         STREAMING=streaming,
         LENGTH=problem.length if is_short and problem.length in _UNROLLED else 0,
         FLAT=is_flat,
+        SHORT_RUN=along.length if has_short_runs else 0,
         GROUPED=group_size > 1,
+        CYCLE=cycle,
+        FOLD=_fold(problem, traversal) if source == "columns" else 1,
+        MATRIX_WIDTH=width,
+        ADJOINING=is_adjoining,
         **{f"{operand}_STEP": tasks.step(stride) for operand, stride in steps.items()},
     )

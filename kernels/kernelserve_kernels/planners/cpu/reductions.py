@@ -1,7 +1,7 @@
 """The choice of a kernel for a reduction, and its launches."""
 
 from dataclasses import replace
-from math import lcm, prod
+from math import prod
 from operator import mul
 from typing import Any, NamedTuple
 
@@ -32,7 +32,7 @@ _NARROWEST_TILE = 32
 _STREAMS = 4  # as in reduce_interleaved.cpp
 _BEST_PACKED = 128
 _FOLDED_WIDTH = 512
-_NARROW, _FOLDED_NARROW_ROWS = 4, 64  # Fewer such rows are quicker one by one.
+_WIDEST_MATRIX, _TALLEST_MATRIX = 16, 2048  # Taller ones are quicker folded.
 _LEAST_PARTIAL_WORDS = 3
 _BYTES_PER_PARTIAL = 1024  # of input, for each three words: that holds scratch under 2.5% of it
 _STATISTIC_EFFORT = 4
@@ -58,6 +58,8 @@ class _Traversal(NamedTuple):
         """The slices that are best kept in one task."""
         if self.source == "columns":
             return min(self.kept[-1].length, _TILE // self.inner)
+        if self.source == "matrices":
+            return self.kept[-1].length * (_NARROWEST_TILE // self.kept[-1].length)
         return {"packed": 32, "interleaved": _STREAMS, "rows": 1}[self.source]
 
     @property
@@ -66,14 +68,18 @@ class _Traversal(NamedTuple):
         return min(self.tile, _NARROWEST_TILE) if self.fold == 1 else self.tile
 
     @property
+    def along(self) -> Axis:
+        """The axis that the vectors run along."""
+        return (self.kept if self.source in ("columns", "matrices") else self.reduced)[-1]
+
+    @property
     def lanes_per_element(self) -> int:
-        along = (self.kept if self.source == "columns" else self.reduced)[-1]
-        return tasks.lanes_per_element(along.length * self.fold * self.inner)
+        return tasks.lanes_per_element(self.along.length * self.fold * self.inner)
 
     @property
     def strides(self) -> tuple[int, ...]:
         """The distance in each operand between neighbouring lanes of a vector."""
-        strides = (self.kept if self.source == "columns" else self.reduced)[-1].strides
+        strides = self.along.strides
         return (1,) * len(strides) if self.inner > 1 else strides
 
 
@@ -111,6 +117,8 @@ def _candidates(problem: Reduction) -> list[str]:
     if kept[-1].length > 1:
         is_nearer = problem.length == 1 or 0 < across < along or (along, across) == (0, 1)
         methods.insert(0 if is_nearer or _inner(kept, reduced) > 1 else len(methods), "columns")
+    if _traversal(problem, "packed").source == "matrices":
+        methods = ["packed", *(method for method in methods if method != "packed")]
     names = []
     for method in methods:
         can_split = f"cpu_{method}_split" in _INSTANCES
@@ -181,21 +189,38 @@ def _can_pack(reduced: tuple[Axis, ...]) -> bool:
     return len(reduced) == 1 and reduced[0].length <= tasks.LONGEST_PACKED
 
 
+def _matrices(problem: Reduction) -> _Traversal | None:
+    """The traversal of reduce_matrices.cpp, if slices are the columns of many narrow matrices."""
+    kept, reduced = _axes(problem)
+    inner = _inner(kept, reduced)
+    rows = reduced[:-1] if inner > 1 else reduced
+    width, lines = kept[-1].length, prod(axis.length for axis in rows)
+    is_dense = set(kept[-1].strides) == {inner} and set(rows[-1].strides) == {width * inner}
+    is_small = 1 < width <= _WIDEST_MATRIX and lines <= _TALLEST_MATRIX
+    # A slice's columns must share a vector, and the narrowest have 16 bytes.
+    fewest_lanes = 2 if reducers.reducer(problem, "cpu").acc.endswith("64") else 4
+    fits = is_dense and is_small and len(kept) > 1 and inner <= fewest_lanes
+    return _Traversal("matrices", kept, rows, inner=inner) if fits else None
+
+
 def _inner(kept: tuple[Axis, ...], reduced: tuple[Axis, ...]) -> int:
     """The length of a short last axis that is worth merging into each line, or else 1."""
     *outer, last = reduced
     is_dense = set(last.strides) == {1} and set(kept[-1].strides) == {last.length}
     is_short = 0 < last.length <= tasks.LONGEST_PACKED
     lines = prod(axis.length for axis in outer)
-    return last.length if is_dense and is_short and lines >= min(last.length, 32) else 1
+    enough = 2 if last.length <= tasks.SHORT_AXIS else min(last.length, 32)
+    return last.length if is_dense and is_short and lines >= enough else 1
 
 
 def _traversal(problem: Reduction, method: str) -> _Traversal:
     kept, reduced = _axes(problem)
     if method != "columns":
-        wanted = _Traversal(method, kept, reduced)
-        fits = _can_pack(reduced) if method == "packed" else _fewest_parts(problem, wanted) == 1
-        return wanted if fits else wanted._replace(source="rows")
+        matrices = _matrices(problem) if method == "packed" else None
+        wanted = matrices or _Traversal(method, kept, reduced)
+        is_packed = wanted.source == "packed"
+        fits = _can_pack(reduced) if is_packed else _fewest_parts(problem, wanted) == 1
+        return wanted if fits else _Traversal("rows", kept, reduced)
     inner = _inner(kept, reduced)
     if inner > 1:
         reduced = reduced[:-1]
@@ -206,8 +231,6 @@ def _traversal(problem: Reduction, method: str) -> _Traversal:
     )
     # Merging a line's accumulators costs as much as adding many lines to them.
     fold = min(_FOLDED_WIDTH // width, rows.length // 128) if is_dense else 1
-    if is_dense and width <= _NARROW and rows.length >= _FOLDED_NARROW_ROWS:
-        fold = max(fold, lcm(width, 16) // width)
     if fold >= 16:
         fold -= fold % 16  # whole vectors
     if fold > 1:
@@ -250,7 +273,7 @@ def _fewest_parts(problem: Reduction, traversal: _Traversal) -> int:
 
 
 def _kernel(problem: Reduction, traversal: _Traversal) -> Kernel:
-    reducer = reducers.reducer(problem, "cpu")
+    reducer, has_matrices = reducers.reducer(problem, "cpu"), traversal.source == "matrices"
     return Kernel.of(
         f"cpu/reduce_{traversal.source}.cpp",
         Operands=tuple_type(
@@ -264,5 +287,7 @@ def _kernel(problem: Reduction, traversal: _Traversal) -> Kernel:
         Value=problem.dtype if problem.dtype.itemsize >= 4 else DType.INT32,
         STATE_BYTES=8 * _partial_words(problem),
         INDEXED=problem.indices is not None,
+        WIDTH=traversal.along.length * traversal.inner if has_matrices else 0,
+        INNER=traversal.inner if has_matrices else 0,
         **reducers.output_parameters(problem),
     )

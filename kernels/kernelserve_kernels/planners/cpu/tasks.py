@@ -19,6 +19,9 @@ MOST_EFFORT = 2**25
 LONGEST_PACKED = 256
 """Rows up to this length can be packed: several are reduced at once, one to a lane."""
 
+SHORT_AXIS = 4
+"""A last axis of up to this length leaves most of a vector empty."""
+
 _ANY_STEP = 2
 _MOST_LANES = 16
 _GPU_NAMES = ("tile_", "threadwise", "blockwise", "column_", "split_")

@@ -1,6 +1,6 @@
 // Conversions between vectors of the element types. They round as the scalar `convert` does.
 #pragma once
-#include "cpu/vectors.h"
+#include "cpu/lanes.h"
 
 // A vector as it lies in memory, where the types that are for storage only are just bits.
 template <class T, int N> using Stored =
@@ -127,31 +127,6 @@ template <int N> KS_INLINE Vec<u16, N> narrow_to_bf16(Vec<f32, N> x) {
   return cast<u16>(rounded >> 16);
 }
 
-#if defined(__AVX2__)
-// Two vectors at once, which is quicker: their high and their low halves each fill a register.
-KS_INLINE Vec<u16, 16> narrow_to_bf16(Vec<f32, 8> first, Vec<f32, 8> second) {
-  using Halves = Vec<u16, 16>;
-  using Words = Vec<u64, 4>;
-  using LowsThenHighs = Lanes<0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15>;
-  Vec<f32, 8> has_nan;
-  asm("vcmpunordps %2, %1, %0" : "=x"(has_nan) : "x"(first), "x"(second));
-  if (__builtin_expect(__builtin_ia32_movmskps256(has_nan), 0)) {
-    const auto a = Vec<u64, 2>(narrow_to_bf16<8>(first));
-    const auto b = Vec<u64, 2>(narrow_to_bf16<8>(second));
-    return Halves(Words{a[0], a[1], b[0], b[1]});
-  }
-  const auto a = Words(shuffle<LowsThenHighs>(Halves(first), Halves{}));
-  const auto b = Words(shuffle<LowsThenHighs>(Halves(second), Halves{}));
-  const auto low = Halves(shuffle<Lanes<0, 4, 2, 6>>(a, b));
-  const auto high = Halves(shuffle<Lanes<1, 5, 3, 7>>(a, b));
-  // The top bit of this average is the carry out of `low + 0x7fff + (high & 1)`.
-  Halves average = (high & 1) | 0x7ffe;
-  asm("vpavgw %1, %0, %0" : "+x"(average) : "x"(low));
-  const auto rounded = Words(high + (average >> 15));
-  return Halves(shuffle<Lanes<0, 2, 1, 3>>(rounded, rounded));
-}
-#endif
-
 template <int N> KS_INLINE Vec<f32, N> narrow_to_odd(Vec<f64, N> x) {
   const Vec<f32, N> nearest = cast<f32>(x);
   const Vec<f64, N> back = cast<f64>(nearest);
@@ -181,4 +156,35 @@ template <class To, class From, int N> KS_INLINE Stored<To, N> convert_lanes(Sto
   else if constexpr (is_real<From> || sizeof(From) < 8)
     return convert_lanes<To, f32, N>(narrow_to_odd<N>(cast<f64>(x)));
   else return convert_lanes<To, f64, N>(cast<f64>(round_to_53_bits(x)));
+}
+
+// A `Pick` that puts the even lanes before the odd ones, within each SPAN lanes.
+template <int SPAN> struct EvensFirst {
+  static constexpr int source(int lane) {
+    return lane / SPAN * SPAN + 2 * lane % SPAN + 2 * lane / SPAN % 2;
+  }
+};
+
+// Two vectors of float32, as one of T, for AVX2 and AVX-512.
+template <class T, class V, int N = lanes<V>> KS_INLINE auto narrow_pair(V first, V second) {
+  using Halves = Vec<u16, 2 * N>;
+  using Words = Vec<u64, N / 2>;
+  const V sum = first + second;  // to find a NaN in either
+  if (is_same<T, f16> || __builtin_expect(!all_lanes(sum == sum), 0)) {
+    const auto a = convert_lanes<T, f32, N>(first), b = convert_lanes<T, f32, N>(second);
+    Halves both;
+    if constexpr (N == 8) asm("vinserti128 $1, %2, %t1, %0" : "=x"(both) : "x"(a), "x"(b));
+    else asm("vinserti64x4 $1, %2, %g1, %0" : "=v"(both) : "v"(a), "v"(b));
+    return both;
+  }
+  // With no NaN, bf16 is rounded from two registers: one of the high halves, and one of the low.
+  const auto a = Words(shuffle<EvensFirst<8>>(Halves(first), Halves{}));
+  const auto b = Words(shuffle<EvensFirst<8>>(Halves(second), Halves{}));
+  const auto low = Halves(shuffle<Alternate<Words, 1, false>>(a, b));
+  const auto high = Halves(shuffle<Alternate<Words, 1, true>>(a, b));
+  // The top bit of this average is the carry out of `low + 0x7fff + (high & 1)`.
+  Halves average = (high & 1) | 0x7ffe;
+  asm("vpavgw %1, %0, %0" : "+v"(average) : "v"(low));
+  const auto rounded = Words(high + (average >> 15));
+  return Halves(shuffle<EvensFirst<N / 2>>(rounded, rounded));
 }

@@ -23,15 +23,18 @@ template <class V, int ROWS, bool ODD> struct Alternate {
   }
 };
 
-// Each state holds ROWS rows, and the result holds them all, in half as many lanes each.
-template <class V, int ROWS, class State> KS_INLINE State interleave(State a, State b) {
-  using Even = Alternate<V, ROWS, false>;
-  using Odd = Alternate<V, ROWS, true>;
+// Merges two shuffles of the lanes of `a` and `b`.
+template <class Even, class Odd, class State> KS_INLINE State merge_picked(State a, State b) {
   State even = a, odd = a;
   each_field(even, b, [](auto& x, auto y) KS_LAMBDA { x = shuffle<Even>(x, y); });
   each_field(odd, b, [](auto& x, auto y) KS_LAMBDA { x = shuffle<Odd>(x, y); });
   even.merge(odd);
   return even;
+}
+
+// Each state holds ROWS rows, and the result holds them all, in half as many lanes each.
+template <class V, int ROWS, class State> KS_INLINE State interleave(State a, State b) {
+  return merge_picked<Alternate<V, ROWS, false>, Alternate<V, ROWS, true>>(a, b);
 }
 
 // Lane `i` of the result merges all lanes of `rows[i]`, in an order that does not depend on `i`.

@@ -96,7 +96,11 @@ KS_INLINE void store_first(T* to, V x, int count, i64 stride = 1) {
       done += piece;
     }
   } else {
-    for (int lane = 0; lane < count; ++lane) to[lane * stride] = elements[lane];
+#pragma GCC unroll 16
+    for (int lane = 0; lane < lanes<V>; ++lane, to += stride) {
+      if (lane == count) break;
+      *to = elements[lane];
+    }
   }
 }
 
@@ -124,15 +128,20 @@ KS_INLINE void finish_streaming() {
 #endif
 }
 
-// The elements that one store of results holds. AVX2 rounds to bf16 two vectors at a time.
+// The elements that one store of results holds. Floats of 16 bits go two vectors at a time, because
+// streaming a line in pieces, with arithmetic between them, is slower than not streaming it.
+#if defined(__AVX2__)
 template <class T, class V>
-constexpr int STORE_LANES =
-    (VECTOR_BYTES == 32 && is_same<T, bf16> && is_same<V, Vec<f32, 8>> ? 2 : 1) * lanes<V>;
+constexpr int STORE_LANES = (is_half<T> && is_same<V, Vec<f32>> ? 2 : 1) * lanes<V>;
+#else
+template <class T, class V> constexpr int STORE_LANES = lanes<V>;
+#endif
 
-template <class T, class V, class Source> KS_INLINE auto stored_from(i64 at, Source& vector_at) {
+template <class T, class V, int COUNT = STORE_LANES<T, V>, class Source>
+KS_INLINE auto stored_from(i64 at, Source& vector_at) {
   const V first = vector_at(at, Whole{});
-  if constexpr (STORE_LANES<T, V> == lanes<V>) return stored_as<T>(first);
-  else return narrow_to_bf16(first, vector_at(at + lanes<V>, Whole{}));
+  if constexpr (COUNT == lanes<V>) return stored_as<T>(first);
+  else return narrow_pair<T>(first, vector_at(at + lanes<V>, Whole{}));
 }
 
 // Writes `count` elements, taking `vector_at(first, lanes_used)` in ascending order.
@@ -162,10 +171,11 @@ KS_INLINE void write_run(T* to, i64 stride, i64 count, Source vector_at) {
 // The same for a few whole vectors, whose neighbours in memory complete their lines.
 template <class V, int COUNT, bool STREAMING, class T, class Source>
 KS_INLINE void write_vectors(T* to, Source vector_at) {
-  const bool streams = STREAMING && u64(to) % (STORE_LANES<T, V> * sizeof(T)) == 0;
+  constexpr int EACH = COUNT % STORE_LANES<T, V> == 0 ? STORE_LANES<T, V> : lanes<V>;
+  const bool streams = STREAMING && u64(to) % (EACH * sizeof(T)) == 0;
 #pragma GCC unroll 4
-  for (int at = 0; at < COUNT; at += STORE_LANES<T, V>) {
-    const auto stored = stored_from<T, V>(at, vector_at);
+  for (int at = 0; at < COUNT; at += EACH) {
+    const auto stored = stored_from<T, V, EACH>(at, vector_at);
     if (__builtin_expect(streams, STREAMING)) stream(to + at, stored);
     else __builtin_memcpy(to + at, &stored, sizeof stored);
   }

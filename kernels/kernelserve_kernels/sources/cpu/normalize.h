@@ -4,8 +4,9 @@
 //
 // Parameters: Norm, X, Y, Acc, Gamma, Beta, Post, HAS_RESIDUAL, HAS_GAMMA, HAS_BETA, HAS_MEAN,
 // STREAMING, FLAT (there is one reduced axis), LENGTH (of rows that are a few whole vectors, or
-// else 0), GROUPED, and for each operand its step along the vectors, as in X_STEP. For
-// quantization: QUANTIZES, GIVEN_SCALE, HAS_SMOOTH, and the types Smooth and Scale.
+// else 0), SHORT_RUN (the length of a very short last axis among several reduced, or else 0),
+// GROUPED, CYCLE, FOLD, MATRIX_WIDTH, ADJOINING, and for each operand its step along the vectors,
+// as in X_STEP. For quantization: QUANTIZES, GIVEN_SCALE, HAS_SMOOTH and the types Smooth, Scale.
 #pragma once
 #include "common/functions.h"
 #include "cpu/axes.h"
@@ -77,8 +78,12 @@ using Scales = Vec<Choose<is_same<Scale, f64>, f64, Acc>, LANES>;
 // Calls `visit(place, position, count)` for each run of a slice's positions [begin, end).
 template <class Visit>
 KS_INLINE void each_run(const Args& args, Place origin, i64 begin, i64 end, Visit visit) {
+  const auto unrolled = [&](Place run, i64 position, i64 count) KS_LAMBDA {
+    if (SHORT_RUN > 0 && count == SHORT_RUN) visit(run, position, SHORT_RUN);
+    else visit(run, position, count);
+  };
   if constexpr (FLAT) visit(origin.moved(args.reduced().first->strides, begin), begin, end - begin);
-  else args.reduced().each_run(origin, begin, end, visit);
+  else args.reduced().each_run(origin, begin, end, unrolled);
 }
 
 template <class T, int STEP, bool IS_PRESENT = true, class To = V>
@@ -129,6 +134,7 @@ KS_INLINE void stage(const Args& args, Place place, const Place& strides, i64 co
     if (is_first_time) return write(args.sum, place, strides, count, stage_vector);
   if constexpr (X_STEP == ANY_STEP && !HAS_RESIDUAL && (is_real<X> || is_same<X, bf16>)) {
     // To gather a vector first would stall, on loading what was just stored in pieces.
+#pragma GCC unroll 8
     for (i64 at = 0; at < count; ++at) staged[at] = convert<Acc>(x.first[at * x.stride]);
     return;
   }
@@ -163,18 +169,50 @@ template <class Source> KS_INLINE void write_quantized(
   }
 }
 
+// Loads the CYCLE weights of a group, over and over.
+template <class T, bool IS_PRESENT> struct CyclicLoader {
+  static constexpr int PERIOD = larger(CYCLE, 1);  // It must compile where it is not used.
+  Acc repeated[LANES + PERIOD];
+
+  KS_INLINE CyclicLoader(const T* tensor, OperandIndex operand, const Place& place, const Place&) {
+#pragma GCC unroll 20
+    for (int at = 0; IS_PRESENT && at < LANES + PERIOD; ++at)
+      repeated[at] = convert<Acc>(tensor[place.of[operand] + at % PERIOD]);
+  }
+
+  template <class Count> KS_INLINE V operator()(u64 at, Count) const {
+    return load<V>(repeated + at % PERIOD);
+  }
+};
+
+template <class T, int STEP, bool IS_PRESENT>
+using Weights = Choose<CYCLE == 0, Loader<T, STEP, IS_PRESENT>, CyclicLoader<T, IS_PRESENT>>;
+
+// Applies a run's gamma and beta to a vector. As a lambda, it would copy the loaders each run.
+struct Affine {
+  Weights<Gamma, GAMMA_STEP, HAS_GAMMA> gamma;
+  Weights<Beta, BETA_STEP, HAS_BETA> beta;
+
+  KS_INLINE Affine(const Args& args, const Place& place, const Place& strides)
+      : gamma(args.gamma, AT_GAMMA, place, strides), beta(args.beta, AT_BETA, place, strides) {}
+
+  template <class Count> KS_INLINE V operator()(V y, i64 at, Count used) const {
+    if constexpr (HAS_GAMMA && HAS_BETA) return multiply_add(y, gamma(at, used), beta(at, used));
+    else if constexpr (HAS_GAMMA) return y * gamma(at, used);
+    else if constexpr (HAS_BETA) return y + beta(at, used);
+    else return y;
+  }
+};
+
 // Writes a run of `y`, from the vectors that `normalized(at, lanes_used)` gives.
-template <class Normalized>
+template <bool HAS_AFFINE = true, class Normalized>
 KS_INLINE void emit(const Args& args, Place place, const Place& strides, i64 count,
                     Prefetcher& prefetcher, Normalized normalized) {
-  const Loader<Gamma, GAMMA_STEP, HAS_GAMMA> gamma(args.gamma, AT_GAMMA, place, strides);
-  const Loader<Beta, BETA_STEP, HAS_BETA> beta(args.beta, AT_BETA, place, strides);
+  const Affine affine(args, place, strides);
   const auto result = [&](i64 at, auto used) KS_LAMBDA {
     if constexpr (!QUANTIZES) prefetcher.fetch(1);
     V y = normalized(at, used);
-    if constexpr (HAS_GAMMA && HAS_BETA) y = multiply_add(y, gamma(at, used), beta(at, used));
-    else if constexpr (HAS_GAMMA) y *= gamma(at, used);
-    else if constexpr (HAS_BETA) y += beta(at, used);
+    if constexpr (HAS_AFFINE) y = affine(y, at, used);
     if constexpr (Post::length > 0) y = each_lane(y, args.post);
     return y;
   };
@@ -231,6 +269,15 @@ KS_INLINE Pass<V, Term> pass_over(T* values, i64 spacing, i64 count, int tail, V
   }
   return total;
 }
+
+// A slice in each lane of vectors that start SPACING apart.
+template <int SPACING> struct Columns : StagedBlock<Columns<SPACING>> {
+  KS_INLINE V first() const { return load<V>(this->values); }
+
+  template <class Term> KS_INLINE Pass<V, Term> pass(V shift) const {
+    return pass_over<Term, true>(this->values, SPACING, this->count, 0, shift);
+  }
+};
 
 KS_INLINE Summary<f64> lane_of_summary(const Summary<V>& summary, int lane) {
   return {summary.shift[lane], summary.offset[lane], summary.spread[lane], summary.mean[lane]};

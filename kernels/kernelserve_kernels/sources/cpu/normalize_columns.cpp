@@ -3,20 +3,15 @@
 //
 // With GROUPED, what is normalized together is a group of neighbouring slices, such as the channels
 // of a channels-last groupnorm. Each is measured alone, and then takes its group's summary.
+// CYCLE > 0 is the size of groups that all have the same gamma and beta, whose strides are then 0.
+//
+// FOLD > 1 lays that many rows of a tall, narrow matrix end to end, to fill the vectors.
 #include "cpu/normalize_rescaled.h"
 
 constexpr int WIDTH = 512 / sizeof(Acc), VECTORS = WIDTH / LANES;
 constexpr int SPACING = WIDTH + LANES;  // the gap spreads a column over the cache's sets
 constexpr i64 BLOCK = 128;
 constexpr int PREFETCH_ROWS = 8;
-
-struct Columns : StagedBlock<Columns> {
-  KS_INLINE V first() const { return load<V>(values); }
-
-  template <class Term> KS_INLINE Pass<V, Term> pass(V shift) const {
-    return pass_over<Term, true>(values, SPACING, count, 0, shift);
-  }
-};
 
 struct Tile {
   const Args& args;
@@ -28,21 +23,26 @@ struct Tile {
 
   explicit Tile(const Args& args) : args(args) {}
 
+  // How many of the rows [begin, end) are in the first line.
+  static KS_INLINE i64 folded(i64 begin, i64 end) { return smaller<i64>(FOLD, end - begin); }
+
   KS_OUTLINE void stage_block(i64 begin, i64 end, bool is_first_time) {
-    const i64 ahead = PREFETCH_ROWS * args.reduced().last().strides.of[AT_X] * i64(sizeof(X));
-    for (i64 row = begin; row < end; ++row) {
+    const i64 line_bytes = FOLD * args.reduced().last().strides.of[AT_X] * i64(sizeof(X));
+    for (i64 row = begin, line = 0; row < end; row += FOLD, ++line) {
       const Place place = args.reduced().locate(row, origin);
-      for (i64 byte = 0; X_STEP == 1 && byte < width * i64(sizeof(X)); byte += LINE_BYTES)
-        prefetch(args.x + place.of[AT_X], ahead + byte);
-      stage(args, place, args.kept().last().strides, width, staged[row - begin], is_first_time);
+      const i64 count = width * folded(row, end);
+      for (i64 byte = 0; X_STEP == 1 && byte < count * i64(sizeof(X)); byte += LINE_BYTES)
+        prefetch(args.x + place.of[AT_X], PREFETCH_ROWS * line_bytes + byte);
+      stage(args, place, args.kept().last().strides, count, staged[line], is_first_time);
     }
   }
 
-  // Leaves the summaries of the positions [begin, end) in `summaries`.
+  // Leaves the summaries of the positions [begin, end) in `summaries`. Its lines are all as long.
   KS_OUTLINE void measure_block(i64 begin, i64 end) {
     stage_block(begin, end, true);
-    for (i64 at = 0; at * LANES < width; ++at)
-      summaries[at] = Norm::measure<V>(Columns{{staged[0] + at * LANES, end - begin}});
+    const i64 lines = divide_up(end - begin, FOLD);
+    for (i64 at = 0; at * LANES < width * folded(begin, end); ++at)
+      summaries[at] = Norm::measure<V>(Columns<SPACING>{{staged[0] + at * LANES, lines}});
   }
 
   KS_INLINE void share_within_groups(Summary<f64>* totals) const {
@@ -55,14 +55,16 @@ struct Tile {
 
   KS_OUTLINE void measure_part(i64 part, Summary<f64>* totals, i64 spacing) {
     const i64 start = part * PART, stop = smaller(start + PART, args.length);
-    for (i64 begin = start; begin < stop; begin += BLOCK) {
-      const i64 end = smaller(begin + BLOCK, stop);
-      const f64 weight = f64(end - begin) / f64(end - start);
-      measure_block(begin, end);
-      for (i64 at = 0; at < width; ++at) {
-        const Summary<f64> block = lane_of_summary(summaries[at / LANES], at % LANES);
-        Summary<f64>& total = totals[at * spacing];
-        total = begin == start ? block : Norm::merge(total, block, weight);
+    for (i64 done = start; done < stop;) {
+      const i64 folds = folded(done, stop), lines = smaller(BLOCK, (stop - done) / folds);
+      measure_block(done, done + lines * folds);
+      for (i64 lane = 0; lane < folds * width; done += lines) {
+        const f64 weight = f64(lines) / f64(done + lines - start);
+        for (i64 at = 0; at < width; ++at, ++lane) {
+          const Summary<f64> block = lane_of_summary(summaries[lane / LANES], lane % LANES);
+          Summary<f64>& total = totals[at * spacing];
+          total = done == start ? block : Norm::merge(total, block, weight);
+        }
       }
     }
   }
@@ -81,8 +83,8 @@ struct Tile {
     for (i64 at = 0; args.phase == MERGE_PARTS && at < width; ++at)
       args.partials[(slice + at) * parts] = totals[at];
     if constexpr (GROUPED) share_within_groups(totals);
-    for (i64 at = 0; at < width; ++at) {
-      const Summary<Acc> total = narrowed(totals[at]);
+    for (i64 at = 0; at < width * FOLD; ++at) {
+      const Summary<Acc> total = narrowed(totals[FOLD > 1 ? at % width : at]);
       Summary<V>& lanes = summaries[at / LANES];
       lanes.shift[at % LANES] = total.shift, lanes.offset[at % LANES] = total.offset;
       lanes.spread[at % LANES] = total.spread, lanes.mean[at % LANES] = total.mean;
@@ -91,12 +93,13 @@ struct Tile {
 
   KS_INLINE void emit_block(i64 begin, i64 end, bool is_measured) {
     const Place next_block = is_measured ? Place{}.moved(args.kept().last().strides, WIDTH)
-                                         : Place{}.moved(args.reduced().last().strides, BLOCK);
-    for (i64 row = begin; row < end; ++row) {
+                                         : Place{}.moved(args.reduced().last().strides, BLOCK * FOLD);
+    for (i64 row = begin, line = 0; row < end; row += FOLD, ++line) {
       const Place place = args.reduced().locate(row, origin);
-      const Acc* from = staged[row - begin];
+      const Acc* from = staged[line];
+      const i64 count = width * folded(row, end);
       Prefetcher prefetcher = Prefetcher::at(args, place.moved(next_block, 1), LANES);
-      emit(args, place, args.kept().last().strides, width, prefetcher, [&](i64 at, auto) KS_LAMBDA {
+      emit(args, place, args.kept().last().strides, count, prefetcher, [&](i64 at, auto) KS_LAMBDA {
         const V shift = load<V>(shifts + at), x = load<V>(from + at);
         return Norm::apply(is_measured ? x : Norm::as_measured(x, shift), shift,
                            load<V>(offsets + at), load<V>(scales + at));
@@ -105,20 +108,20 @@ struct Tile {
   }
 
   KS_INLINE void normalize(i64 slice, i64 begin, i64 end) {
-    const bool is_staged = !GROUPED && args.length <= BLOCK;
+    const bool is_staged = !GROUPED && FOLD == 1 && args.length <= BLOCK;
     if (is_staged) measure_block(0, args.length);
     else if (MEASURES) merge_parts(slice);
     if (args.phase == MERGE_PARTS) return;
     Integers<V> is_accurate[VECTORS];
-    for (i64 at = 0; at < width; at += LANES) {
+    for (i64 at = 0; at < width * FOLD; at += LANES) {
       const Transform<V> by = Norm::finish(summaries[at / LANES], args.epsilon);
       store(shifts + at, by.shift), store(offsets + at, by.offset), store(scales + at, by.scale);
       is_accurate[at / LANES] = by.is_accurate;
-      if (begin == 0 && args.phase < REPAIR)
+      if (begin == 0 && args.phase < REPAIR && at < width)
         write_statistics(args, slice + at, by, smaller<i64>(width - at, LANES));
     }
-    for (i64 at = begin; at < end && args.phase < REPAIR; at += BLOCK) {
-      const i64 stop = smaller(at + BLOCK, end);
+    for (i64 at = begin; at < end && args.phase < REPAIR; at += BLOCK * FOLD) {
+      const i64 stop = smaller(at + BLOCK * FOLD, end);
       if (!is_staged) stage_block(at, stop, false);
       emit_block(at, stop, is_staged);
     }

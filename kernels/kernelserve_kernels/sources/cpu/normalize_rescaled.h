@@ -9,10 +9,12 @@
 // Visits the values at [begin, end) of a slice, or of a group with its members side by side.
 template <class Visit>
 KS_INLINE void each_value(const Args& args, const Place& origin, i64 begin, i64 end, Visit visit) {
-  const Axis<OPERANDS>& along = (GROUPED ? args.kept() : args.reduced()).last();
+  Axis<OPERANDS> along = (GROUPED ? args.kept() : args.reduced()).last();
+  // Such weights stay put from group to group, but not from member to member.
+  if (CYCLE > 0) along.strides.of[AT_GAMMA] = along.strides.of[AT_BETA] = 1;
   const i64 run = GROUPED ? args.members() : along.length;
   for (i64 at = begin; at < end;) {
-    const Place member = origin.moved(args.kept().last().strides, at % args.members());
+    const Place member = origin.moved(along.strides, at % args.members());
     Place place = args.reduced().divide(at / args.members(), member);
     for (const i64 stop = smaller(at - at % run + run, end); at < stop; ++at) {
       f64 x = convert<f64>(args.x[place.of[AT_X]]);

@@ -49,12 +49,6 @@ template <class Pick, class V, int... LANE> KS_INLINE V shuffle(V a, V b) {
 #endif
 }
 
-// A `Pick` that lists its sources.
-template <int... SOURCES> struct Lanes {
-  static constexpr int LIST[sizeof...(SOURCES)] = {SOURCES...};  // older Clang needs the length
-  static constexpr int source(int lane) { return LIST[lane]; }
-};
-
 template <class V, class Function> KS_INLINE V each_lane(V x, Function function) {
   for (int lane = 0; lane < lanes<V>; ++lane) x[lane] = function(x[lane]);
   return x;
