@@ -11,6 +11,7 @@ from kernelserve_kernels.devices.base import Device
 from kernelserve_kernels.devices.cpu import CpuDevice
 from kernelserve_kernels.devices.cuda import CudaDriver
 from kernelserve_kernels.devices.diagnosis import backends_with_a_gpu
+from kernelserve_kernels.devices.driver import NoSuchGpu
 from kernelserve_kernels.devices.gpu import open_gpu
 from kernelserve_kernels.devices.hip import HipDriver
 from kernelserve_kernels.devices.sim import SimDevice
@@ -23,6 +24,7 @@ _BACKENDS: dict[str, Callable[[int, Path | None], Device]] = {
     "sim:(64|32)": SimDevice,
 }
 _PREFERRED = ("hip", "cuda", "cpu")
+_BEYOND_ALL_GPUS = 9999
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +37,7 @@ def open_device(spec: str, cache_dir: Path | str | None = None) -> Device:
         try:
             device = _open(name, directory)
         except (DeviceError, OutOfMemory) as error:
-            passed_over[name] = f"{name}: {error}"
+            passed_over[name] = f"{name}: " + str(error).removeprefix(f"{name}: ")
             continue
         facts = device.facts
         why = "; ".join(
@@ -49,11 +51,32 @@ def open_device(spec: str, cache_dir: Path | str | None = None) -> Device:
     raise DeviceError(f"cannot open device {'; '.join(passed_over.values())}")
 
 
+def check_name(spec: str) -> None:
+    _backend(spec)
+
+
+def count_gpus(backend: str) -> int:
+    """How many GPUs `hip` or `cuda` finds. It opens none, so a broken one is counted too."""
+    try:
+        _open(f"{backend}:{_BEYOND_ALL_GPUS}", None)
+    except DeviceError as error:
+        if isinstance(error, NoSuchGpu) and error.count:
+            return error.count
+        why = "the driver finds none" if isinstance(error, NoSuchGpu) else error
+        raise DeviceError(f"cannot find the devices of {backend}:all: {why}") from None
+    raise AssertionError(f"there is a GPU {_BEYOND_ALL_GPUS}")
+
+
 def _open(spec: str, cache_dir: Path | None) -> Device:
+    return _backend(spec)(int(spec.partition(":")[2] or 0), cache_dir)
+
+
+def _backend(spec: str) -> Callable[[int, Path | None], Device]:
     for pattern, open_backend in _BACKENDS.items():
         if re.fullmatch(pattern, spec):
-            return open_backend(int(spec.partition(":")[2] or 0), cache_dir)
-    raise InvalidRequest(
-        f"unknown device {spec!r}: use auto, hip[:N], cuda[:N], cpu, sim:64 or sim:32",
-        field="device",
-    )
+            return open_backend
+    if "," in spec or spec in ("hip:all", "cuda:all"):
+        message = f"{spec!r} is for serve, check and profile: name one device here"
+    else:
+        message = f"unknown device {spec!r}: use auto, hip[:N], cuda[:N], cpu, sim:64 or sim:32"
+    raise InvalidRequest(message, field="device")

@@ -69,8 +69,9 @@ class Submission(NamedTuple):
         for memory, data in self.uploads:
             if data.nbytes > memory.nbytes:
                 raise DeviceError(f"{data.nbytes} bytes reach outside a buffer of {memory.nbytes}")
-        if any(data.nbytes != self.downloads[at].nbytes for at, data in self.landings.items()):
-            raise DeviceError("a download and its landing differ in size")
+        for at, data in self.landings.items():
+            if data.nbytes != self.downloads[at].nbytes:
+                raise DeviceError("a download and its landing differ in size")
 
 
 class Completion(NamedTuple):

@@ -49,9 +49,16 @@ def checked(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
     return returned[1] if len(returned) > 1 else None
 
 
+class NoSuchGpu(DeviceError):
+    count: int
+    """How many there are."""
+
+
 def check_number(number: int, count: int) -> None:
     if number >= count:
-        raise DeviceError(f"there is no GPU {number}: {count} found, numbered from 0")
+        error = NoSuchGpu(f"there is no GPU {number}: {count} found, numbered from 0")
+        error.count = count
+        raise error
 
 
 class Driver(Protocol):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from queue import LifoQueue
+from queue import SimpleQueue
 from typing import Any
 
 from kernelserve_api.errors import DeviceError, OutOfMemory
@@ -35,6 +35,21 @@ from kernelserve_kernels.jit.cache import KernelCache, Program
 _PAGE_BYTES = 2 << 20
 
 log = logging.getLogger(__name__)
+
+
+class _IdleLanes(list[Lane]):
+    """The latest is taken first, since it need not wait for itself. A `LifoQueue` is far slower."""
+
+    def __init__(self) -> None:
+        self._tokens: SimpleQueue[None] = SimpleQueue()
+
+    def put(self, lane: Lane) -> None:
+        self.append(lane)
+        self._tokens.put(None)
+
+    def get(self) -> Lane:
+        self._tokens.get()
+        return self.pop()
 
 
 class GpuDevice:
@@ -77,7 +92,7 @@ class GpuDevice:
         self._is_closed = False
         self._launching = threading.Lock()
         self._last_launcher: Lane | None = None
-        self._idle_lanes: LifoQueue[Lane] = LifoQueue()
+        self._idle_lanes = _IdleLanes()
         with self._current():
             for _ in range(self.lanes):
                 self._idle_lanes.put(Lane(driver, self._pinned, gate))
@@ -137,28 +152,28 @@ class GpuDevice:
         if self._is_closed:
             raise DeviceError(f"{self.facts.name} is closed")
         # Pinning new memory can wait for running kernels, so it is done before any is queued.
-        given = submission.landings
+        uploads, steps, downloads, given = submission
         landings = [
-            given[at] if at in given else self.host_buffer(memory.nbytes)
-            for at, memory in enumerate(submission.downloads)
+            given[at] if at in given else self._pinned.take(memory.nbytes)
+            for at, memory in enumerate(downloads)
         ]
-        with self._current():
-            lane = self._idle_lanes.get()
-            try:
-                for memory, data in submission.uploads:
-                    if data.nbytes:
-                        lane.upload(memory, data)
-                if any(submission.steps):
-                    with self._launching:
-                        lane.launch(submission.steps, self._last_launcher)
-                        self._last_launcher = lane
-                for memory, landing in zip(submission.downloads, landings, strict=True):
-                    if memory.nbytes:
-                        lane.download(memory, landing)
-            except BaseException:
-                self._complete(lane, Submission(), [])
-                raise
-        return Ticket(partial(self._complete, lane, submission, landings))
+        self._activate()
+        lane = self._idle_lanes.get()
+        try:
+            for memory, data in uploads:
+                if data.nbytes:
+                    lane.upload(memory, data)
+            if any(steps):
+                with self._launching:
+                    lane.launch(steps, self._last_launcher)
+                    self._last_launcher = lane
+            arrays = list(map(lane.download, downloads, landings))
+        except BaseException as error:
+            self._complete(lane, Submission(), [])
+            if isinstance(error, DriverError):
+                raise self._explained(error) from None
+            raise
+        return Ticket(partial(self._complete, lane, submission, arrays))
 
     def describe(self) -> Mapping[str, Any]:
         return {
@@ -171,10 +186,10 @@ class GpuDevice:
 
     def close(self) -> None:
         # If a kernel hangs, so would every call that frees something.
-        if self._is_closed or self._idle_lanes.qsize() < self.lanes:
+        if self._is_closed or len(self._idle_lanes) < self.lanes:
             return
         self._is_closed = True
-        for lane in self._idle_lanes.queue:
+        for lane in self._idle_lanes:
             self._release(Lane.close, lane)
         self._memory.close()
         self._shareable.close()
@@ -183,10 +198,12 @@ class GpuDevice:
 
     def _complete(self, lane: Lane, submission: Submission, landings: list[Bytes]) -> Completion:
         try:
-            with self._current():
-                lane.drain()
-                step_ms = lane.step_ms() if any(submission.steps) else [0.0] * len(submission.steps)
+            self._activate()
+            lane.drain()
+            step_ms = lane.step_ms() if any(submission.steps) else [0.0] * len(submission.steps)
             return Completion(step_ms, landings)
+        except DriverError as error:
+            raise self._explained(error) from None
         finally:
             self._idle_lanes.put(lane)
 
@@ -211,21 +228,30 @@ class GpuDevice:
 
     @contextmanager
     def _current(self) -> Iterator[None]:
-        """Makes this the thread's GPU, and turns the driver's errors into ours."""
-        if self.fault:
-            raise DeviceError(f"{self.facts.name} needs a restart: {self.fault}")
-        is_active = False
+        self._activate()
         try:
-            self._driver.activate()
-            is_active = True
             yield
         except DriverError as error:
-            if error.is_fatal or not is_active or self._is_stuck():
-                self.fault = self.fault or str(error)
-                log.error("%s can no longer be used: %s", self.facts.name, error)
-            elif error.is_out_of_memory:
-                raise OutOfMemory(f"{self.facts.name} is out of memory: {error}") from None
-            raise DeviceError(f"{self.facts.name}: {error}") from None
+            raise self._explained(error) from None
+
+    def _activate(self) -> None:
+        """Make this the thread's GPU."""
+        if self.fault:
+            raise DeviceError(f"{self.facts.name} needs a restart: {self.fault}")
+        try:
+            self._driver.activate()
+        except DriverError as error:
+            error.is_fatal = True
+            raise self._explained(error) from None
+
+    def _explained(self, error: DriverError) -> DeviceError | OutOfMemory:
+        """Our error for the driver's. A fatal one is noted."""
+        if error.is_fatal or self._is_stuck():
+            self.fault = self.fault or str(error)
+            log.error("%s can no longer be used: %s", self.facts.name, error)
+        elif error.is_out_of_memory:
+            return OutOfMemory(f"{self.facts.name} is out of memory: {error}")
+        return DeviceError(f"{self.facts.name}: {error}")
 
     def _is_stuck(self) -> bool:
         """After a fault, ROCm 7 fails every call, at times with a status that looks harmless."""

@@ -3,7 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Sequence
-from typing import cast
+from typing import Any
 
 from kernelserve_kernels.devices.base import Bytes, Dispatch, Memory, Recording, Span
 from kernelserve_kernels.devices.driver import Driver, DriverError, Handle, Invocation
@@ -19,6 +19,7 @@ _GATE_POLLS = 1000  # of about a microsecond each, which is ample for queueing a
 _GATED_LAUNCHES = 16  # the GPU runs one such group while the host queues the next
 _MAX_ARGUMENT_BYTES = 4096
 _STAGE_BYTES = 4 << 20
+_TRAY_BYTES = 64 << 10
 
 
 class GpuProgram:
@@ -41,6 +42,9 @@ class Lane:
         self._latch = pinned.take(8)
         self._opened_gates = ctypes.c_int64.from_address(self._latch.address)
         self._opened_gates.value = self._gates = 0
+        # Small uploads pass through here, which is quicker than asking where they lie.
+        self._tray = pinned.take(_TRAY_BYTES)
+        self._tray_bytes, self._tray_used = view(self._tray), 0
         self._stages: list[Lease] = []
         self._staged_bytes = 0
         self._events: list[Handle] = []
@@ -50,6 +54,11 @@ class Lane:
         self._kernels_done = driver.create_ordering_event()
 
     def upload(self, memory: Memory, data: Bytes) -> None:
+        if (end := (start := self._tray_used) + data.nbytes) <= _TRAY_BYTES:
+            self._tray_bytes[start:end], self._tray_used = data, end
+            source = self._tray.address + start
+            self._driver.copy_to_device(memory.address, source, data.nbytes, self._stream)
+            return
         owner = memory_of(data)
         is_pooled = isinstance(owner, Lease) and owner.pool is self._pinned
         if (is_pooled or isinstance(owner, Registered)) and data.flags.c_contiguous:
@@ -97,8 +106,12 @@ class Lane:
         finally:
             self._driver.destroy_stream(stream)
 
-    def download(self, memory: Memory, landing: Bytes) -> None:
-        self._driver.copy_to_host(landing.ctypes.data, memory.address, memory.nbytes, self._stream)
+    def download(self, memory: Memory, landing: Bytes | Lease) -> Bytes:
+        """Gives the array that the bytes will arrive in."""
+        address = landing.address if isinstance(landing, Lease) else landing.ctypes.data
+        if memory.nbytes:
+            self._driver.copy_to_host(address, memory.address, memory.nbytes, self._stream)
+        return view(landing) if isinstance(landing, Lease) else landing
 
     def drain(self) -> None:
         """Wait for all that has been queued."""
@@ -107,7 +120,7 @@ class Lane:
         except DriverError as error:
             error.is_fatal = True  # There is no telling what has run, or what still will.
             raise
-        self._stages, self._staged_bytes = [], 0
+        self._stages, self._staged_bytes, self._tray_used = [], 0, 0
 
     def step_ms(self) -> list[float]:
         """The times of the steps that were launched last. Call `drain` first."""
@@ -123,7 +136,7 @@ class Lane:
         self._opened_gates.value = self._gates
         self._gates += 1
         arguments = _GATE_ARGUMENTS.pack(self._latch.address, self._gates, _GATE_POLLS)
-        self._launch(Dispatch(self._gate, 1, 1, arguments), self._stream)
+        self._launch(self._gate, 1, 1, arguments, self._stream)
         return self._record()
 
     def _launch_step(self, step: Sequence[Dispatch | Invocation], stream: Handle) -> int:
@@ -131,17 +144,23 @@ class Lane:
         if isinstance(step, Recording):
             self._driver.launch_graph(step.handle, stream)
             return 1
-        launches = [each for each in step if isinstance(each, Invocation) or each.blocks]
-        for launch in launches:
-            self._launch(launch, stream)
-        return len(launches)
+        launches = 0
+        for each in step:
+            if isinstance(each, Invocation):
+                self._driver.launch(each, stream)
+            elif each.blocks:
+                self._launch(*each, stream)
+            else:
+                continue
+            launches += 1
+        return launches
 
-    def _launch(self, launch: Dispatch | Invocation, stream: Handle) -> None:
-        if isinstance(launch, Dispatch):
-            program, blocks, threads, self._arguments.raw = launch
-            function = cast(GpuProgram, program).function
-            launch = Invocation(function, (blocks, 1, 1), (threads, 1, 1), 0, self._parameters)
-        self._driver.launch(launch, stream)
+    def _launch(
+        self, program: Any, blocks: int, threads: int, words: bytes, stream: Handle
+    ) -> None:
+        self._arguments.raw = words
+        sizes = (blocks, 1, 1), (threads, 1, 1)
+        self._driver.launch(Invocation(program.function, *sizes, 0, self._parameters), stream)
 
     def _record(self) -> Handle:
         if self._recorded == len(self._events):

@@ -2,9 +2,10 @@
 
 import mmap
 import threading
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from time import monotonic
 from typing import NamedTuple
 
@@ -26,11 +27,6 @@ class Block(NamedTuple):
     size: int
     owner: object = None
     """What keeps the memory alive, where the garbage collector frees it."""
-
-
-class _Idle(NamedTuple):
-    size: int
-    since: float
 
 
 class Lease:
@@ -96,8 +92,9 @@ class Pool:
         self._capacity, self._idle_limit = capacity, idle_limit
         self._lock = threading.Lock()
         self._returned: deque[Block] = deque()
-        self._idle: OrderedDict[int, _Idle] = OrderedDict()  # by address, oldest first
-        self._idle_by_size: dict[int, deque[Block]] = {}
+        self._idle: OrderedDict[int, tuple[int, float]] = OrderedDict()
+        """By address, the oldest first: each block's size, and when it came back."""
+        self._idle_by_size: dict[int, deque[Block]] = defaultdict(deque)
         self.used_bytes = 0
         self.idle_bytes = 0
 
@@ -110,7 +107,8 @@ class Pool:
                 self.used_bytes += size
             else:
                 block = None
-        self._settle()
+        if self._returned:
+            self._settle()
         return Lease(self, block or self._fresh(size, nbytes), nbytes)
 
     def give_back(self, block: Block) -> None:
@@ -168,25 +166,26 @@ class Pool:
                 surplus = self._sort_returned(self._idle_limit)
             finally:
                 self._lock.release()
-            self._drop(surplus)
+            if surplus:
+                self._drop(surplus)
 
     def _sort_returned(self, idle_limit: int) -> list[Block]:
         surplus, now = [], monotonic()
         while self._returned:
-            block = self._returned.popleft()
-            self.used_bytes -= block.size
-            if block.size > idle_limit:
+            address, size, _ = block = self._returned.popleft()
+            self.used_bytes -= size
+            if size > idle_limit:
                 surplus.append(block)
                 continue
-            self.idle_bytes += block.size
-            self._idle[block.address] = _Idle(block.size, now)
-            self._idle_by_size.setdefault(block.size, deque()).append(block)
+            self.idle_bytes += size
+            self._idle[address] = size, now
+            self._idle_by_size[size].append(block)
         while self._idle:
-            oldest = next(iter(self._idle.values()))
+            size, since = next(iter(self._idle.values()))
             has_room = self.idle_bytes <= idle_limit and len(self._idle) <= _MOST_IDLE_BLOCKS
-            if has_room and now - oldest.since <= _MOST_IDLE_S:
+            if has_room and now - since <= _MOST_IDLE_S:
                 break
-            surplus.append(self._forget(self._idle_by_size[oldest.size].popleft()))
+            surplus.append(self._forget(self._idle_by_size[size].popleft()))
         return surplus
 
     def _forget(self, block: Block) -> Block:
@@ -199,6 +198,7 @@ class Pool:
             self._release(blocks.pop())
 
 
+@lru_cache(maxsize=1024)
 def block_size(nbytes: int) -> int:
     """Sixteen sizes to a doubling: near sizes share blocks, and at most a sixteenth is wasted."""
     step = max(_SMALLEST_BLOCK, 1 << nbytes.bit_length() >> 5)

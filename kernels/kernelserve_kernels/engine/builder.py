@@ -139,6 +139,8 @@ class GraphBuilder:
         except KernelServeError as error:
             error.field = error.field or field
             raise
+        if claimed.dtype is None and claimed.shape is None:
+            return tensor
         for what in ("dtype", "shape"):
             stated, real = getattr(claimed, what), getattr(tensor, what)
             if stated is not None and stated != real:
@@ -251,8 +253,8 @@ def _formula_of(operand: Operand) -> Formula:
 
 def _key_of(view: Sequence[Transform]) -> bytes:
     # As text, a pad of -0 differs from one of 0, and one of NaN equals itself.
-    text = "".join([transform.model_dump_json() for transform in view])
-    return hashlib.sha256(text.encode()).digest() if view else b""
+    text = b"".join([each.__pydantic_serializer__.to_json(each) for each in view])
+    return hashlib.sha256(text).digest() if view else b""
 
 
 def _options_of(work: Work) -> Hashable:

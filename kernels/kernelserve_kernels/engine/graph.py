@@ -34,7 +34,7 @@ class Value(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return prod(self.shape) * self.dtype.itemsize
 
 
 class Step(NamedTuple):

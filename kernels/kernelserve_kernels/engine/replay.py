@@ -12,7 +12,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from kernelserve_api.operands import Array
-from kernelserve_kernels.devices.base import Device, Dispatch, Span, Submission
+from kernelserve_kernels.devices.base import Device, Dispatch, Span
 from kernelserve_kernels.engine.graph import Graph, Slot
 from kernelserve_kernels.engine.run import DeviceTensor, GraphRun, Outcome, RunFields, is_long
 from kernelserve_kernels.ir.descriptor import ceil_div
@@ -96,8 +96,7 @@ class ReplayRun(GraphRun):
         arrays = {slot: x for slot, x in self._arrays.items() if slot in replay.offsets}
         place([*arrays, *(output.slot for output in self.fetched.values())])
         uploads = [(memory[slot], x.reshape(-1).view(np.uint8)) for slot, x in arrays.items()]
-        work = Submission(uploads, [replay.step(addresses, bind)])
-        done = device.submit(self._with_downloads(work)).wait()
+        done = device.submit(self._with_downloads(uploads, [replay.step(addresses, bind)])).wait()
         tier = slowest(self._tiers.values())
         self._runs[""] = RunFields(
             device=device.facts.name, instance="", cache=tier, kernel_ms=done.step_ms[0]

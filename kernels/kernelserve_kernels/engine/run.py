@@ -11,7 +11,7 @@ from kernelserve_api.dtypes import DType
 from kernelserve_api.operands import Array, Operand, Resident
 from kernelserve_api.views import Transform
 from kernelserve_kernels.devices.base import Bytes, Completion, Device, Dispatch, Memory, Submission
-from kernelserve_kernels.engine.graph import Graph, Section
+from kernelserve_kernels.engine.graph import Graph, Section, Slot
 from kernelserve_kernels.engine.programs import Programs
 from kernelserve_kernels.engine.routines import Routine
 from kernelserve_kernels.engine.slices import UPLOAD_BYTES, Slicer
@@ -81,11 +81,18 @@ class GraphRun:
         self._device, self.programs, self.graph = device, Programs(cache), graph
         self.kept = frozenset(kept)
         """The outputs that stay on the device."""
-        self.fetched = {name: out for name, out in graph.outputs.items() if name not in self.kept}
+        self.fetched = graph.outputs
+        if kept:
+            self.fetched = {name: y for name, y in graph.outputs.items() if name not in self.kept}
         self.landings: Mapping[str, Bytes] = {}
         """Registered host memory for some of those, if they are to arrive there."""
-        self._arrays = {at: x for at, x in enumerate(tensors) if not isinstance(x, DeviceTensor)}
-        self._memory = {at: x.memory for at, x in enumerate(tensors) if isinstance(x, DeviceTensor)}
+        self._arrays: dict[Slot, Array] = {}
+        self._memory: dict[Slot, Memory] = {}
+        for slot, tensor in enumerate(tensors):
+            if isinstance(tensor, DeviceTensor):
+                self._memory[slot] = tensor.memory
+            else:
+                self._arrays[slot] = tensor
         self._programs: dict[Routine, list[Program]] = {}
         self._tiers: dict[Routine, Tier] = {}
         self._runs: dict[str, RunFields] = {}
@@ -127,23 +134,18 @@ class GraphRun:
         return outcome
 
     def _outcome(self, done: Completion) -> Outcome:
-        graph, memory = self.graph, self._memory
-        arrays = {
-            name: data.view(output.dtype.numpy).reshape(output.shape)
-            for (name, output), data in zip(self.fetched.items(), done.downloads, strict=True)
-        }
-        kept = {
-            name: DeviceTensor(memory[slot], dtype, shape)
-            for name, (slot, dtype, shape) in graph.outputs.items()
-            if name in self.kept
-        }
+        memory, downloads, arrays, kept = self._memory, iter(done.downloads), {}, {}
+        for name, (slot, dtype, shape) in self.graph.outputs.items():
+            if name in self.kept:
+                kept[name] = DeviceTensor(memory[slot], dtype, shape)
+            else:
+                arrays[name] = next(downloads).view(dtype.numpy).reshape(shape)
         memory.clear()
         return Outcome(arrays, kept, self._runs)
 
     def _submit(self, section: Section, is_last: bool) -> Iterator[Completion | None]:
-        work = Submission(self._place(section), self._bind(section))
-        if is_last:
-            work = self._with_downloads(work)
+        uploads, steps = self._place(section), self._bind(section)
+        work = self._with_downloads(uploads, steps) if is_last else Submission(uploads, steps)
         if self._slicer:
             return self._slicer.submit(work, [step.routine for step in section.steps])
         return iter([self._device.submit(work).wait()])
@@ -157,11 +159,16 @@ class GraphRun:
             steps.append(routine.bind(programs[routine], buffers))
         return steps
 
-    def _with_downloads(self, work: Submission) -> Submission:
-        downloads = [self._memory[output.slot] for output in self.fetched.values()]
-        names, given = enumerate(self.fetched), self.landings
-        landings = {at: given[name] for at, name in names if name in given}
-        return Submission(work.uploads, work.steps, downloads, landings)
+    def _with_downloads(
+        self, uploads: Sequence[tuple[Memory, Bytes]], steps: Sequence[Sequence[Dispatch]]
+    ) -> Submission:
+        downloads: list[Memory] = []
+        landings = {}
+        for name, output in self.fetched.items():
+            if name in self.landings:
+                landings[len(downloads)] = self.landings[name]
+            downloads.append(self._memory[output.slot])
+        return Submission(uploads, steps, downloads, landings)
 
     def _place(self, section: Section) -> list[tuple[Memory, Bytes]]:
         """Give memory to the slots that begin here. Gives the uploads that this calls for."""

@@ -63,6 +63,16 @@ def test_bytes_survive_a_round_trip(opened, nbytes, source):
         opened.submit(Submission(uploads=[(memory, np.zeros(nbytes + 1, np.uint8))]))
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_uploads_of_a_submission_do_not_spoil_each_other(opened, seed):
+    rng = np.random.default_rng(seed)
+    sizes = (2 ** rng.uniform(0, 17, 40)).astype(int).tolist()
+    arrays = [np.frombuffer(rng.bytes(size), np.uint8) for size in sizes]
+    memory = list(map(opened.allocate, sizes))
+    done = opened.submit(Submission(list(zip(memory, arrays, strict=True)), (), memory)).wait()
+    assert list(map(bytes, done.downloads)) == list(map(bytes, arrays))
+
+
 def test_calls_run_in_order_and_each_block_once_for_many_callers(opened, cache):
     program, _ = cache.program(APPEND_DIGIT)
 

@@ -51,10 +51,8 @@ def test_random_batches(node, seed):
 
     with ThreadPoolExecutor(3) as callers:
         results = [*map(check, range(6)), *callers.map(check, range(6, 12))]
-    for (
-        found,
-        expected,
-    ) in results:  # only now, when later calls have had their chance to spoil them
+    # Only now, when later calls have had their chance to spoil them.
+    for found, expected in results:
         for y, right in zip(found, expected, strict=True):
             assert_same_bits(np.asarray(y), right)
 
