@@ -70,21 +70,23 @@ class Held:
         self.prefix = [sys.executable, "-P", __file__, folder]
 
 
-def serve(folder, *command):
+def serve(command, wrap, clock=time.monotonic):
+    """Do as the command line of a `Server` says, but on the device that `wrap` makes of its own."""
+    from kernelserve_cli.serve import announce
     from kernelserve_service.server import Server
     from kernelserve_service.settings import Settings
 
     flags = command[command.index("serve") + 1 :]
     names = (flag.removeprefix("--").replace("-", "_") for flag in flags[::2])
-    held = Held(folder)
     server = Server(
         Settings.load(**dict(zip(names, flags[1::2], strict=True))),
-        lambda name, cache_dir: HeldDevice(open_device(name, cache_dir), held.device),
-        held.clock,
+        lambda name, cache_dir: wrap(open_device(name, cache_dir)),
+        clock,
     )
-    print(f"kernelserve is serving {server.device} at {server.url}", flush=True)
+    announce(server.device, server.url, server.needs_token)
     server.run()
 
 
 if __name__ == "__main__":
-    serve(*sys.argv[1:])
+    held = Held(sys.argv[1])
+    serve(sys.argv, lambda device: HeldDevice(device, held.device), held.clock)

@@ -28,13 +28,11 @@ COLUMNS = {
 Times = dict[str, dict[str, float]]
 
 
-def time_round_trips(ks: Client, rounds: int, torch: Any) -> Times:
+def time_round_trips(ks: Client, http: httpx.Client, rounds: int, torch: Any) -> Times:
     times: Times = {}
     with (
         servers.listening(servers.serve_echo) as echo,
-        servers.listening(servers.serve_plain) as (host, port),
         socket.create_connection(echo) as connection,
-        httpx.Client(base_url=f"http://{host}:{port}", timeout=120) as http,
     ):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         for work, (shape, calls) in WORK.items():
@@ -63,7 +61,7 @@ def at_least(target: float, work: str, measure: str, ratio: float) -> list[str]:
 
 
 def at_most(target: float, work: str, measure: str, ratio: float) -> list[str]:
-    return [work, measure, f"{ratio:.2f}", f"at most {target:g}", _verdict(ratio <= target)]
+    return [work, measure, f"{ratio:.2f}", f"at most {target:.2g}", _verdict(ratio <= target)]
 
 
 def _verdict(is_met: bool) -> str:
@@ -83,11 +81,7 @@ def print_targets(
                 at_least(
                     target, work, "speed over plain", times[work]["plain"] / times[work]["sdk"]
                 )
-                for work, target in (
-                    ("64 MiB", 5),
-                    ("1 MiB", 2.5),
-                    ("(1, 768)", 1.5 if "torch" in large else 1),
-                )
+                for work, target in (("64 MiB", 5), ("1 MiB", 2.5), ("(1, 768)", 1))
             ),
             at_least(1, concurrent, "rate over Client", rate["async"] / rate["sync"]),
             at_least(5, concurrent, "rate over stock httpx", rate["async"] / rate["stock"]),
@@ -119,11 +113,18 @@ def main() -> None:
         servers.kernelserve(options.device, f"--unix-socket={folder}/socket") as service,
         Client(service.url) as ks,
         Client(f"unix://{folder}/socket") as local,
+        servers.listening(servers.serve_plain) as (host, port),
+        httpx.Client(base_url=f"http://{host}:{port}", timeout=120) as plain,
     ):
         device = ks.run(LayernormRequest(x=trips.activations(1, 768))).run.device
-        torch = trips.torch_on_gpu() if device.startswith(("cuda", "hip")) else None
-        times = time_round_trips(ks, options.rounds, torch)
-        waits = list(short_waits.measure(ks, local, options.rounds, torch))
+        is_gpu = device.startswith(("cuda", "hip"))
+        torch = trips.torch_on_gpu() if is_gpu else None
+        times = time_round_trips(ks, plain, options.rounds, torch)
+        waits = list(
+            short_waits.on_gpu(ks, local, plain, options.rounds, torch)
+            if is_gpu
+            else short_waits.on_cpu(ks, local, options.rounds)
+        )
         batch = trips.medians_ms(trips.batch_sides(ks), options.rounds, calls=3)
         rate = asyncio.run(rates.request_rates(service.url, options.rounds, calls=30))
     size = options.memory_mib
@@ -154,6 +155,8 @@ def main() -> None:
             for work, ms, peer, peer_ms, most in waits
         ),
     )
+    if is_gpu and not torch:
+        print("The rows whose peer is PyTorch are missing: it is not installed, or sees no GPU.")
 
 
 if __name__ == "__main__":

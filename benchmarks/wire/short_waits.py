@@ -3,17 +3,23 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import httpx
 import numpy as np
 
 from benchmarks.wire.round_trips import (
     BATCH_STEPS,
     Side,
     activations,
-    check_layernorm,
     kernel_ms,
     medians_ms,
+    plain_side,
+    sdk_side,
 )
 from kernelserve import Client
+
+_CHAIN = f"{BATCH_STEPS} prepared layernorms of (8, 768)"
+_LARGE = "layernorm of 64 MiB from `ks.empty`"
+_SMALL = "layernorm of (1, 768)"
 
 
 class Wait(NamedTuple):
@@ -25,33 +31,44 @@ class Wait(NamedTuple):
     """The target, for the first time over the second."""
 
 
-def measure(ks: Client, local: Client, rounds: int, torch: Any) -> Iterator[Wait]:
-    """`local` is a client over the socket. `torch` is None unless it has the service's GPU."""
+def on_cpu(ks: Client, local: Client, rounds: int) -> Iterator[Wait]:
+    """`local` is a client over the socket."""
     small, rows = activations(1, 768), activations(8, 768)
-    sides = {"chain": _chain(ks, rows), "one": lambda: ks.layernorm(rows)}
-    sides |= {"small": lambda: ks.layernorm(small), "local": lambda: local.layernorm(small)}
-    if torch:
-        sides |= {"loop": _torch_loop(torch, rows), "view": _view(ks)}
-    ms = medians_ms(sides, rounds, 100)
-    chain = f"{BATCH_STEPS} prepared layernorms of (8, 768)"
-    if torch:
-        yield Wait(chain, ms["chain"], "PyTorch's loop in one process", ms["loop"], 1)
-        yield Wait("AMAX of a resident view", ms["view"], "layernorm of (1, 768)", ms["small"], 1)
-    else:
-        yield Wait(chain, ms["chain"], "one such call", ms["one"], 2)
+    ms = medians_ms({"chain": _chain(ks, rows), "one": sdk_side(ks, rows)}, rounds, 100)
+    yield Wait(_CHAIN, ms["chain"], "one such call", ms["one"], 2)
 
+    x = _shared(local)
+    ms = medians_ms({"shared": sdk_side(local, x)}, rounds, 10)
+    with ks.put(x) as resident:
+        floor = kernel_ms(ks, resident)
+    floor += medians_ms({"small": sdk_side(local, small)}, rounds, 100)["small"]
+    yield Wait(_LARGE, ms["shared"], "its kernel, plus a small call", floor, 1.5)
+
+
+def on_gpu(
+    ks: Client, local: Client, plain: httpx.Client, rounds: int, torch: Any
+) -> Iterator[Wait]:
+    """The rows whose peer is PyTorch are left out if `torch` is None."""
+    small, rows = activations(1, 768), activations(8, 768)
+    if torch:
+        ms = medians_ms({"chain": _chain(ks, rows), "loop": _torch_loop(torch, rows)}, rounds, 100)
+        yield Wait(_CHAIN, ms["chain"], "PyTorch's loop in one process", ms["loop"], 1)
+
+        x = _shared(local)
+        sides = {"shared": sdk_side(local, x), "pinned": _torch_pinned(torch, x)}
+        ms = medians_ms(sides, rounds, 10)
+        yield Wait(_LARGE, ms["shared"], "PyTorch with pinned memory", ms["pinned"], 1.5)
+
+    sides = {"small": sdk_side(ks, small), "plain": plain_side(plain, small), "view": _view(ks)}
+    ms = medians_ms(sides, rounds, 100)
+    yield Wait(_SMALL, ms["small"], "plain FastAPI's echo", ms["plain"], 1 / 1.5)
+    yield Wait("AMAX of a resident (2048, 7168) view", ms["view"], _SMALL, ms["small"], 1)
+
+
+def _shared(local: Client) -> Any:
     x = local.empty((4096, 4096))
     x[:] = activations(*x.shape)
-    check_layernorm(x, local.layernorm(x))
-    sides = {"shared": lambda: local.layernorm(x)}
-    ms |= medians_ms(sides | ({"pinned": _torch_pinned(torch, x)} if torch else {}), rounds, 10)
-    large = "layernorm of 64 MiB from `ks.empty`"
-    if torch:
-        yield Wait(large, ms["shared"], "PyTorch with pinned memory", ms["pinned"], 1.5)
-    else:
-        with ks.put(x) as resident:
-            floor = kernel_ms(ks, resident) + ms["local"]
-        yield Wait(large, ms["shared"], "its kernel, plus a small call", floor, 1.5)
+    return x
 
 
 def _chain(ks: Client, x: Any) -> Side:

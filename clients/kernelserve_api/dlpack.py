@@ -1,4 +1,4 @@
-"""Other libraries' arrays through DLPack, also of the types that NumPy refuses."""
+"""Arrays to and from other libraries through DLPack, also of the types that NumPy refuses."""
 
 import ctypes
 from typing import Any
@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 from kernelserve_api.dtypes import DType
 
+CPU = (1, 0)
+"""As `__dlpack_device__` names it."""
+
 _UNSIGNED = 1
 _BY_CODE = {
     4: DType.BFLOAT16,
@@ -16,6 +19,7 @@ _BY_CODE = {
     12: DType.FLOAT8_E5M2,
     13: DType.FLOAT8_E5M2FNUZ,
 }
+_CODES = {dtype: code for code, dtype in _BY_CODE.items()}
 _CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
 """Where the type's code lies in what a capsule points to, by the capsule's name."""
 
@@ -27,6 +31,12 @@ _address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 )
 
 
+def _type_code(capsule: object) -> ctypes.c_uint8 | None:
+    if type(capsule).__name__ == "PyCapsule" and (name := _name_of(capsule)) in _CODE_OFFSETS:
+        return ctypes.c_uint8.from_address(_address_of(capsule, name) + _CODE_OFFSETS[name])
+    return None
+
+
 class _AsIntegers:
     """Exports a tensor of such a type as unsigned integers of the same size."""
 
@@ -36,10 +46,8 @@ class _AsIntegers:
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._tensor.__dlpack__(**options)
-        if type(capsule).__name__ == "PyCapsule" and (name := _name_of(capsule)) in _CODE_OFFSETS:
-            code = ctypes.c_uint8.from_address(_address_of(capsule, name) + _CODE_OFFSETS[name])
-            if code.value in _BY_CODE:
-                self.replaced, code.value = (code, code.value), _UNSIGNED
+        if (code := _type_code(capsule)) is not None and code.value in _BY_CODE:
+            self.replaced, code.value = (code, code.value), _UNSIGNED
         return capsule
 
 
@@ -52,3 +60,14 @@ def from_dlpack(tensor: Any) -> NDArray[Any]:
     code, original = exporter.replaced
     code.value = original  # the library may hand out this description again
     return array.view(_BY_CODE[original].numpy)
+
+
+def to_dlpack(array: NDArray[Any], **options: Any) -> Any:
+    """A capsule for the array's memory. `options` are those of `__dlpack__`."""
+    if (dtype := DType.of(array.dtype)).is_in_numpy:
+        return array.__dlpack__(**options)
+    capsule = array.view(f"u{dtype.itemsize}").__dlpack__(**options)
+    code = _type_code(capsule)
+    assert code is not None
+    code.value = _CODES[dtype]
+    return capsule

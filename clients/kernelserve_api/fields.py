@@ -58,12 +58,10 @@ class Model(BaseModel):
         cls.field_names = frozenset(cls.model_fields)
 
     def __init__(self, /, **fields: Any) -> None:
-        known, given = self.field_names, {}
-        for name, value in fields.items():
-            if name not in known:
-                raise unknown_field(name, type(self).model_fields)
-            if value is not None:
-                given[name] = value
+        if not self.field_names.issuperset(fields):
+            unknown = next(name for name in fields if name not in self.field_names)
+            raise unknown_field(unknown, type(self).model_fields)
+        given = {name: value for name, value in fields.items() if value is not None}
         try:
             self.__pydantic_validator__.validate_python(given, self_instance=self)
         except ValidationError as error:
@@ -123,7 +121,8 @@ def _restored(kind: type[ModelT], fields: dict[str, Any], given: set[str]) -> Mo
 
 def replaced(model: ModelT, fields: Mapping[str, Any]) -> ModelT:
     """A copy with other values for some fields. It is quick, because they are not checked."""
-    return BaseModel.model_copy(model, update=fields)
+    given = model.__pydantic_fields_set__.union(fields)
+    return _restored(type(model), {**model.__dict__, **fields}, given)
 
 
 def printable(name: str) -> str:

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from numpy.typing import NDArray
 
@@ -10,6 +10,20 @@ from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import InvalidRequest
 
 _INNER_PACKAGES = ("kernelserve", "kernelserve_api", "pydantic")
+
+T = TypeVar("T", covariant=True)
+
+
+class TorchTensor(Protocol[T]):
+    """How a type checker knows a torch tensor, and `T`, its plain class.
+
+    Where torch is not installed, `torch.Tensor` would be `Any`, and so would match every array.
+    """
+
+    def resolve_neg(self) -> T: ...
+
+
+TorchT = TypeVar("TorchT", bound=TorchTensor[Any])
 
 
 def is_torch(value: object) -> bool:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, SupportsIndex, TypeAlias, overload
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, WithJsonSchema
+from typing_extensions import TypedDict
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.fields import NON_FINITE
@@ -73,6 +74,33 @@ class Summary(Reply):
 
     def __str__(self) -> str:
         return self.text
+
+
+class TensorGroup(TypedDict):
+    """The resident tensors of one type and shape."""
+
+    dtype: str
+    shape: list[int]
+    count: int
+    bytes: int
+
+
+class Residents(TypedDict):
+    """All that is resident on one replica, the group with the most bytes first."""
+
+    count: int
+    bytes: int
+    tensors: list[TensorGroup]
+
+
+class Replica(TypedDict):
+    name: str
+    device: str
+    ready: bool
+
+
+class Replicas(TypedDict):
+    replicas: list[Replica]
 
 
 class Instance(Reply):
@@ -238,6 +266,11 @@ class TensorId(Reply):
     id: str
     dtype: DType
     shape: tuple[int, ...]
+
+
+class UploadId(TensorId):
+    part_size: int
+    """The most elements that a binary part may hold."""
 
 
 class OperationReply(Reply):

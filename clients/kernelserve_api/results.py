@@ -3,25 +3,30 @@
 A field is an array, a remote tensor if it was kept, or a placeholder in a batch.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
+from typing_extensions import TypeVar
 
 from kernelserve_api.errors import InvalidRequest
+from kernelserve_api.operands import Array
+
+TensorT = TypeVar("TensorT", covariant=True, default=Array)
+"""The kind of tensor that a result is, or will be."""
 
 
-class Description(NamedTuple):
+class Description(NamedTuple, Generic[TensorT]):
     """The last four fields are of the finite elements, and are NaN if there are none."""
 
-    finite_count: Any
-    nan_count: Any
-    inf_count: Any
-    min: Any
-    max: Any
-    mean: Any
-    std: Any
+    finite_count: TensorT
+    nan_count: TensorT
+    inf_count: TensorT
+    min: TensorT
+    max: TensorT
+    mean: TensorT
+    std: TensorT
 
-    def merge(self, other: "Description") -> "Description":
+    def merge(self, other: "Description[Any]") -> "Description":
         """The description of both samples together, as arrays. Remote fields are fetched."""
         a, b = (Description(*map(np.asarray, each)) for each in (self, other))
         if a.mean.shape != b.mean.shape:
@@ -43,14 +48,14 @@ class Description(NamedTuple):
         return Description(*map(np.asarray, (*counts, low, high, *moments)))
 
 
-class Comparison(NamedTuple):
+class Comparison(NamedTuple, Generic[TensorT]):
     """The errors are over the pairs that are both finite, and are 0 if there are none."""
 
-    mismatches: Any
-    worst: Any
-    max_abs_error: Any
-    rel_l2_error: Any
-    bias: Any
+    mismatches: TensorT
+    worst: TensorT
+    max_abs_error: TensorT
+    rel_l2_error: TensorT
+    bias: TensorT
 
     @property
     def ok(self) -> bool:

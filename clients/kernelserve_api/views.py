@@ -284,7 +284,7 @@ def parse_view(value: object) -> tuple[Transform, ...]:
 
 
 def view_to_json(view: Iterable[Transform]) -> list[dict[str, Any]]:
-    return [transform.model_dump(exclude_unset=True) for transform in view]
+    return [each.__pydantic_serializer__.to_python(each, exclude_unset=True) for each in view]
 
 
 def view_shape(shape: Lengths, view: Iterable[Transform], field: str = "view") -> Lengths:

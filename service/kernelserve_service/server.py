@@ -11,10 +11,9 @@ import ssl
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
-from ipaddress import ip_address
 from pathlib import Path
 from types import FrameType
 from typing import NoReturn
@@ -22,13 +21,13 @@ from typing import NoReturn
 import uvicorn
 import uvloop
 
-from kernelserve_api.errors import InvalidRequest
 from kernelserve_kernels.devices import open_device
 from kernelserve_kernels.devices.base import Device
-from kernelserve_service.http import unix
+from kernelserve_service.http import listening, unix
 from kernelserve_service.http.app import create_app
 from kernelserve_service.http.connections import Connections, Handshake
 from kernelserve_service.http.protocol import HEAD_TIMEOUT_S, choose_protocol
+from kernelserve_service.http.siblings import Sibling
 from kernelserve_service.node import Node
 from kernelserve_service.settings import Settings
 from kernelserve_service.telemetry import logs
@@ -39,7 +38,6 @@ _NEW_OBJECTS_PER_COLLECTION = 10_000  # with full caches, a full one stops every
 _GIL_TURN_S = 0.0005  # the loop waits this long for a busy helper thread, several times a request
 _WATCH_INTERVAL_S = 0.1
 _FAULT_GRACE_S = 1.5
-_OPEN_FILES = 65_536
 
 _log = logging.getLogger(__name__)
 
@@ -52,29 +50,32 @@ class Server:
         settings: Settings,
         open_device: Callable[[str, Path], Device] = open_device,
         clock: Callable[[], float] = time.monotonic,
+        siblings: Sequence[Sibling] = (),
     ) -> None:
+        """If it is one of `siblings`, it listens on its socket there, in place of a port."""
         logs.configure(settings)
-        _allow_open_files()
-        token = read_token(settings)
-        tls = _tls_context(settings)
-        self._socket = bind(settings, has_token=token is not None)
-        host, port = self._socket.getsockname()[:2]
-        self._replica = settings.replica or f"{socket.gethostname()}-{port}"
-        self._clock = clock
+        listening.allow_open_files()
+        token = listening.read_token(settings)
+        tls = listening.tls_context(settings)
+        port = None if siblings else listening.bind(settings, has_token=token is not None)
+        number = port and port.getsockname()[1]
+        self._replica = settings.replica or f"{socket.gethostname()}-{number}"
+        self._clock, self._siblings = clock, siblings
         self._node = Node(settings, open_device(settings.device, settings.cache_dir), clock)
         self._runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
         self._connections = Connections(_most_connections(settings))
         self._http = self._runner.run(choose_protocol(self._connections))
         self._uvicorn = _Uvicorn(self._configure(settings, token, tls), self._node)
-        with _listening_errors(settings):
-            self._socket.listen()
+        if port:
+            listening.listen(port, settings)
+            self._socket, self.url = port, listening.url_of(port, settings)
+        else:
+            path = dict(siblings)[self._replica]
+            self._socket, self.url = unix.listen(Path(path)), f"unix://{path}"
         self._unix = settings.unix_socket and unix.listen(settings.unix_socket)
 
         self.device = self._node.engine.device.facts.name
         self.needs_token = token is not None
-        scheme = "https" if settings.ssl_certfile else "http"
-        host = "localhost" if ip_address(host).is_unspecified else host
-        self.url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
 
     def run(self) -> None:
         """Serve until SIGTERM, SIGINT or `stop`, then finish the requests in progress."""
@@ -100,14 +101,17 @@ class Server:
         self, settings: Settings, token: bytes | None, tls: ssl.SSLContext | None
     ) -> uvicorn.Config:
         protocol = partial(Handshake, self._connections, tls, self._http) if tls else self._http
+        app = create_app(self._node, self._replica, token)
+        app.state.siblings = self._siblings
         return uvicorn.Config(
-            create_app(self._node, self._replica, token),
+            app,
             http=protocol,  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,
-            proxy_headers=False,
+            proxy_headers=bool(self._siblings),  # Their balancer says who the caller is.
+            forwarded_allow_ips="*",
             server_header=False,
             timeout_keep_alive=HEAD_TIMEOUT_S,
             timeout_graceful_shutdown=settings.drain_timeout_s,  # type: ignore[arg-type]
@@ -143,15 +147,6 @@ def _exit_now(code: int) -> NoReturn:
     os._exit(code)
 
 
-def _allow_open_files() -> None:
-    """At the usual limit of 1,024, idle connections would leave a compile no files to open."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
-    if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
 def _most_connections(settings: Settings) -> int:
     """A quarter of the open files is left to compiles, parsers and the driver."""
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -181,66 +176,3 @@ class _Uvicorn(uvicorn.Server):
         """As uvicorn's, but the signal is not raised again: a clean stop exits with 0."""
         self.force_exit = self.should_exit and sig == signal.SIGINT
         self.drain()
-
-
-def read_token(settings: Settings) -> bytes | None:
-    if settings.token is not None and settings.token_file:
-        raise InvalidRequest("give --token or --token-file, not both")
-    if settings.token_file:
-        try:
-            token = settings.token_file.read_text("utf-8-sig").strip()
-        except (OSError, UnicodeError) as error:
-            why = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-            raise InvalidRequest(f"cannot read {settings.token_file}: {why}") from None
-    elif settings.token is not None:
-        token = settings.token.get_secret_value().strip()
-    else:
-        return None
-    if not (token and token.isascii() and token.isprintable()):
-        raise InvalidRequest("the token must be one line of ASCII text, and not empty")
-    return token.encode()
-
-
-def _tls_context(settings: Settings) -> ssl.SSLContext | None:
-    if not settings.ssl_certfile:
-        if settings.ssl_keyfile:
-            raise InvalidRequest("--ssl-keyfile needs --ssl-certfile")
-        return None
-    try:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
-    except OSError as error:
-        raise InvalidRequest(
-            f"--ssl-certfile and --ssl-keyfile are not a PEM certificate and its key: {error}"
-        ) from None
-    return context
-
-
-def bind(settings: Settings, *, has_token: bool) -> socket.socket:
-    """Claim the port before the slow work of opening a device, but accept nobody yet."""
-    with _listening_errors(settings):
-        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
-        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0])  # IPv4 first
-        if not (has_token or settings.no_auth or ip_address(address[0]).is_loopback):
-            raise InvalidRequest(
-                f"listening on {settings.host} needs --token or --token-file, "
-                "or --no-auth to let in anyone who can reach it"
-            )
-        bound = socket.socket(family, kind, protocol)
-        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if hasattr(socket, "TCP_USER_TIMEOUT"):  # a caller that never reads must not keep its place
-            milliseconds = int(min(settings.body_timeout_s * 1e3, 2**31 - 1))
-            bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
-        bound.bind(address)
-        return bound
-
-
-@contextmanager
-def _listening_errors(settings: Settings) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, UnicodeError) as error:
-        raise InvalidRequest(
-            f"cannot listen on {settings.host} port {settings.port}: "
-            f"{getattr(error, 'strerror', error)} (see --host and --port)"
-        ) from None

@@ -42,7 +42,11 @@ class Settings(BaseSettings):
     host: str = _setting("127.0.0.1", "The address to listen on.")
     port: int = _setting(8000, "The port to listen on; 0 picks a free one.", ge=0, le=65535)
     unix_socket: Path | None = _setting(None, "Also listen here, for the socket's owner alone.")
-    device: str = _setting("auto", "auto, hip[:N], cuda[:N], cpu, sim:64 or sim:32.")
+    device: str = _setting(
+        "auto",
+        "auto, hip[:N], cuda[:N], cpu, sim:64 or sim:32. "
+        "For several, behind HAProxy: hip:all, cuda:all, or a list such as hip:0,hip:2.",
+    )
     cache_dir: Path = _setting(DEFAULT_CACHE_DIR, "Where compiled kernels are kept.")
     replica: str | None = _setting(
         None,

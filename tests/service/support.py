@@ -97,6 +97,12 @@ def children(parent, word):
     return found
 
 
+def is_running(pid):
+    with suppress(OSError):
+        return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
+    return False
+
+
 def head(path, length=None, **headers):
     fields = {"host": "localhost", "content_length": length, **headers}
     lines = [f"{k.replace('_', '-')}: {v}\r\n" for k, v in fields.items() if v is not None]

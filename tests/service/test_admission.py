@@ -5,8 +5,7 @@ import os
 import shlex
 import signal
 import sys
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
@@ -29,6 +28,7 @@ from tests.service.support import (
     get,
     head,
     in_progress,
+    is_running,
     metric,
     npy,
     post,
@@ -291,12 +291,6 @@ def test_no_child_process_outlives_the_service(start_server, ending):
     assert started
     server.process.send_signal(ending)
     eventually(lambda: not any(map(is_running, started)))
-
-
-def is_running(pid):
-    with suppress(OSError):
-        return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
-    return False
 
 
 def test_requests_of_many_sizes_leave_a_quarter_of_the_budget_in_the_pool(node):

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from kernelserve_service.http import exchange, protocol
 from kernelserve_service.http.exchange import Current
 from kernelserve_service.http.replies import json_reply
+from kernelserve_service.http.routes import operations
 from tests.service.in_process import InProcess
 from tests.service.support import (
     MIB,
@@ -81,7 +82,16 @@ def test_a_dependency_of_the_built_in_routes_can_be_overridden(app):
 
     app.dependency_overrides[exchange._current] = refuse
     with InProcess(app) as server:
-        assert post(f"{server.url}/v1/reduce", json=SUM).status_code == 418
+        assert post(f"{server.url}/v1/tensors", json={"x": [1]}).status_code == 418
+
+
+def test_a_router_s_dependency_guards_the_operations(app):
+    def refuse():
+        raise HTTPException(418)
+
+    app.include_router(operations.router, prefix="/guarded", dependencies=[Depends(refuse)])
+    with InProcess(app) as server:
+        assert post(f"{server.url}/guarded/v1/reduce", json=SUM).status_code == 418
 
 
 def test_middleware_sees_the_built_in_routes(app):

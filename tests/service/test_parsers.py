@@ -26,7 +26,7 @@ from tests.service.parses import (
     imported_modules,
     wait_at_hold,
 )
-from tests.service.support import MIB, eventually
+from tests.service.support import MIB, eventually, is_running
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes in /proc")
 
@@ -40,13 +40,6 @@ def parsers():
 
 def call(parsers, work):
     return asyncio.run(parsers.call(Caller().job, work))
-
-
-def is_running(pid):
-    try:
-        return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
-    except OSError:
-        return False
 
 
 async def started(parsers, caller, folder, is_waiting):

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from kernelserve import InvalidRequest, KernelServeError
 from kernelserve_cli import build_app
 from kernelserve_service import embedded
-from kernelserve_service.server import bind, read_token
+from kernelserve_service.http.listening import bind, read_token
 from kernelserve_service.settings import Settings, flag
 from tests.servers import START_TIMEOUT_S, ServerFailed, clean_environment
 from tests.service.support import SUM, data, get, post, strict_json

@@ -173,3 +173,19 @@ def test_an_npy_request_that_keeps_some_outputs_gets_json(server):
     assert data(reply, "indices") == [2, 2]
     kept = reply.json()["outputs"]["y"]["id"]
     assert request("DELETE", f"{server.url}/v1/tensors/{kept}").status_code == 204
+
+
+def test_the_census_groups_by_type_and_shape_and_names_no_id(start_server):
+    with start_server().client() as ks:
+        assert ks.tensors() == {"count": 0, "bytes": 0, "tensors": []}
+        for x in (np.ones(3, "int8"), np.ones((2, 3)), np.zeros((2, 3)), np.ones((3, 2))):
+            last = ks.put(x)
+        last.free()
+        assert ks.tensors() == {
+            "count": 3,
+            "bytes": 99,
+            "tensors": [
+                {"dtype": "float64", "shape": [2, 3], "count": 2, "bytes": 96},
+                {"dtype": "int8", "shape": [3], "count": 1, "bytes": 3},
+            ],
+        }

@@ -5,6 +5,7 @@ import fcntl
 import gc
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -55,8 +56,9 @@ def local(running):
     with Client(running.unix_url, retries=0) as client:
         yield client
     eventually(lambda: metric(running, "inflight_bytes") == 0)
-    assert "kernelserve-shared" not in Path(f"/proc/{running.process.pid}/maps").read_text()
-    assert not [name for name in open_files(running) if "memfd:" in name and "shared" in name]
+    maps = Path(f"/proc/{running.process.pid}/maps")  # The budget returns before the unmapping.
+    eventually(lambda: "kernelserve-shared" not in maps.read_text())
+    eventually(lambda: not any("memfd:" in it and "shared" in it for it in open_files(running)))
 
 
 def through_the_socket(running, work):
@@ -131,6 +133,7 @@ def test_what_the_budget_has_no_room_for_goes_through_the_socket(running, local)
         running.client(retries=0).reduce(large, "max")
     del held, x
     local.close()
+    eventually(lambda: metric(running, "shared_bytes") == 0)
     assert running.client().reduce(large, "max") == 0
 
 
@@ -184,7 +187,8 @@ y = ks.map(x, "neg")
 
 
 def test_a_caller_that_is_killed_during_a_call_leaves_nothing(running, held, local):
-    script = f"{CALLER}\nprint(flush=True); input(); ks.map(x, 'neg')"
+    # Too large to run on the event loop, where holding it would hold up the metrics too.
+    script = f"{CALLER}\nprint(flush=True); input(); ks.map(np.tile(x, 8), 'neg')"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script, running.unix_url], **pipes) as caller:
         caller.stdout.readline()
@@ -193,7 +197,7 @@ def test_a_caller_that_is_killed_during_a_call_leaves_nothing(running, held, loc
             eventually(is_waiting)
             caller.kill()
             caller.wait()
-            assert metric(running, "shared_bytes") >= 2 * MIB
+            assert metric(running, "shared_bytes") >= 16 * MIB
     assert np.array_equal(local.map(X, "neg"), -X)
 
 
@@ -244,8 +248,8 @@ def link(folder, local):
         yield connection
 
 
-def offer(link, *descriptors):
-    socket.send_fds(link, [LINK_MARK + b"a" * 32], descriptors)
+def offer(link, *descriptors, name=b"a" * 32):
+    socket.send_fds(link, [LINK_MARK + name], descriptors)
     for descriptor in descriptors:
         os.close(descriptor)
     return link.recv(1)
@@ -269,6 +273,24 @@ def test_only_sealed_plain_memory_within_the_budget_is_taken(link, folder):
     socket.send_fds(link, [LINK_MARK + b"half a message"], [descriptor := memfd(MIB)])
     os.close(descriptor)
     assert link.recv(1) == b""
+
+
+@pytest.mark.skipif(not shutil.which("prlimit"), reason="needs util-linux's prlimit")
+def test_segments_take_a_sixteenth_of_the_service_s_open_files(start_server, folder):
+    server = start_server(unix_socket=(path := folder / "few"), prefix=["prlimit", "--nofile=128"])
+    names = [b"%032d" % number for number in range(20)]
+    with socket.socket(socket.AF_UNIX) as link, Client(f"unix://{path}", retries=0) as ks:
+        link.settimeout(30)
+        link.connect(str(path))
+        answers = [offer(link, memfd(4 * KIB), name=name) for name in names]
+        assert answers == [ACCEPTED] * 8 + [REFUSED] * 12
+        eventually(lambda: sum("kernelserve-shared" in name for name in open_files(server)) == 8)
+        assert np.array_equal(ks.map(X, "neg"), -X)  # through the socket itself
+        link.sendall(LINK_MARK + names[0])
+        assert [offer(link, memfd(4 * KIB), name=name) for name in names[8:10]] == [
+            ACCEPTED,
+            REFUSED,
+        ]
 
 
 def test_a_tensor_must_lie_within_a_shared_segment(running, link):

@@ -368,3 +368,35 @@ def test_what_npy_cannot_hold_comes_in_another_format():
         assert body.format is expected
     outputs, metadata = read_reply(b"".join(body.parts))
     assert (outputs["indices"], json.loads(metadata["run"])) == (kept, run.model_dump())
+
+
+@pytest.mark.parametrize(
+    ("fields", "holders"),
+    [
+        ({}, {"x": "x", "gamma": "gamma"}),
+        ({"x": {"view": [{"permute": [0]}]}, "epsilon": 0.5}, {"x": "x", "gamma": "gamma"}),
+        ({"x": {"ref": "gamma"}, "gamma": {"ref": "x"}}, {"x": "gamma", "gamma": "x"}),
+        ({"x": {"id": "t"}, "beta": {"ref": "x"}}, {"beta": "x", "gamma": "gamma"}),
+        ({"quantize": {"out_dtype": "int8", "scale": {"ref": "w"}}}, {"x": "x", "scale": "w"}),
+        ({}, {"x": "any name"}),
+    ],
+)
+def test_a_request_that_is_sent_again_has_its_own_arrays(fields, holders):
+    rng, read = np.random.default_rng(0), []
+    for length in (3, 3, 5):
+        arrays = {name: rng.random(length) for name in holders.values()}
+        body = theirs_numpy.save(arrays, {"request": json.dumps(fields)})
+        read.append((arrays, read_request(LayernormRequest, body, Format.SAFETENSORS)))
+    for arrays, request in read:
+        assert request.epsilon == fields.get("epsilon", 1e-5)
+        assert len(request.x.view) == len(fields.get("x", {}).get("view", ()))
+        for field, name in holders.items():
+            same(getattr(request, field).source, arrays[name])
+
+
+def test_a_header_that_was_good_is_checked_against_the_next_body():
+    body = framed({"x": entry()}, bytes(4))
+    assert safetensors.read(body)[0]["x"] == 0
+    for other in (body[:-1], body + b"0"):
+        with pytest.raises(InvalidRequest, match="describes 4 bytes"):
+            safetensors.read(other)

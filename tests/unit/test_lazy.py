@@ -256,7 +256,7 @@ def test_an_array_that_steps_share_is_sent_once():
 
 def test_an_expression_goes_to_the_replica_of_its_tensors():
     e = lazy(VALUES) * remote()
-    assert calls.run(MapRequest(x=e), None).replica == calls.put(e, None, None).replica == "r"
+    assert calls.run(MapRequest(x=e), None).replica == calls.put(e, None).replica == "r"
     with pytest.raises(NotFound, match="different replicas"):
         calls.run(MapRequest(x=e + remote("b", replica="other")), None)
 

@@ -3,10 +3,16 @@
 import threading
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+from kernelserve import MapRequest, ReduceRequest
+from kernelserve_api.requests.uploads import UploadRequest
+from kernelserve_service.node import uploads
+from kernelserve_service.node.job import Job
 from kernelserve_service.node.worker import DeviceWorker, Load
-from tests.service.support import KIB, MIB
+from tests.service.support import KIB, MIB, broadcast
+from tests.unit.paper import Caller, PaperDevice, forever
 
 
 @pytest.fixture
@@ -43,6 +49,59 @@ def test_only_small_work_that_has_proved_quick_runs_in_place(worker, clock):
     passes_the_queue = worker.should_run_in_place(Load(KIB))
     gate.set()
     assert not passes_the_queue
+
+
+@pytest.fixture
+def on_the_loop(monkeypatch):
+    """For each submission to a paper MI300X, on which no time passes: whether the loop made it."""
+    noted, submit = [], PaperDevice.submit
+
+    def noting(device, submission):
+        noted.append(threading.current_thread() is threading.main_thread())
+        device.permits.release()
+        return submit(device, submission)
+
+    monkeypatch.setattr(PaperDevice, "slice_effort", 304 * 256 * MIB)
+    monkeypatch.setattr(PaperDevice, "submit", noting)
+    return noted
+
+
+def test_a_fast_device_reads_more_in_place_once_that_very_work_has_proved_quick(
+    on_node, on_the_loop
+):
+    def summing(*shape):
+        return ReduceRequest(x=broadcast(*shape), op="sum", axes=-1)
+
+    async def test(node, device):
+        for request in [summing(4 * KIB, 4 * KIB)] * 20 + [summing(4 * KIB, 4 * KIB + 4)]:
+            await Caller(node, request).reply
+        assert on_the_loop[-2:] == [True, False]
+        on_the_loop.clear()
+        for _ in range(20):
+            await Caller(node, summing(4 * KIB, 64 * KIB)).reply
+        assert on_the_loop == [False] * 20
+
+    on_node(test)
+
+
+@pytest.mark.parametrize(("nbytes", "in_place"), [(KIB, True), (9 * MIB, False)])
+def test_a_fast_device_copies_no_more_in_place(on_node, on_the_loop, nbytes, in_place):
+    x = np.zeros(nbytes, np.uint8)
+
+    async def test(node, device):
+        for _ in range(20):
+            await Caller(node, MapRequest(x=x, steps="neg")).reply
+        assert on_the_loop[-1] is in_place
+
+        job = Job(SimpleNamespace(has_left=False, departure=forever))
+        with node.scheduler.hosting(job):
+            begun = await uploads.begin(node, job, UploadRequest(shape=(20, nbytes), dtype=x.dtype))
+            for part in range(20):
+                await uploads.write(node, job, node.store.upload(begun.id), part * nbytes, x)
+        node.store.free(begun.id)
+        assert on_the_loop[-1] is in_place
+
+    on_node(test)
 
 
 def test_one_slow_job_sends_its_size_back_to_the_thread(worker, clock):

@@ -1,9 +1,8 @@
 """Batches: operations gathered here and run in one round trip."""
 
-from array import ArrayType
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Generic, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -18,18 +17,19 @@ from kernelserve._client.senders import AsyncSender, Sender
 from kernelserve._client.viewable import Viewable
 from kernelserve_api.errors import InvalidRequest, KernelServeError, brief
 from kernelserve_api.fields import replaced
-from kernelserve_api.operands import Array, Handle, Operand, Ref, memory_key
-from kernelserve_api.pytorch import from_torch, is_torch
+from kernelserve_api.operands import Handle, Operand, Ref, memory_key
+from kernelserve_api.pytorch import is_torch
 from kernelserve_api.replies import Run
 from kernelserve_api.requests import BatchRequest, BatchStep, OperationRequest
 from kernelserve_api.requests.prepared import PrepareRequest, TensorOutline
+from kernelserve_api.results import TensorT
 from kernelserve_api.tensors import to_operand
 
-Wanted: TypeAlias = "Placeholder | Sequence[Placeholder]"
+Wanted: TypeAlias = "Placeholder[Any] | Sequence[Placeholder[Any]]"
 KeepWanted: TypeAlias = "bool | Wanted | None"
 
 
-class Placeholder(Viewable):
+class Placeholder(Viewable[TensorT]):
     """A batch's input, or a step's output. Steps accept it, and views and expressions of it."""
 
     def __init__(self, ref: Local) -> None:
@@ -39,6 +39,11 @@ class Placeholder(Viewable):
     @property
     def dtype(self) -> np.dtype[Any]:
         return known(self._ref.outline().dtype, "dtype", self).numpy
+
+    if TYPE_CHECKING:
+
+        def _promised(self) -> TensorT:
+            """To a type checker, what `run` gives for it."""
 
     def _source_shape(self) -> tuple[int, ...]:
         return known(self._ref.outline().shape, "shape", self)
@@ -97,7 +102,7 @@ class _BaseBatch(Operations[Any], Generic[SenderT]):
     def _shared(self, value: object) -> object:
         """One operand for all that view the same memory alike, so it is copied and sent once."""
         try:
-            if (array := _memory_of(value)) is None:
+            if (array := calls.memory_of(value)) is None:
                 return value
             key = memory_key(array), is_torch(value)
             if (operand := self._arrays.get(key)) is None:
@@ -172,16 +177,6 @@ def _arranged(wanted: Sequence[Wanted], outputs: Mapping[str, Any]) -> tuple[Any
         outputs[item._ref.name] if isinstance(item, Placeholder) else _arranged(item, outputs)
         for item in wanted
     )
-
-
-def _memory_of(value: Any) -> Array | None:
-    """A view of a value's own memory, if that is all there is to it."""
-    if type(value) is np.ndarray:
-        return value
-    if is_torch(value):
-        return from_torch(value)
-    is_buffer = isinstance(value, np.ndarray | ArrayType | memoryview)
-    return np.asarray(value) if is_buffer and not np.ma.is_masked(value) else None
 
 
 class Batch(_BaseBatch[Sender]):

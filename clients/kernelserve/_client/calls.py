@@ -1,15 +1,17 @@
 """What each call sends, and how its answer is read. Both clients use these."""
 
 import sys
+from array import ArrayType
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 from urllib.parse import quote, urlencode
 
+import numpy as np
 from pydantic import TypeAdapter
 from pydantic_core import from_json
 
-from kernelserve._client.transfers import check_progress
+from kernelserve._client.transfers import Progress, check_progress
 from kernelserve_api.errors import InvalidRequest, NotFound, brief, error_from_json
 from kernelserve_api.fields import mapping
 from kernelserve_api.formats import json_text, safetensors
@@ -18,7 +20,7 @@ from kernelserve_api.formats.replies import read_reply, resident_from_json
 from kernelserve_api.formats.requests import write_request
 from kernelserve_api.operands import Array, Handle, Operand, Ref, Resident
 from kernelserve_api.printing import escaped_lines
-from kernelserve_api.pytorch import to_torch
+from kernelserve_api.pytorch import from_torch, is_torch, to_torch
 from kernelserve_api.replies import (
     BatchResult,
     Compilation,
@@ -30,9 +32,12 @@ from kernelserve_api.replies import (
     LaunchRun,
     Profile,
     ProfileProgress,
+    Replicas,
+    Residents,
     Result,
     Run,
     Summary,
+    UploadId,
 )
 from kernelserve_api.requests import BatchRequest, OperationRequest, ProfileRequest, PutRequest
 from kernelserve_api.requests.profile import ExplainRequest, ProblemRequest
@@ -42,6 +47,7 @@ from kernelserve_api.requests.programs import (
     LaunchRequest,
     Program,
 )
+from kernelserve_api.requests.uploads import PartRequest, UploadRequest
 from kernelserve_api.views import Transform, view_to_json
 
 T = TypeVar("T")
@@ -92,6 +98,8 @@ class ApiCall(Generic[T]):
     """The replica that last refused it."""
     on_line: Callable[[bytes], None] | None = None
     """Receives each line of a streamed reply."""
+    progress: Progress | None = None
+    """Is told how its body goes, in place of the client's."""
 
 
 def run(request: object, remote: Callable[[Resident], Any]) -> ApiCall[Any]:
@@ -188,21 +196,52 @@ def replica_of(operands: Iterable[Operand], known: str | None = None) -> str | N
     return next(iter(replicas), None)
 
 
-def put(x: object, near: object, remote: Callable[[Resident], T]) -> ApiCall[T]:
+def memory_of(value: Any) -> Array | None:
+    """A view of a value's own memory, if that is all there is to it."""
+    if type(value) is np.ndarray:
+        return value
+    if is_torch(value):
+        return from_torch(value)
+    is_buffer = isinstance(value, np.ndarray | ArrayType | memoryview)
+    return np.asarray(value) if is_buffer and not np.ma.is_masked(value) else None
+
+
+def _near(other: object) -> list[Operand]:
+    if isinstance(other, Handle) and isinstance(other.__operand__().source, Resident):
+        return [other.__operand__()]
+    if other is not None:
+        raise InvalidRequest(f"near: expected a remote tensor, got {brief(other)}", field="near")
+    return []
+
+
+def _stored(answer: Answer) -> Resident:
+    return replace(resident_from_json(answer.json()), replica=answer.replica)
+
+
+def put(x: object, near: object) -> ApiCall[Resident]:
     request = PutRequest(x=x)
-    operands = [request.x]
-    if isinstance(near, Handle) and isinstance(near.__operand__().source, Resident):
-        operands.append(near.__operand__())
-    elif near is not None:
-        raise InvalidRequest(f"near: expected a remote tensor, got {brief(near)}", field="near")
+    body, replica = write_request(request), replica_of([request.x, *_near(near)])
+    return ApiCall("POST", request.path, _stored, body, replica=replica, creates_tensor=True)
 
-    def parse(answer: Answer) -> T:
-        return remote(replace(resident_from_json(answer.json()), replica=answer.replica))
 
-    body = write_request(request)
-    return ApiCall(
-        "POST", request.path, parse, body, replica=replica_of(operands), creates_tensor=True
-    )
+def begin_upload(x: Array, near: object) -> ApiCall[tuple[Resident, int]]:
+    """Gives the tensor, and the most elements that a part may hold."""
+
+    def parse(answer: Answer) -> tuple[Resident, int]:
+        return _stored(answer), UploadId(**answer.json()).part_size
+
+    request, replica = UploadRequest(shape=x.shape, dtype=x.dtype), replica_of(_near(near))
+    body = Body(Format.JSON, [request.model_dump_json().encode()])
+    call = ApiCall("POST", request.path, parse, body, replica=replica, creates_tensor=True)
+    return replace(call, progress=lambda _: None)  # Its few bytes would pass for the whole upload.
+
+
+def upload_part(
+    tensor: Resident, offset: int, x: Array, progress: Progress | None
+) -> ApiCall[None]:
+    request = PartRequest(x=x, offset=offset)
+    path, body = request.path.format(id=quote(tensor.id, safe="")), write_request(request)
+    return ApiCall("PATCH", path, lambda _: None, body, replica=tensor.replica, progress=progress)
 
 
 def _tensor_path(tensor: Resident, suffix: str = "", view: tuple[Transform, ...] = ()) -> str:
@@ -245,12 +284,24 @@ def instances(operation: str | None) -> ApiCall[Instances]:
     return ApiCall("GET", f"/v1/instances{query}", parse)
 
 
-def facts(path: str) -> ApiCall[dict[str, Any]]:
+def _facts(path: str) -> ApiCall[Any]:
     return ApiCall("GET", path, lambda answer: dict(answer.json()))
 
 
+def device() -> ApiCall[dict[str, Any]]:
+    return _facts("/v1/device")
+
+
 def cache(kernels: bool) -> ApiCall[dict[str, Any]]:
-    return facts("/v1/cache?kernels=true" if kernels else "/v1/cache")
+    return _facts("/v1/cache?kernels=true" if kernels else "/v1/cache")
+
+
+def tensors() -> ApiCall[Residents]:
+    return _facts(PutRequest.path)
+
+
+def replicas() -> ApiCall[Replicas]:
+    return _facts("/v1/replicas")
 
 
 def _problem(model: type[ProblemRequest], arguments: Mapping[str, Any]) -> Body:
@@ -260,7 +311,9 @@ def _problem(model: type[ProblemRequest], arguments: Mapping[str, Any]) -> Body:
     request = model(**own | {"fields": fields | dict(mapping(own.get("fields") or {}))})
     # The operation's model turns arrays, enums and dtypes into plain JSON.
     operation = request.request()
-    tensors = {name: name in request.generated for name in operation.tensor_fields if name != "x"}
+    # An older service refuses a field that it does not know, even if that is false.
+    named = {*request.generated, *operation.flattened(request.fields)} - {"x"}
+    tensors = {name: name in request.generated for name in operation.tensor_fields if name in named}
     plain = operation.model_dump(
         mode="json", exclude_unset=True, exclude=set(operation.tensor_fields)
     )

@@ -17,6 +17,7 @@ from kernelserve._client.outlines import stated
 from kernelserve._client.remote import AsyncRemoteTensor, RemoteTensor, SenderT
 from kernelserve._client.senders import AsyncSender, HttpT, Sender
 from kernelserve._client.transfers import Progress
+from kernelserve._client.uploads import Uploader, follow, follow_async
 from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.operands import Array
 from kernelserve_api.replies import (
@@ -27,6 +28,8 @@ from kernelserve_api.replies import (
     Instances,
     Profile,
     ProfileProgress,
+    Replicas,
+    Residents,
     Result,
 )
 from kernelserve_api.requests import BatchRequest, OperationRequest
@@ -45,6 +48,7 @@ class _BaseClient(Generic[SenderT, HttpT]):
         retries: int = DEFAULT_RETRIES,
         progress: Progress | None = None,
         http_client: HttpT | None = None,
+        replica: str | None = None,
     ) -> None:
         http: Any = http_client
         if http is not None:
@@ -52,8 +56,9 @@ class _BaseClient(Generic[SenderT, HttpT]):
                 message = f"http_client: expected an httpx.{kind.__name__}, got {brief(http)}"
                 raise InvalidRequest(message, field="http_client")
             url = url or str(http.base_url)
-        endpoint = Endpoint(url, token, timeout)
+        endpoint = Endpoint(url, token, timeout, replica)
         self._sender: SenderT = self._sender_type(endpoint, retries, progress, http)
+        self._uploader = Uploader(self._sender._abandon, progress, retries)
         self.url = endpoint.url
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Array:
@@ -71,7 +76,8 @@ class Client(_BaseClient[Sender, httpx.Client], Operations[Any]):
 
     `url` and `token` default to KERNELSERVE_URL and KERNELSERVE_TOKEN. `timeout` is the longest
     silence, in seconds. `progress` is told how each body's transfer goes. An `http_client` does
-    all the sending, with its own timeouts, and stays open when this client closes.
+    all the sending, with its own timeouts, and stays open when this client closes. `replica`, a
+    name from `replicas()`, has a balancer send the calls there.
     """
 
     _sender_type = Sender
@@ -89,8 +95,11 @@ class Client(_BaseClient[Sender, httpx.Client], Operations[Any]):
         return calls.returned(request, self.run(request).outputs.values())
 
     def put(self, x: TensorLike, *, near: RemoteTensor | None = None) -> RemoteTensor:
-        """Store a tensor on the device; with `near`, on the replica that holds that one."""
-        return self._sender.send(calls.put(x, near, partial(RemoteTensor, self._sender)))
+        """Store a tensor on the device; with `near`, on the replica that holds that one.
+
+        A large one goes in parts, so the service's limit on a body does not bound it.
+        """
+        return RemoteTensor(self._sender, follow(self._sender, self._uploader.put(x, near)))
 
     def batch(self) -> Batch:
         """Start gathering operations to run in one round trip."""
@@ -151,11 +160,19 @@ class Client(_BaseClient[Sender, httpx.Client], Operations[Any]):
 
     def device(self) -> dict[str, Any]:
         """What the node runs on. The keys may change between releases."""
-        return self._sender.send(calls.facts("/v1/device"))
+        return self._sender.send(calls.device())
 
     def cache(self, *, kernels: bool = False) -> dict[str, Any]:
         """What the node has compiled. `kernels` lists each. The keys may change in a release."""
         return self._sender.send(calls.cache(kernels))
+
+    def tensors(self) -> Residents:
+        """The count and bytes of one replica's resident tensors, by type and shape."""
+        return self._sender.send(calls.tensors())
+
+    def replicas(self) -> Replicas:
+        """Each replica's name and device, and whether it is ready."""
+        return self._sender.send(calls.replicas())
 
     def close(self) -> None:
         self._sender.close()
@@ -188,7 +205,8 @@ class AsyncClient(
     async def put(
         self, x: TensorLike, *, near: AsyncRemoteTensor | None = None
     ) -> AsyncRemoteTensor:
-        return await self._sender.send(calls.put(x, near, partial(AsyncRemoteTensor, self._sender)))
+        stored = await follow_async(self._sender, self._uploader.put(x, near))
+        return AsyncRemoteTensor(self._sender, stored)
 
     def batch(self) -> AsyncBatch:
         return AsyncBatch(self._sender)
@@ -238,10 +256,16 @@ class AsyncClient(
         return await self._sender.send(calls.explain(problem | fields))
 
     async def device(self) -> dict[str, Any]:
-        return await self._sender.send(calls.facts("/v1/device"))
+        return await self._sender.send(calls.device())
 
     async def cache(self, *, kernels: bool = False) -> dict[str, Any]:
         return await self._sender.send(calls.cache(kernels))
+
+    async def tensors(self) -> Residents:
+        return await self._sender.send(calls.tensors())
+
+    async def replicas(self) -> Replicas:
+        return await self._sender.send(calls.replicas())
 
     async def aclose(self) -> None:
         await self._sender.close()

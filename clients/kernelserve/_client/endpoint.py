@@ -1,6 +1,7 @@
-"""Where the service is, and how a call becomes an httpx request to it."""
+"""Where the service is, and how a call becomes a request to it."""
 
 import os
+import re
 from collections.abc import AsyncIterator, Iterator
 from copy import copy
 from functools import lru_cache, partial
@@ -12,6 +13,7 @@ import httpx
 from kernelserve._client.calls import CALL_HEADER, REPLICA_HEADER, ApiCall
 from kernelserve._client.proxies import proxy_for
 from kernelserve._client.transfers import Upload
+from kernelserve._transport.round_trip import Head
 from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.formats import shared
 from kernelserve_api.private import PrivateUrl
@@ -31,7 +33,11 @@ _Headers = tuple[tuple[bytes, bytes], ...]
 
 class Endpoint:
     def __init__(
-        self, url: str | httpx.URL | None, token: str | None, timeout: float | httpx.Timeout | None
+        self,
+        url: str | httpx.URL | None,
+        token: str | None,
+        timeout: float | httpx.Timeout | None,
+        replica: str | None = None,
     ) -> None:
         text = str(url or os.environ.get("KERNELSERVE_URL") or DEFAULT_URL).strip()
         self.socket_path = path = _socket_path(text)
@@ -40,10 +46,9 @@ class Endpoint:
         self.url = text if path else str(self._base.copy_with(userinfo=b"")).rstrip("/")
         """With no password, so that it may stand in messages."""
         self.proxy = None if path or isinstance(url, PrivateUrl) else proxy_for(self._base)
-        self.timeout = _timeout(timeout)
-        self._extensions = {"timeout": self.timeout.as_dict()}
+        self._set_timeout(timeout)
         self._authorization = _authorization(token)
-        self._head = lru_cache(maxsize=64)(partial(_parse_head, self._prefix))
+        self._replica = _replica(replica)
 
     @property
     def is_direct(self) -> bool:
@@ -53,16 +58,17 @@ class Endpoint:
 
     def with_timeout(self, seconds: float) -> Self:
         other = copy(self)
-        other.timeout = _timeout(seconds)
-        other._extensions = {"timeout": other.timeout.as_dict()}
+        other._set_timeout(seconds)
         return other
 
-    def direct_request(self, call: ApiCall[Any], upload: Upload) -> httpx.Request:
-        url, headers = self._head(call.path, self._headers(call, upload))
-        request = httpx.Request(
-            call.method, url, headers=headers, stream=upload, extensions=self._extensions
-        )
-        return _with_id(request, call)
+    def _set_timeout(self, timeout: object) -> None:
+        self.timeout = _timeout(timeout)
+        self._head = lru_cache(maxsize=64)(partial(_make_head, self._prefix, self.timeout))
+
+    def direct_head(self, call: ApiCall[Any], upload: Upload) -> Head:
+        head = self._head(call.method, call.path, self._headers(call, upload))
+        # Each attempt's id is new, so it stays out of the cached heads.
+        return head if call.id is None else head.with_header(CALL_HEADER, call.id)
 
     def stock_request(
         self,
@@ -80,31 +86,27 @@ class Endpoint:
             headers=self._headers(call, upload),
             content=None if call.body is None else content,
         )
-        return _with_id(request, call)
+        if call.id is not None:
+            request.headers[CALL_HEADER] = call.id
+        return request
 
     def _headers(self, call: ApiCall[Any], upload: Upload) -> _Headers:
         headers = [(b"Accept", call.accept.encode()), *self._authorization]
         if call.body is not None:
             headers.append((b"Content-Type", call.body.format.encode()))
             headers.append((b"Content-Length", b"%d" % upload.size))
-        if call.replica is not None:
-            headers.append((REPLICA_HEADER, call.replica.encode()))
+        if replica := call.replica or self._replica:
+            headers.append((REPLICA_HEADER, replica.encode()))
         if call.shared is not None:
             headers.append((_SHARED_HEADER, call.shared.encode()))
         return tuple(headers)
 
 
-def _with_id(request: httpx.Request, call: ApiCall[Any]) -> httpx.Request:
-    """Each attempt's id is new, so it stays out of the cached heads."""
-    if call.id is not None:
-        request.headers[CALL_HEADER] = call.id
-    return request
-
-
-def _parse_head(prefix: str, path: str, headers: _Headers) -> tuple[httpx.URL, httpx.Headers]:
-    """Parsing is a large part of a small call's time, so `Endpoint` caches the result."""
-    url = httpx.URL(prefix + path)
-    return url, httpx.Headers([(b"Host", url.netloc), _USER_AGENT, *headers])
+def _make_head(
+    prefix: str, timeout: httpx.Timeout, method: str, path: str, headers: _Headers
+) -> Head:
+    """This would be a large part of a small call's time, so `Endpoint` caches the result."""
+    return Head.of(method, httpx.URL(prefix + path), (_USER_AGENT, *headers), timeout)
 
 
 def _socket_path(url: str) -> str | None:
@@ -136,6 +138,13 @@ def _timeout(timeout: object) -> httpx.Timeout:
         return httpx.Timeout(seconds, connect=min(seconds or CONNECT_TIMEOUT_S, CONNECT_TIMEOUT_S))
     message = f"timeout: expected seconds or None, got {brief(timeout)}"
     raise InvalidRequest(message, field="timeout")
+
+
+def _replica(name: object) -> str | None:
+    if name is None or (isinstance(name, str) and re.fullmatch(r"[!-~]+", name)):
+        return name
+    message = f"replica: expected a name from replicas(), got {brief(name)}"
+    raise InvalidRequest(message, field="replica")
 
 
 def _authorization(token: str | None) -> list[tuple[bytes, bytes]]:

@@ -1,17 +1,23 @@
 """Expressions in Python's and NumPy's spelling."""
 
+# A torch tensor is also like an array, and the overload for it comes first.
+# mypy: disable-error-code=overload-overlap
+
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Generic, Protocol, TypeAlias, cast, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from kernelserve._client.operations import TensorLike
 from kernelserve._client.outlines import Outline, computed, known, outline_of
+from kernelserve_api import dlpack
 from kernelserve_api.errors import InvalidRequest
 from kernelserve_api.expressions import as_number, in_field, read_expression
 from kernelserve_api.formulas import ARITY, Apply, evaluate
 from kernelserve_api.operands import Computed, Handle, Operand, Ref
+from kernelserve_api.pytorch import TorchT, TorchTensor
+from kernelserve_api.results import TensorT
 from kernelserve_api.tensors import to_operand
 
 _FIELD = "expression"
@@ -29,16 +35,38 @@ _UFUNCS = {
 }  # fmt: skip
 
 
-def _operator(fn: str, *, reflected: bool = False) -> Callable[["Operators", Any], "Expression"]:
+FromTorch: TypeAlias = "TorchTensor[TorchT] | Operators[TorchT]"
+"""What makes an operation's results torch tensors."""
+
+
+class _Lazy(Protocol):
+    @overload
+    def __call__(self, other: "FromTorch[TorchT]", /) -> "Expression[TorchT]": ...
+    @overload
+    def __call__(self, other: object, /) -> "Expression": ...
+
+
+class _Operator(Protocol):
+    """A method's type. Its expression is of torch if either side is."""
+
+    @overload
+    def __get__(
+        self, own: "Operators[TorchT]", _: object
+    ) -> Callable[[Any], "Expression[TorchT]"]: ...
+    @overload
+    def __get__(self, own: object, _: object) -> _Lazy: ...
+
+
+def _operator(fn: str, *, reflected: bool = False) -> _Operator:
     def operate(self: "Operators", other: Any) -> Any:
         if not self._operates_with(other):
             return NotImplemented
         return _apply(fn, other, self) if reflected else _apply(fn, self, other)
 
-    return operate
+    return cast(_Operator, operate)
 
 
-class Operators(Handle):
+class Operators(Handle, Generic[TensorT]):
     """Python's operators, each of which makes an `Expression` and sends no request."""
 
     def _operates_with(self, other: object) -> bool:
@@ -55,20 +83,27 @@ class Operators(Handle):
     __lt__, __le__ = _operator("lt"), _operator("le")
     __gt__, __ge__ = _operator("gt"), _operator("ge")
 
-    def __abs__(self) -> "Expression":
+    def __abs__(self) -> "Expression[TensorT]":
         return _apply("abs", self)
 
-    def __neg__(self) -> "Expression":
+    def __neg__(self) -> "Expression[TensorT]":
         return _apply("neg", self)
 
-    def __pos__(self) -> "Expression":
+    def __pos__(self) -> "Expression[TensorT]":
         return lazy(self)
 
-    def __invert__(self) -> "Expression":
+    def __invert__(self) -> "Expression[TensorT]":
         return _apply("not", self)
 
+    def __dlpack__(self, **options: Any) -> Any:
+        """For `torch.as_tensor` and its like. They get what NumPy would: values or advice."""
+        return dlpack.to_dlpack(np.asarray(self), **options)
 
-class Expression(Operators):
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CPU
+
+
+class Expression(Operators[TensorT]):
     """Elementwise functions of tensors, which the operation that reads them works out.
 
     It holds its tensors and not their values, so they must not change or be freed until then.
@@ -92,11 +127,11 @@ class Expression(Operators):
     def dtype(self) -> np.dtype[Any]:
         return known(self._outline.dtype, "dtype", self).numpy
 
-    def astype(self, dtype: DTypeLike) -> "Expression":
+    def astype(self, dtype: DTypeLike) -> "Expression[TensorT]":
         """Round to a float type. To an integer type, truncate and saturate; NaN becomes 0."""
         return _apply({"fn": "cast", "dtype": dtype}, self)
 
-    def apply(self, fn: str | Mapping[str, Any], *others: TensorLike) -> "Expression":
+    def apply(self, fn: str | Mapping[str, Any], *others: TensorLike) -> "Expression[TensorT]":
         """Any function by its name, or any step of map. `others` are its further arguments."""
         return _apply(fn, self, *others)
 
@@ -146,7 +181,13 @@ class Expression(Operators):
         return f"Expression({self._outline.dtype}, shape={self._outline.shape}, {text})"
 
 
-def lazy(x: TensorLike) -> Expression:
+@overload
+def lazy(x: Operators[TensorT]) -> Expression[TensorT]: ...
+@overload
+def lazy(x: TorchTensor[TorchT]) -> Expression[TorchT]: ...
+@overload
+def lazy(x: TensorLike) -> Expression: ...
+def lazy(x: Any) -> Expression[Any]:
     """Any tensor as an expression, so that NumPy's functions and arrays do not compute with it."""
     if isinstance(x, Expression):
         return x
@@ -161,7 +202,7 @@ def _read(value: object) -> Operand:
         raise in_field(_FIELD, error) from None
 
 
-def _apply(fn: str | Mapping[str, Any], *arguments: Any) -> Expression:
+def _apply(fn: str | Mapping[str, Any], *arguments: Any) -> Expression[Any]:
     fields = dict(fn) if isinstance(fn, Mapping) else {"fn": fn}
     given = [each if as_number(each) is not None else lazy(each) for each in arguments]
     # The arguments have their outlines, so only this last function is worked out, on stand-ins.

@@ -22,6 +22,7 @@ MAX_LOSSES = 2
 """A replica that ends during a call may have been ended by it, and so might every other one."""
 
 _CODE_OF_FOREIGN_STATUS = {502: "no_connection", 503: "not_ready", 504: "timeout"}
+_MISREADINGS = ValueError, KeyError, TypeError, AttributeError, OverflowError, KernelServeError
 _DEVICE_TIME = re.compile(rb"\b(transfer|kernel);")
 
 
@@ -52,7 +53,7 @@ class Attempts(Generic[T]):
     def parse(self, answer: Answer) -> T:
         try:
             return self._call.parse(answer)
-        except (ValueError, KeyError, TypeError, AttributeError, KernelServeError) as error:
+        except _MISREADINGS as error:
             start = bytes(answer.body[:48])
             message = f"{self._url} did not answer as kernelserve does: it sent {start!r}"
             raise KernelServeError(

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, TypeAlias, TypedDict, TypeVar, Unpack
+from typing import Any, Generic, SupportsFloat, SupportsIndex, TypeAlias, TypedDict, TypeVar, Unpack
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -34,15 +34,17 @@ from kernelserve_api.requests.training import (
 R = TypeVar("R")
 
 TensorLike: TypeAlias = ArrayLike | Handle | Mapping[str, Any]
-AxesLike: TypeAlias = int | Sequence[int] | None
+AxesLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex] | None
+Number: TypeAlias = SupportsFloat
+"""Also a tensor of rank 0, such as another call's result."""
 Chain: TypeAlias = str | Sequence[str | Mapping[str, Any]]
 
 
 class RunOptions(TypedDict, total=False):
     acc_dtype: DTypeLike | None
-    fast: bool
+    fast: bool | None
     instance: str | Instance | LayernormInstance | None
-    keep: bool | Sequence[str]
+    keep: bool | Sequence[str] | None
 
 
 class Options(RunOptions, total=False):
@@ -54,7 +56,7 @@ class FusedOptions(Options, total=False):
 
 
 class StatsOptions(FusedOptions, total=False):
-    stats: bool
+    stats: bool | None
 
 
 class NormOptions(StatsOptions, total=False):
@@ -63,18 +65,18 @@ class NormOptions(StatsOptions, total=False):
 
 
 class SliceOptions(Options, total=False):
-    keepdims: bool
+    keepdims: bool | None
 
 
 class NanOptions(SliceOptions, total=False):
-    nan_propagation: NanPropagation | str | int
+    nan_propagation: NanPropagation | str | int | None
 
 
 class ReduceOptions(FusedOptions, NanOptions, total=False):
-    indices: ReduceTensorIndices | str | int
-    indices_type: IndicesType | str | int
-    alpha: float
-    beta: float
+    indices: ReduceTensorIndices | str | int | None
+    indices_type: IndicesType | str | int | None
+    alpha: Number | None
+    beta: Number | None
     prior: TensorLike | None
     pre: Chain | None
 
@@ -91,7 +93,7 @@ class Operations(ABC, Generic[R]):
         gamma: TensorLike | None = None,
         beta: TensorLike | None = None,
         axes: AxesLike = None,
-        epsilon: float | None = None,
+        epsilon: Number | None = None,
         **options: Unpack[NormOptions],
     ) -> R:
         """Normalize over `axes` (the last), with `epsilon` (1e-5).
@@ -107,7 +109,7 @@ class Operations(ABC, Generic[R]):
         x: TensorLike,
         gamma: TensorLike | None = None,
         axes: AxesLike = None,
-        epsilon: float | None = None,
+        epsilon: Number | None = None,
         **options: Unpack[NormOptions],
     ) -> R:
         """Divide by the root mean square over `axes` (the last), with `epsilon` (1e-5).
@@ -119,11 +121,11 @@ class Operations(ABC, Generic[R]):
     def groupnorm(
         self,
         x: TensorLike,
-        groups: int,
+        groups: SupportsIndex,
         gamma: TensorLike | None = None,
         beta: TensorLike | None = None,
-        epsilon: float | None = None,
-        channel_axis: int | None = None,
+        epsilon: Number | None = None,
+        channel_axis: SupportsIndex | None = None,
         **options: Unpack[FusedOptions],
     ) -> R:
         """Normalize groups of channels along `channel_axis` (1), with `epsilon` (1e-5)."""
@@ -167,8 +169,8 @@ class Operations(ABC, Generic[R]):
         x: TensorLike,
         expected: TensorLike,
         axes: AxesLike = None,
-        rtol: float | None = None,
-        atol: float | None = None,
+        rtol: Number | None = None,
+        atol: Number | None = None,
         **options: Unpack[SliceOptions],
     ) -> R:
         """A `Comparison` over `axes` (all). The tolerances default to PyTorch's for the type."""
@@ -178,8 +180,8 @@ class Operations(ABC, Generic[R]):
     def histogram(
         self,
         x: TensorLike,
-        bins: int,
-        range: Sequence[float] | None = None,
+        bins: SupportsIndex,
+        range: Sequence[Number] | None = None,
         axes: AxesLike = None,
         **options: Unpack[SliceOptions],
     ) -> R:
@@ -189,7 +191,7 @@ class Operations(ABC, Generic[R]):
     def quantile(
         self,
         x: TensorLike,
-        q: float | Sequence[float],
+        q: Number | Sequence[Number],
         axes: AxesLike = None,
         method: str | None = None,
         **options: Unpack[NanOptions],
@@ -202,10 +204,10 @@ class Operations(ABC, Generic[R]):
         x: TensorLike,
         out_dtype: DTypeLike,
         axes: AxesLike = None,
-        group_size: int | None = None,
+        group_size: SupportsIndex | None = None,
         scale: TensorLike | None = None,
         smooth_scale: TensorLike | None = None,
-        qmax: float | None = None,
+        qmax: Number | None = None,
         **options: Unpack[RunOptions],
     ) -> R:
         """Round to 8 bits, with a scale for each slice over `axes` (the last). Gives y, scale."""
@@ -221,7 +223,7 @@ class Operations(ABC, Generic[R]):
         dy: TensorLike,
         gamma: TensorLike | None = None,
         axes: AxesLike = None,
-        epsilon: float | None = None,
+        epsilon: Number | None = None,
         dsum: TensorLike | None = None,
         **options: Unpack[Options],
     ) -> R:
@@ -235,7 +237,7 @@ class Operations(ABC, Generic[R]):
         dy: TensorLike,
         gamma: TensorLike | None = None,
         axes: AxesLike = None,
-        epsilon: float | None = None,
+        epsilon: Number | None = None,
         dsum: TensorLike | None = None,
         **options: Unpack[Options],
     ) -> R:
@@ -247,10 +249,10 @@ class Operations(ABC, Generic[R]):
         self,
         x: TensorLike,
         dy: TensorLike,
-        groups: int,
+        groups: SupportsIndex,
         gamma: TensorLike | None = None,
-        epsilon: float | None = None,
-        channel_axis: int | None = None,
+        epsilon: Number | None = None,
+        channel_axis: SupportsIndex | None = None,
         **options: Unpack[Options],
     ) -> R:
         """Gives dx, dgamma and dbeta."""
@@ -278,9 +280,9 @@ class Operations(ABC, Generic[R]):
         running_mean: TensorLike | None = None,
         running_var: TensorLike | None = None,
         training: bool | None = None,
-        momentum: float | None = None,
-        epsilon: float | None = None,
-        channel_axis: int | None = None,
+        momentum: Number | None = None,
+        epsilon: Number | None = None,
+        channel_axis: SupportsIndex | None = None,
         **options: Unpack[StatsOptions],
     ) -> R:
         """Normalize each channel of `channel_axis` (1), with `momentum` (0.1) and `epsilon` (1e-5).
@@ -300,8 +302,8 @@ class Operations(ABC, Generic[R]):
         running_mean: TensorLike | None = None,
         running_var: TensorLike | None = None,
         training: bool | None = None,
-        epsilon: float | None = None,
-        channel_axis: int | None = None,
+        epsilon: Number | None = None,
+        channel_axis: SupportsIndex | None = None,
         **options: Unpack[Options],
     ) -> R:
         """Gives dx, dgamma and dbeta. The running statistics matter only without `training`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, NoReturn, Self, TypeVar
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from kernelserve._client import calls
 from kernelserve._client.senders import AsyncSender, Sender
 from kernelserve._client.viewable import Viewable
 from kernelserve_api.dtypes import DType
-from kernelserve_api.errors import KernelServeError, NotFound
+from kernelserve_api.errors import InvalidRequest, KernelServeError, NotFound
 from kernelserve_api.operands import Array, Operand, Resident
 from kernelserve_api.replies import Summary
 from kernelserve_api.views import Pad, Transform
@@ -111,6 +111,12 @@ class AsyncRemoteTensor(_Remote[AsyncSender]):
     async def free(self) -> None:
         with _gone_is_freed():
             await self._sender.send(calls.free(self._resident))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        raise InvalidRequest(
+            f"{self!r} holds no values here: fetch them first, with await tensor.numpy(), "
+            "or use lazy() for an expression"
+        )
 
     async def __aenter__(self) -> Self:
         return self

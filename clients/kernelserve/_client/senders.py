@@ -3,7 +3,14 @@
 import asyncio
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import (
+    AbstractContextManager,
+    aclosing,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from functools import partial
 from time import sleep
 from typing import Any, Generic, NoReturn, Self, TypeVar
@@ -18,12 +25,7 @@ from kernelserve._client.janitor import Janitor, Send
 from kernelserve._client.memory import ReplyMemory
 from kernelserve._client.sharing import Passage, SharedMemory
 from kernelserve._client.transfers import Chunks, Download, Lines, Progress, Upload, check_progress
-from kernelserve._transport.transports import (
-    AsyncDirectStream,
-    AsyncDirectTransport,
-    DirectStream,
-    DirectTransport,
-)
+from kernelserve._transport.transports import AsyncDirectTransport, DirectTransport, as_response
 from kernelserve_api.errors import InvalidRequest, OutOfMemory, brief
 from kernelserve_api.operands import Array
 
@@ -38,8 +40,6 @@ _JANITOR_TIMEOUT_S = 5.0
 
 
 def _headers(response: httpx.Response) -> Headers:
-    if isinstance(response.stream, (DirectStream, AsyncDirectStream)):
-        return response.stream.fields
     return {name.lower(): value for name, value in response.headers.raw}
 
 
@@ -106,7 +106,7 @@ class _BaseSender(Generic[HttpT, DirectT]):
         return attempts.start()
 
     def _upload(self, call: ApiCall[Any]) -> Upload:
-        return Upload(call.body.parts if call.body else (), self._progress)
+        return Upload(call.body.parts if call.body else (), call.progress or self._progress)
 
     def _abandon(self, call_id: str, replica: str | None) -> None:
         self._janitor.add(call_id, replica, self._connect_janitor)
@@ -167,27 +167,32 @@ class Sender(_BaseSender[httpx.Client, DirectTransport]):
 
     def _round_trip(self, call: ApiCall[Any]) -> Answer:
         http, upload = self._http, self._upload(call)
-        if isinstance(http, DirectTransport):
-            response = http.handle_request(self.endpoint.direct_request(call, upload))
-        else:
-            if self._process != os.getpid() and not self._is_borrowed:
-                # A forked child that shared a connection would read its parent's replies.
-                self._http = http = self._stock()
-                self._process = os.getpid()
-            request = self.endpoint.stock_request(http, call, upload, upload.copies())
-            response = http.send(request, stream=True)
+        if not isinstance(http, DirectTransport):
+            return self._stock_round_trip(http, call, upload)
+        stream = http.send(self.endpoint.direct_head(call, upload), upload)
         try:
-            status, headers, stream = response.status_code, _headers(response), response.stream
-            download = self._download(call, status, headers)
-            if isinstance(stream, DirectStream) and isinstance(download, Download):
+            download = self._download(call, stream.status, stream.headers)
+            if isinstance(download, Download):
                 while space := download.space:
                     download.advance(stream.read_into(space))
             else:
-                for chunk in response.iter_bytes():
+                for chunk in as_response(stream).iter_bytes():
                     download.add(chunk)
-            return Answer(status, headers, download.body())
+            return Answer(stream.status, stream.headers, download.body())
         finally:
-            response.close()
+            stream.close()
+
+    def _stock_round_trip(self, http: httpx.Client, call: ApiCall[Any], upload: Upload) -> Answer:
+        if self._process != os.getpid() and not self._is_borrowed:
+            # A forked child that shared a connection would read its parent's replies.
+            self._http = http = self._stock()
+            self._process = os.getpid()
+        request = self.endpoint.stock_request(http, call, upload, upload.copies())
+        with closing(http.send(request, stream=True)) as response:
+            download = self._download(call, response.status_code, headers := _headers(response))
+            for chunk in response.iter_bytes():
+                download.add(chunk)
+            return Answer(response.status_code, headers, download.body())
 
     @contextmanager
     def sending(self) -> Iterator[Send]:
@@ -253,23 +258,30 @@ class AsyncSender(_BaseSender[httpx.AsyncClient, AsyncDirectTransport]):
 
     async def _round_trip(self, call: ApiCall[Any]) -> Answer:
         http, upload = self._http, self._upload(call)
-        if isinstance(http, AsyncDirectTransport):
-            response = await http.handle_async_request(self.endpoint.direct_request(call, upload))
-        else:
-            request = self.endpoint.stock_request(http, call, upload, upload.async_copies())
-            response = await http.send(request, stream=True)
+        if not isinstance(http, AsyncDirectTransport):
+            return await self._stock_round_trip(http, call, upload)
+        stream = await http.send(self.endpoint.direct_head(call, upload), upload)
         try:
-            status, headers, stream = response.status_code, _headers(response), response.stream
-            download = self._download(call, status, headers)
-            if isinstance(stream, AsyncDirectStream) and isinstance(download, Download):
+            download = self._download(call, stream.status, stream.headers)
+            if isinstance(download, Download):
                 while space := download.space:
                     download.advance(await stream.read_into(space))
             else:
-                async for chunk in response.aiter_bytes():
+                async for chunk in as_response(stream).aiter_bytes():
                     download.add(chunk)
-            return Answer(status, headers, download.body())
+            return Answer(stream.status, stream.headers, download.body())
         finally:
-            await response.aclose()
+            await stream.aclose()
+
+    async def _stock_round_trip(
+        self, http: httpx.AsyncClient, call: ApiCall[Any], upload: Upload
+    ) -> Answer:
+        request = self.endpoint.stock_request(http, call, upload, upload.async_copies())
+        async with aclosing(await http.send(request, stream=True)) as response:
+            download = self._download(call, response.status_code, headers := _headers(response))
+            async for chunk in response.aiter_bytes():
+                download.add(chunk)
+            return Answer(response.status_code, headers, download.body())
 
     async def close(self) -> None:
         self._mark_closed()

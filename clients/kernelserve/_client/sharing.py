@@ -4,7 +4,6 @@ import os
 import weakref
 from collections.abc import Hashable
 from contextlib import suppress
-from dataclasses import replace
 from heapq import nlargest
 from typing import Any, Self
 
@@ -22,7 +21,8 @@ from kernelserve_api.formats.shared import (
     MOST_TENSORS,
     NO_LANDING,
     Place,
-    Sharing,
+    read_header,
+    write_header,
 )
 from kernelserve_api.operands import Array, Operand
 
@@ -73,6 +73,7 @@ class Passage:
 
     def __init__(self, memory: SharedMemory, call: ApiCall[Any]) -> None:
         self._memory, self._call, self._tries = memory, call, 0
+        self._body = call.body
         arrays = call.body.tensors if call.body else {}
         self._large = {name: x for name, x in arrays.items() if x.nbytes >= LEAST_BYTES}
         # Calls that are alike in these mostly need the same landing. The service corrects a guess.
@@ -91,26 +92,30 @@ class Passage:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
+        self._call.body, self._call.shared = self._body, None
         if kind is not None and self._landing is not None:  # The service may yet write to it.
             self._memory.retire()
 
     def load(self) -> ApiCall[Any]:
+        """The call itself is changed until the block ends, since a copy is slow to make."""
         call, self._landing, self._copies = self._call, None, []
+        call.body, call.shared = self._body, None
         self._tries += 1
         if self._tries > _TRIES:
             return call
         if not self.may_block:
-            return replace(call, shared="{}")
+            call.shared = "{}"
+            return call
         places, large, body = {}, self._large, call.body
         for name in nlargest(MOST_TENSORS, large, lambda name: large[name].nbytes):
             with suppress(OSError):
                 places[name] = self._place(large[name])
         if body and places:
             rest = {name: x for name, x in body.tensors.items() if name not in places}
-            body = safetensors_body(rest, body.metadata)
-        sharing = Sharing(tensors=places, landing=self._offer_landing())
+            call.body = safetensors_body(rest, body.metadata)
+        call.shared = write_header(places, self._offer_landing())
         self._link = self._memory.segments.link
-        return replace(call, body=body, shared=sharing.text())
+        return call
 
     def unload(self, answer: Answer) -> Answer | None:
         memory = self._memory
@@ -126,7 +131,7 @@ class Passage:
             memory.retire()
         if self._landing is None or not (text := answer.headers.get(HEADER.encode())):
             return answer
-        places = Sharing.model_validate_json(text).tensors.items()
+        places = read_header(text).tensors.items()
         return answer._replace(shared={name: at.array(self._landing) for name, at in places})
 
     def _offer_landing(self) -> str | None:

@@ -1,7 +1,7 @@
 """Bodies on their way up and down, with their progress."""
 
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from typing import Literal, NamedTuple, cast
+from typing import Literal, NamedTuple
 
 import httpx
 
@@ -29,16 +29,15 @@ def check_progress(progress: object) -> None:
         raise InvalidRequest(message, field="progress")
 
 
-class Upload(httpx.SyncByteStream):
+class Upload:
     """A request's body. The direct transports take views of it; stock httpx needs bytes."""
 
     def __init__(self, parts: Sequence[Part], progress: Progress | None) -> None:
         self._parts, self._progress = parts, progress
         self.size = sum(map(len, parts))
 
-    def __iter__(self) -> Iterator[bytes]:
-        parts = iter(self._parts) if self._progress is None else self._slices(_DIRECT_SLICE)
-        return cast(Iterator[bytes], parts)
+    def __iter__(self) -> Iterator[Part]:
+        return iter(self._parts) if self._progress is None else self._slices(_DIRECT_SLICE)
 
     def copies(self) -> Iterator[bytes]:
         return map(bytes, self._slices(_COPIED_SLICE))
@@ -62,19 +61,16 @@ class Download:
 
     def __init__(self, buffer: memoryview, progress: Progress | None) -> None:
         self._buffer, self._progress = buffer, progress
-        self._done = 0
-
-    @property
-    def space(self) -> memoryview:
+        self.space = buffer
         """What is still to be filled."""
-        return self._buffer[self._done :]
 
     def advance(self, count: int) -> None:
         if not count:
             raise _wrong_length()
-        self._done += count
+        self.space = self.space[count:]
         if self._progress is not None:
-            self._progress(Transfer("download", self._done, len(self._buffer)))
+            total = len(self._buffer)
+            self._progress(Transfer("download", total - len(self.space), total))
 
     def add(self, chunk: bytes) -> None:
         if len(chunk) > len(self.space):

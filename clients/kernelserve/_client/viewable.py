@@ -11,6 +11,7 @@ from kernelserve._client.expression import Operators
 from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.fields import at_most
 from kernelserve_api.operands import Operand
+from kernelserve_api.results import TensorT
 from kernelserve_api.views import (
     MAX_VIEW_LENGTH,
     Broadcast,
@@ -24,7 +25,7 @@ from kernelserve_api.views import (
 )
 
 
-class Viewable(Operators):
+class Viewable(Operators[TensorT]):
     """Each method checks its arguments and returns a view at once, with no request."""
 
     _operand: Operand
@@ -94,7 +95,8 @@ class Viewable(Operators):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         raise InvalidRequest(
-            f"{self!r} holds no values here: fetch them first, or use lazy() for an expression"
+            f"{self!r} holds no values here: fetch them first, with its batch's run(), "
+            "or use lazy() for an expression"
         )
 
     def _without_ellipsis(self, items: tuple[Any, ...]) -> tuple[Any, ...]:

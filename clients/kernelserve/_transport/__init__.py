@@ -1,1 +1,1 @@
-"""httpx transports for plain http://, which send from the caller's memory and read into it."""
+"""Transports for plain http://, which send from the caller's memory and read into it."""

@@ -2,11 +2,13 @@
 
 import socket
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from typing import NamedTuple, Self
 
 import httptools
 import httpx
 
+from kernelserve._transport.pool import IdleConnections, Origin
 from kernelserve._transport.waiting import Wait, Waits, is_ready
 
 _READ_BYTES = 16 << 10
@@ -20,14 +22,38 @@ _BURST_BYTES = 512 << 10
 _MAX_HEAD_BYTES = 256 << 10
 
 
+class Head(NamedTuple):
+    """All of a request but its body, ready to send any number of times."""
+
+    origin: Origin
+    lines: bytes
+    """Without the blank one that ends them."""
+    timeout: httpx.Timeout
+
+    @classmethod
+    def of(
+        cls,
+        method: str,
+        url: httpx.URL,
+        headers: Iterable[tuple[bytes, bytes]],
+        timeout: httpx.Timeout,
+    ) -> Self:
+        lines = b"%s %s HTTP/1.1\r\nHost: %s\r\n" % (method.encode(), url.raw_path, url.netloc)
+        lines += b"".join(b"%s: %s\r\n" % header for header in headers)
+        return cls((url.raw_host.decode(), url.port or 80), lines, timeout)
+
+    def with_header(self, name: str, value: str) -> Self:
+        return self._replace(lines=self.lines + f"{name}: {value}\r\n".encode())
+
+
 class _Response:
     """What httptools has parsed so far."""
 
     def __init__(self) -> None:
         self.status = 0
-        self.headers: list[tuple[bytes, bytes]] = []
-        self.fields: dict[bytes, bytes] = {}
+        self.headers: dict[bytes, bytes] = {}
         self.body: deque[bytes] = deque()
+        self.on_body = self.body.append
         self.keeps_alive = self.is_complete = False
         self._head_bytes = 0
         self._parser = httptools.HttpResponseParser(self)
@@ -35,6 +61,9 @@ class _Response:
     def feed(self, data: bytes) -> None:
         try:
             self._parser.feed_data(data)
+        except httptools.HttpParserCallbackError as error:
+            # Ctrl-C may strike in a callback. As a broken reply, it would be lost in a retry.
+            raise error.__context__ or error from None
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             raise httpx.RemoteProtocolError(f"the reply is not valid HTTP: {error}") from None
         if not self.status:
@@ -48,10 +77,10 @@ class _Response:
 
     def on_message_begin(self) -> None:
         if self.status:
-            raise ValueError("a second reply to one request")
+            raise httpx.RemoteProtocolError("a second reply came to one request")
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self.headers.append((name, value))
+        self.headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
         status = self._parser.get_status_code()
@@ -59,10 +88,6 @@ class _Response:
             self.headers.clear()
             return
         self.status, self.keeps_alive = status, self._parser.should_keep_alive()
-        self.fields = {name.lower(): value for name, value in self.headers}
-
-    def on_body(self, data: bytes) -> None:
-        self.body.append(data)
 
     def on_message_complete(self) -> None:
         self.is_complete = self.status != 0
@@ -71,22 +96,16 @@ class _Response:
 class RoundTrip:
     """Sends a request and reads its response. A body of known length bypasses the parser."""
 
-    def __init__(
-        self,
-        sock: socket.socket,
-        request: httpx.Request,
-        reuse: Callable[[socket.socket], None],
-    ) -> None:
-        self._socket, self._request, self._reuse = sock, request, reuse
-        self._timeouts: dict[str, float | None] = request.extensions.get("timeout", {})
+    def __init__(self, sock: socket.socket, head: Head, idle: IdleConnections) -> None:
+        self._socket, self._head, self._idle = sock, head, idle
         self._response = _Response()
+        self.headers = self._response.headers
+        """The response's, by lower-case name."""
         self._unread: int | None = None
         self._sent_all = self._closed = False
 
-    def start(
-        self, body: Iterable[bytes | memoryview]
-    ) -> Waits[tuple[int, list[tuple[bytes, bytes]]]]:
-        """Send the request, and read as far as the response's status and headers."""
+    def start(self, body: Iterable[bytes | memoryview]) -> Waits[int]:
+        """Send the request, and read as far as the response's headers. Gives its status."""
         response = self._response
         try:
             self._sent_all = yield from self._send_request(body)
@@ -96,16 +115,9 @@ class RoundTrip:
         except BaseException:
             self.close()
             raise
-        if self._request.method == "HEAD":
-            response.is_complete = True
-        elif not response.is_complete and b"content-length" in response.fields:
-            self._unread = int(response.fields[b"content-length"]) - sum(map(len, response.body))
-        return response.status, response.headers
-
-    @property
-    def fields(self) -> dict[bytes, bytes]:
-        """The response's headers by lower-case name: quicker to consult than httpx's."""
-        return self._response.fields
+        if not response.is_complete and b"content-length" in self.headers:
+            self._unread = int(self.headers[b"content-length"]) - sum(map(len, response.body))
+        return response.status
 
     def read_buffered(self, target: memoryview) -> int:
         """As `read_into`, but only from what has been parsed already."""
@@ -139,19 +151,13 @@ class RoundTrip:
         response = self._response
         response.release_parser()
         if self._sent_all and response.is_complete and response.keeps_alive:
-            self._reuse(self._socket)
+            self._idle.put(self._head.origin, self._socket)
         else:
             self._socket.close()
 
     def _send_request(self, body: Iterable[bytes | memoryview]) -> Waits[bool]:
         """False if the server answered or hung up first, as it does to refuse a large body."""
-        request = self._request
-        joined = bytearray(b"%s %s HTTP/1.1\r\n" % (request.method.encode(), request.url.raw_path))
-        for header in request.headers.raw:
-            if header[0].lower() == b"transfer-encoding":
-                raise httpx.LocalProtocolError("this transport sends only bodies of known length")
-            joined += b"%s: %s\r\n" % header
-        joined += b"\r\n"
+        joined = bytearray(self._head.lines + b"\r\n")
         for part in body:
             is_small = len(part) <= _JOINED_BYTES
             if is_small:
@@ -170,7 +176,7 @@ class RoundTrip:
         unsent = memoryview(data)
         while unsent:
             if wait:
-                timeout = self._timeouts.get("write")
+                timeout = self._head.timeout.write
                 if not (yield Wait(self._socket, timeout, writable=True)):
                     raise httpx.WriteTimeout(f"the server took no data for {timeout} s")
                 if is_ready(Wait(self._socket, 0)):
@@ -187,7 +193,7 @@ class RoundTrip:
         return True
 
     def _wait_to_read(self) -> Waits[None]:
-        timeout = self._timeouts.get("read")
+        timeout = self._head.timeout.read
         if not (yield Wait(self._socket, timeout)):
             raise httpx.ReadTimeout(f"the server sent nothing for {timeout} s")
 
@@ -201,7 +207,7 @@ class RoundTrip:
             raise httpx.ReadError(error.strerror or str(error)) from error
         if data:
             response.feed(data)
-        elif response.status and b"transfer-encoding" not in response.fields:
+        elif response.status and b"transfer-encoding" not in response.headers:
             response.is_complete, response.keeps_alive = True, False  # a body that ends by closing
         else:
             raise _closed_early()

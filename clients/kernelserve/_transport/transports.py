@@ -1,26 +1,30 @@
-"""The two transports. They differ only in how they wait."""
+"""The two transports. They differ only in how they wait.
+
+Making httpx's request and response would be a third of a small call's time in the client. So
+`send` takes a head that was made before, and gives the response's stream alone.
+"""
 
 import asyncio
 import socket
 from collections.abc import AsyncIterator, Iterable, Iterator
-from functools import partial
+from time import perf_counter
 from typing import Any
 
 import httpx
 
 from kernelserve._transport.pool import IdleConnections, Origin, connect
-from kernelserve._transport.round_trip import RoundTrip
+from kernelserve._transport.round_trip import Head, RoundTrip
 from kernelserve._transport.waiting import run, run_async
 
 _CHUNK_BYTES = 64 << 10
+_QUICK_S, _QUICK_REPLIES = 0.003, 8
 
 
 class DirectStream(httpx.SyncByteStream):
     """A response's body, which `read_into` delivers with no copy on the way."""
 
-    def __init__(self, trip: RoundTrip) -> None:
-        self._trip = trip
-        self.fields = trip.fields
+    def __init__(self, trip: RoundTrip, status: int) -> None:
+        self._trip, self.status, self.headers = trip, status, trip.headers
 
     def read_into(self, target: memoryview) -> int:
         return self._trip.read_buffered(target) or run(self._trip.read_into(target))
@@ -35,9 +39,8 @@ class DirectStream(httpx.SyncByteStream):
 
 
 class AsyncDirectStream(httpx.AsyncByteStream):
-    def __init__(self, trip: RoundTrip) -> None:
-        self._trip = trip
-        self.fields = trip.fields
+    def __init__(self, trip: RoundTrip, status: int) -> None:
+        self._trip, self.status, self.headers = trip, status, trip.headers
 
     async def read_into(self, target: memoryview) -> int:
         trip = self._trip
@@ -52,57 +55,53 @@ class AsyncDirectStream(httpx.AsyncByteStream):
         self._trip.close()
 
 
-class DirectTransport(httpx.BaseTransport):
+class DirectTransport:
+    """While replies come quickly, one caller at a time stays awake for the next one.
+
+    A core that sleeps is slow to wake, and has lost its caches by then.
+    """
+
     def __init__(self, socket_path: str | None = None) -> None:
         self._idle, self._socket_path = IdleConnections(), socket_path
+        self._quick_replies = 0
 
-    def handle_request(self, request: httpx.Request) -> httpx.Response:
-        origin, body = _origin(request), _body(request)
-        if (sock := self._idle.take(origin)) is None:
-            sock = run(connect(_resolve(origin, self._socket_path), _connect_timeout(request)))
-        trip = RoundTrip(sock, request, partial(self._idle.put, origin))
-        status, headers = run(trip.start(body))
-        return httpx.Response(status, headers=headers, stream=DirectStream(trip))
+    def send(self, head: Head, body: Iterable[bytes | memoryview]) -> DirectStream:
+        if (sock := self._idle.take(head.origin)) is None:
+            addresses = _resolve(head.origin, self._socket_path)
+            sock = run(connect(addresses, head.timeout.connect))
+        trip = RoundTrip(sock, head, self._idle)
+        # Until this reply comes, any other caller finds a count of 0, and sleeps.
+        quick_replies, self._quick_replies = self._quick_replies, 0
+        until = perf_counter() + _QUICK_S
+        status = run(trip.start(body), until if quick_replies >= _QUICK_REPLIES else 0)
+        if perf_counter() < until:
+            self._quick_replies = quick_replies + 1
+        return DirectStream(trip, status)
 
     def close(self) -> None:
         self._idle.close()
 
 
-class AsyncDirectTransport(httpx.AsyncBaseTransport):
+class AsyncDirectTransport:
     """For asyncio. Its idle connections belong to no event loop, so any may use them."""
 
     def __init__(self, socket_path: str | None = None) -> None:
         self._idle, self._socket_path = IdleConnections(), socket_path
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        origin, body = _origin(request), _body(request)
-        if (sock := self._idle.take(origin)) is None:
-            addresses = await asyncio.to_thread(_resolve, origin, self._socket_path)
-            sock = await run_async(connect(addresses, _connect_timeout(request)))
-        trip = RoundTrip(sock, request, partial(self._idle.put, origin))
-        status, headers = await run_async(trip.start(body))
-        return httpx.Response(status, headers=headers, stream=AsyncDirectStream(trip))
+    async def send(self, head: Head, body: Iterable[bytes | memoryview]) -> AsyncDirectStream:
+        if (sock := self._idle.take(head.origin)) is None:
+            addresses = await asyncio.to_thread(_resolve, head.origin, self._socket_path)
+            sock = await run_async(connect(addresses, head.timeout.connect))
+        trip = RoundTrip(sock, head, self._idle)
+        return AsyncDirectStream(trip, await run_async(trip.start(body)))
 
     async def aclose(self) -> None:
         self._idle.close()
 
 
-def _origin(request: httpx.Request) -> Origin:
-    url = request.url
-    if url.scheme != "http":
-        raise httpx.UnsupportedProtocol(f"this transport serves http://, not {url.scheme}://")
-    return url.raw_host.decode(), url.port or 80
-
-
-def _body(request: httpx.Request) -> Iterable[bytes]:
-    if not isinstance(request.stream, httpx.SyncByteStream):
-        raise httpx.LocalProtocolError("this transport sends only bodies that are in memory")
-    return request.stream
-
-
-def _connect_timeout(request: httpx.Request) -> float | None:
-    timeout: float | None = request.extensions.get("timeout", {}).get("connect")
-    return timeout
+def as_response(stream: DirectStream | AsyncDirectStream) -> httpx.Response:
+    """For a body that may be compressed."""
+    return httpx.Response(stream.status, headers=stream.headers, stream=stream)
 
 
 def _resolve(origin: Origin, socket_path: str | None) -> list[tuple[Any, ...]]:

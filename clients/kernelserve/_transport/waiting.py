@@ -4,9 +4,11 @@ The work is a generator that yields whenever it must wait. `run` or `run_async` 
 """
 
 import asyncio
+import os
 import select
 import socket
 from collections.abc import Generator
+from time import perf_counter
 from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -24,17 +26,22 @@ Waits = Generator[Wait, bool, T]
 """Each wait is answered with whether it ended in time."""
 
 
-def is_ready(wait: Wait) -> bool:
+def is_ready(wait: Wait, awake_until: float = 0) -> bool:
+    """The thread does not sleep before `awake_until`, but lets any other have its core."""
     poller = select.poll()
     poller.register(wait.socket, select.POLLIN | (select.POLLOUT if wait.writable else 0))
+    while awake_until and perf_counter() < awake_until:
+        if poller.poll(0):
+            return True
+        os.sched_yield()
     return bool(poller.poll(None if wait.timeout is None else wait.timeout * 1000))
 
 
-def run(work: Waits[T]) -> T:
+def run(work: Waits[T], awake_until: float = 0) -> T:
     try:
         wait = next(work)
         while True:
-            wait = work.send(is_ready(wait))
+            wait = work.send(is_ready(wait, awake_until))
     except StopIteration as finished:
         result: T = finished.value
         return result

@@ -1,5 +1,6 @@
 """Which format a body has, and which its reply should have."""
 
+import re
 from collections.abc import Mapping
 from enum import StrEnum
 from typing import NamedTuple
@@ -29,6 +30,16 @@ _UNTYPED = ("", "application/octet-stream", "application/x-www-form-urlencoded")
 _SNIFFED_BYTES = 1 << 16
 _LONGEST_ACCEPT = 2 << 10
 
+# A safetensors header's length can start in any way, but its last four bytes are zeros.
+_UNLOADED = re.compile(
+    rb"(?!....\0{4}[{\s])(?:(?P<zip>PK\x03\x04)|\x80[\x02-\x05]|cnumpy|ctorch|\([dl]p|[]}]q\0)",
+    re.S,
+)
+_ADVICE = (
+    "Pickles and torch.save files are never loaded, since they can run code: write an array with "
+    "numpy.save, or torch tensors with safetensors.torch.save, or use the SDK"
+)
+
 
 def check_content_type(content_type: str | None) -> Format | None:
     """The format that a Content-Type names, or None if only the body can tell."""
@@ -42,8 +53,12 @@ def request_format(content_type: str | None, body: Buffer) -> Format:
     named = check_content_type(content_type)
     if not len(body):
         raise unreadable("the body is empty")
+    start = bytes(body[:16])
+    if unloaded := _UNLOADED.match(start):
+        problem = f"the body is {'a zip archive' if unloaded['zip'] else 'a pickle'}"
+        raise unreadable(f"{problem}, not {named}. {_ADVICE}") if named else _unsupported(problem)
     if (found := named or sniff(body)) is None:
-        raise _unsupported(f"the body starts with {bytes(body[:16])!r}")
+        raise _unsupported(f"the body starts with {start!r}")
     return found
 
 
@@ -82,4 +97,6 @@ def _weight(parameters: list[str]) -> float:
 
 
 def _unsupported(problem: str) -> InvalidRequest:
-    return InvalidRequest(f"{problem}: send one of {', '.join(Format)}", code="unsupported_format")
+    """It always has the advice, since a body of an unknown content type is refused unread."""
+    message = f"{problem}: send one of {', '.join(Format)}. {_ADVICE}"
+    return InvalidRequest(message, code="unsupported_format")

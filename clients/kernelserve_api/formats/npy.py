@@ -71,7 +71,10 @@ def _dtype(descr: str | None) -> np.dtype[Any]:
     if descr is None:
         raise InvalidRequest("the .npy holds a structured array: save one of its fields")
     if "O" in descr:
-        raise InvalidRequest("the .npy holds pickled Python objects, which are never loaded")
+        raise InvalidRequest(
+            "the .npy holds pickled Python objects, which are never loaded: "
+            "save one array of numbers, or several in safetensors"
+        )
     if descr.endswith("V2"):
         raise InvalidRequest("the .npy holds untyped pairs of bytes: use safetensors for bfloat16")
     if descr.endswith(("V1", "f1")):

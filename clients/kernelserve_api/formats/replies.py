@@ -2,8 +2,10 @@
 
 import binascii
 from collections.abc import Iterable, Iterator, Mapping
+from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
 import pydantic_core
 
 from kernelserve_api.dtypes import DType
@@ -28,22 +30,24 @@ class ReplyBody(NamedTuple):
 
 def write_reply(
     outputs: Mapping[str, Array | Resident],
-    run: Run | Mapping[str, Run | Mapping[str, Any]],
+    run: Run | str | Mapping[str, Run | Mapping[str, Any]],
     format: Format,
     encoding: Encoding = "data",
 ) -> ReplyBody:
     """An operation's reply, or a batch's. What .npy cannot hold comes in another format.
 
-    A step's run may be given as a dict of `Run`'s fields, which is quicker to make.
+    To save time, an operation's run may be given as its JSON, and a step's as a dict.
     """
-    key = "run" if isinstance(run, Run) else "runs"
+    key = "run" if isinstance(run, (str, Run)) else "runs"
+    text = run if isinstance(run, str) else dumps(run).decode()
     arrays = {name: out for name, out in outputs.items() if not isinstance(out, Resident)}
     if format is Format.JSON or (format is Format.NPY and not arrays):
-        return ReplyBody(Format.JSON, _json_reply(outputs, key, run, encoding))
+        return ReplyBody(Format.JSON, _json_reply(outputs, key, text, encoding))
     if format is Format.NPY and len(outputs) == 1 and npy.can_hold(*arrays.values()):
         return ReplyBody(format, npy.write(*arrays.values()))
-    metadata = {key: dumps(run).decode()}
-    if kept := {name: tensor_to_json(out) for name, out in outputs.items() if name not in arrays}:
+    metadata = {key: text}
+    if len(arrays) < len(outputs):
+        kept = {name: tensor_to_json(out) for name, out in outputs.items() if name not in arrays}
         metadata["outputs"] = dumps(kept).decode()
     return ReplyBody(Format.SAFETENSORS, safetensors.write(arrays, metadata))
 
@@ -58,13 +62,13 @@ def write_tensor(array: Array, format: Format, encoding: Encoding = "data") -> R
 
 
 def _json_reply(
-    outputs: Mapping[str, Array | Resident], key: str, run: object, encoding: Encoding
+    outputs: Mapping[str, Array | Resident], key: str, run: str, encoding: Encoding
 ) -> Iterator[Part]:
     yield b'{"outputs":{'
     for position, (name, output) in enumerate(outputs.items()):
         yield b"," * bool(position) + dumps(name) + b":"
         yield from _json(output, encoding)
-    yield b'},"%s":%s}' % (key.encode(), dumps(run))
+    yield f'}},"{key}":{run}}}'.encode()
 
 
 def _json(tensor: Array | Resident, encoding: Encoding) -> Iterator[Part]:
@@ -92,9 +96,18 @@ def json_numbers(array: Array) -> Iterator[bytes]:
 
 
 def read_reply(body: Buffer) -> tuple[dict[str, Array | Resident], dict[str, str]]:
-    """A safetensors reply's outputs, the kept ones too, and its metadata."""
-    arrays, metadata = safetensors.read(body)
-    outputs: dict[str, Array | Resident] = {**arrays}
+    """A safetensors reply's outputs, the kept ones too, and its metadata.
+
+    The service wrote it, so this skips the checks of `safetensors.read`, which only explain damage.
+    """
+    start = 8 + int.from_bytes(body[:8], "little")
+    header = pydantic_core.from_json(bytes(body[8:start]))
+    metadata = header.pop(safetensors.METADATA)
+    outputs: dict[str, Array | Resident] = {}
+    for name, fields in header.items():
+        dtype, shape = safetensors.DTYPES[fields["dtype"]].numpy, fields["shape"]
+        at, _ = fields["data_offsets"]
+        outputs[name] = np.frombuffer(body, dtype, prod(shape), start + at).reshape(shape)
     if "outputs" in metadata:
         for name, kept in pydantic_core.from_json(metadata["outputs"]).items():
             outputs[name] = resident_from_json(kept)

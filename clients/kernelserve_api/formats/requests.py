@@ -1,9 +1,8 @@
 """Whole request bodies: read in any format, and written as the SDK sends them."""
 
-from collections.abc import Collection, Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from functools import lru_cache
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -21,7 +20,7 @@ from kernelserve_api.formats.media import Body, Format, sniff
 from kernelserve_api.formats.query import fields_from_text
 from kernelserve_api.functions import MAX_CHAIN_LENGTH
 from kernelserve_api.operands import Array, Computed, Operand, Ref
-from kernelserve_api.requests import BatchRequest, OperationRequest, Request
+from kernelserve_api.requests import OPERATIONS, BatchRequest, OperationRequest, Request
 from kernelserve_api.requests.prepared import CallRequest
 from kernelserve_api.requests.profile import ProblemRequest
 from kernelserve_api.requests.programs import EvaluateRequest, Program
@@ -31,11 +30,14 @@ from kernelserve_api.views import parse_view, view_to_json
 RequestT = TypeVar("RequestT", bound=Request)
 Query = tuple[tuple[str, str], ...]
 
-_REMEMBERED_CHARACTERS, _REMEMBERED_OBJECTS = 32 << 10, 2 << 10
+_CALLS = {*OPERATIONS.values(), CallRequest}
+
+# The most that a remembered request has.
+_BATCH_CHARACTERS, _BATCH_OBJECTS = 32 << 10, 2 << 10
+_CALL_CHARACTERS, _CALL_TENSORS = 512, 16
 
 
-@dataclass(frozen=True, slots=True)
-class Limits:
+class Limits(NamedTuple):
     json_bytes: int = 64 << 20
     """Of a JSON body, and of a safetensors header."""
     json_depth: int = json_text.DEFAULT_DEPTH
@@ -47,12 +49,15 @@ class Limits:
         return json_text.loads(text, self.json_depth, flag="--max-json-depth")
 
 
+_DEFAULT_LIMITS = Limits()
+
+
 def read_request(
     model: type[RequestT],
     body: Buffer,
     format: Format,
     query: Iterable[tuple[str, str]] = (),
-    limits: Limits = Limits(),
+    limits: Limits = _DEFAULT_LIMITS,
     may_copy: bool = True,
     shared: Mapping[str, Array] = {},
 ) -> RequestT:
@@ -92,31 +97,52 @@ def _read(
     tensors, metadata = safetensors.read(body, limits.json_bytes, may_copy=may_copy)
     tensors |= shared
     text = metadata.get("request", "{}")
-    is_remembered = model is BatchRequest and not query and _is_short(text, tensors)
-    if not (is_remembered and (batch := _batch_without_arrays(text, tuple(tensors), limits))):
+    recall = None if query else _memory_for(model, text, tensors)
+    if not (recall and (known := recall(model, text, tuple(tensors), limits))):
         return _validate(model, _object(limits.loads(text)), tensors, query, limits)
-    inputs = {name: Operand(array, batch.inputs[name].view) for name, array in tensors.items()}
-    return cast(RequestT, replaced(batch, {"inputs": batch.inputs | inputs}))
+    if not tensors:
+        return cast(RequestT, known)
+    fields = vars(known)
+    named = fields.get("inputs", fields)
+    operands = {name: Operand(array, named[name].view) for name, array in tensors.items()}
+    changes = operands if named is fields else {"inputs": named | operands}
+    return cast(RequestT, replaced(known, changes))
 
 
-def _is_short(text: str, names: Collection[str]) -> bool:
-    """Whether a batch may be remembered, in memory that no request answers for."""
-    return (
-        len(text) + sum(map(len, names)) <= _REMEMBERED_CHARACTERS
-        and text.count("{") + len(names) <= _REMEMBERED_OBJECTS
-    )
+def _memory_for(
+    model: type[Request], text: str, names: Collection[str]
+) -> Callable[..., Request | None] | None:
+    """Where a request may be remembered. No request answers for that memory, so it is bounded."""
+    characters = len(text) + sum(map(len, names))
+    if model is BatchRequest:
+        objects = text.count("{") + len(names)
+        is_short = characters <= _BATCH_CHARACTERS and objects <= _BATCH_OBJECTS
+        return _remembered_batch if is_short else None
+    is_short = characters <= _CALL_CHARACTERS and len(names) <= _CALL_TENSORS
+    return _remembered_call if is_short and model in _CALLS else None
 
 
-@lru_cache(maxsize=32)
-def _batch_without_arrays(text: str, names: tuple[str, ...], limits: Limits) -> BatchRequest | None:
-    """A caller in a loop sends the same steps each time, and a step is slow to check.
+def _without_arrays(
+    model: type[Request], text: str, names: tuple[str, ...], limits: Limits
+) -> Request | None:
+    """A caller in a loop sends the same fields each time, and no rule of theirs needs an array.
 
-    None if an input refers to an array, since then more than the arrays' own inputs would change.
+    None if an array may stand elsewhere than under its own name.
     """
     fields = _object(limits.loads(text))
-    if isinstance(inputs := fields.get("inputs"), dict) and any(map(_may_refer, inputs.values())):
-        return None
-    return _validate(BatchRequest, fields, dict.fromkeys(names, np.empty(0)), (), limits)
+    if names:
+        has_inputs = "inputs" in model.field_names
+        named = fields.get("inputs") if has_inputs else model.flattened(fields)
+        if isinstance(named, dict) and any(map(_may_refer, named.values())):
+            return None
+        if not (has_inputs or set(names) <= set(model.tensor_fields)):
+            return None
+    return _validate(model, fields, dict.fromkeys(names, np.empty(0)), (), limits)
+
+
+# They are apart, so that many single calls do not push out a batch, which is slower to check.
+_remembered_batch = lru_cache(maxsize=32)(_without_arrays)
+_remembered_call = lru_cache(maxsize=128)(_without_arrays)
 
 
 def _validate(

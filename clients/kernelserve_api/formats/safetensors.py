@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from math import prod
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,8 @@ MAX_HEADER_BYTES = 100_000_000
 
 ALIGNMENT = 64
 METADATA = "__metadata__"
+
+_REMEMBERED_BYTES = 1 << 10  # A caller in a loop sends the same short header each time.
 
 DTYPES = {
     "F16": DType.FLOAT16,
@@ -68,6 +70,9 @@ class HeaderEntry(NamedTuple):
         return array if array.flags.aligned else dense(array, may_copy=may_copy)
 
 
+Header: TypeAlias = tuple[Mapping[str, HeaderEntry], Mapping[str, str]]
+
+
 @lru_cache(maxsize=256)
 def _layout(dtype: str, shape: tuple[int, ...]) -> tuple[np.dtype[Any], int]:
     if dtype not in DTYPES:
@@ -81,12 +86,10 @@ def read(
     """The tensors and the metadata."""
     entries, metadata = read_header(buffer, max_header_bytes)
     arrays = {name: entry.array(buffer, may_copy=may_copy) for name, entry in entries.items()}
-    return arrays, metadata
+    return arrays, {**metadata}
 
 
-def read_header(
-    buffer: Buffer, max_bytes: int = MAX_HEADER_BYTES
-) -> tuple[dict[str, HeaderEntry], dict[str, str]]:
+def read_header(buffer: Buffer, max_bytes: int = MAX_HEADER_BYTES) -> Header:
     """The entries, whatever their dtypes, and the metadata."""
     view = memoryview(buffer)
     if len(view) < 8:
@@ -98,8 +101,15 @@ def read_header(
         raise LimitExceeded(
             f"the safetensors header takes {length} bytes, over the limit of {max_bytes} for JSON"
         )
+    text = view[8 : 8 + length]
+    if length > _REMEMBERED_BYTES:
+        return _parse_header(text, len(view))
+    return _remembered_header(bytes(text), len(view))
+
+
+def _parse_header(text: Buffer, size: int) -> Header:
     try:
-        header = json_text.loads(str(view[8 : 8 + length], "utf-8"), holds_data=False)
+        header = json_text.loads(str(text, "utf-8"), holds_data=False)
     except (UnicodeDecodeError, InvalidRequest) as error:
         raise _damaged(f"the header cannot be read: {error}") from None
     if not isinstance(header, dict):
@@ -109,9 +119,12 @@ def read_header(
         metadata = {}
     if not isinstance(metadata, dict) or {*map(type, metadata.values())} - {str}:
         raise _damaged(f"{METADATA} must map names to strings, got {brief(metadata)}")
-    entries = {name: _entry(name, fields, 8 + length) for name, fields in header.items()}
-    _check_layout(entries, 8 + length, len(view))
+    entries = {name: _entry(name, fields, 8 + len(text)) for name, fields in header.items()}
+    _check_layout(entries, 8 + len(text), size)
     return entries, metadata
+
+
+_remembered_header = lru_cache(maxsize=256)(_parse_header)
 
 
 def _entry(name: str, fields: Any, data_start: int) -> HeaderEntry:

@@ -9,6 +9,8 @@ A request's or a reply's `HEADER` then says which of its tensors lie in segments
 """
 
 import json
+from collections.abc import Mapping
+from functools import lru_cache
 from math import prod
 from typing import Annotated, NamedTuple
 
@@ -53,8 +55,18 @@ class Sharing(Model):
     landing: str | None = None
     """The segment that a request offers for its large outputs."""
 
-    def text(self) -> str:
-        return json.dumps({"tensors": self.tensors, "landing": self.landing})  # which is ASCII
+
+def write_header(tensors: Mapping[str, Place], landing: str | None = None) -> str:
+    return json.dumps({"tensors": tensors, "landing": landing})  # which is ASCII
+
+
+@lru_cache(maxsize=32)
+def read_header(text: bytes) -> Sharing:
+    """A loop's tensors lie in the same few places."""
+    try:
+        return Sharing.model_validate_json(text)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"the header {HEADER}: {error}") from None
 
 
 class NotShared(KernelServeError):

@@ -53,7 +53,7 @@ class Request(Model):
     def operands(self) -> dict[str, Operand]:
         """The tensors that were given, by field."""
         fields = self.__dict__
-        return {name: fields[name] for name in self.tensor_fields if fields[name] is not None}
+        return {name: fields[name] for name in filter(fields.get, self.tensor_fields)}
 
     @classmethod
     def __get_pydantic_json_schema__(cls, schema: Any, handler: Any) -> dict[str, Any]:

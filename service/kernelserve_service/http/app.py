@@ -8,15 +8,15 @@ from fastapi.exception_handlers import http_exception_handler
 from starlette.exceptions import HTTPException
 
 from kernelserve_api.errors import InvalidRequest, NotFound, brief
-from kernelserve_service.http import openapi
+from kernelserve_service.http import openapi, pages
 from kernelserve_service.http.gate import Gate
 from kernelserve_service.http.replies import json_reply
 from kernelserve_service.http.routes import ROUTERS, ROUTES
 from kernelserve_service.node import Node
 
 _DESCRIPTION = (
-    "Layernorm and reductions from compiled, cached kernels. Bodies are JSON, safetensors or "
-    ".npy; a reply has the request's format unless `Accept` names another."
+    "Normalizations, reductions and more, from compiled, cached kernels. Bodies are JSON, "
+    "safetensors or .npy; a reply has the request's format unless `Accept` names another."
 )
 
 
@@ -25,8 +25,8 @@ def create_app(node: Node, replica: str, token: bytes | None = None) -> FastAPI:
         title="kernelserve",
         version=version("kernelserve"),
         description=_DESCRIPTION,
+        docs_url=None,
         redoc_url=None,
-        swagger_ui_oauth2_redirect_url=None,
         redirect_slashes=False,
         # A span would hold tensor ids, and even asking whether one is wanted slows a small call.
         telemetry={"tracing": False, "metrics": False, "logs": False},
@@ -40,6 +40,7 @@ def create_app(node: Node, replica: str, token: bytes | None = None) -> FastAPI:
             hidden = app.head(route.path, dependencies=route.dependencies, include_in_schema=False)
             hidden(route.endpoint)
     app.add_middleware(Gate, node=node, replica=replica, token=token)
+    pages.add_to(app)
     inferred = app.openapi
     app.openapi = cache(  # type: ignore[method-assign]
         lambda: openapi.complete(inferred(), needs_token=token is not None)

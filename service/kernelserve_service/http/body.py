@@ -28,7 +28,8 @@ _BYTES_PER_DEPOSITED_BYTE = 256
 
 async def read_body(exchange: Exchange, json_end: JsonEnd) -> Bytes:
     """The whole body, decompressed."""
-    compressed = is_compressed(exchange.header(b"content-encoding"))
+    encoding = exchange.header(b"content-encoding")
+    compressed = encoding and is_compressed(encoding)
     with exchange.job.timing("receive"):
         try:
             body = await _read(exchange, (lambda first, size: 0) if compressed else json_end)
@@ -47,8 +48,10 @@ def check_json_size(exchange: Exchange, nbytes: int) -> None:
 
 async def _read(exchange: Exchange, json_end: JsonEnd) -> Bytes:
     admission, size = exchange.scheduler.admission, exchange.declared_bytes or 0
-    if exchange.connection and exchange.connection.has_whole_body():  # most small requests
-        return np.frombuffer(await _read_start(exchange, json_end), np.uint8)
+    if whole := exchange.take_body():  # most small requests
+        check_json_size(exchange, json_end(bytes(whole[:SNIFF_BYTES]), size))
+        admission.claim(exchange.job, size)
+        return np.frombuffer(whole, np.uint8)
     admission.check(exchange.job, size)
     deadline = exchange.deadline()
     async with exchange.transferring(deadline):

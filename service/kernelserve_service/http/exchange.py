@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from fastapi import Depends, Request
 from starlette.types import Message, Receive, Scope
 
+from kernelserve_api.formats.shared import HEADER, Sharing, read_header
 from kernelserve_service.http.protocol import CONNECTION, Connection
 from kernelserve_service.node import Node
 from kernelserve_service.node.job import Job
@@ -17,6 +18,7 @@ from kernelserve_service.node.job import Job
 EXCHANGE = "kernelserve.exchange"
 """The key of the `Exchange` in a request's scope."""
 
+_SHARED_HEADER = HEADER.encode()
 _REQUEST_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
 
 
@@ -45,10 +47,23 @@ class Exchange:
     def header(self, name: bytes) -> str:
         return self._headers.get(name, b"").decode("latin-1")
 
+    @property
+    def sharing(self) -> Sharing | None:
+        """What the caller says of shared memory, if it has any."""
+        return read_header(text) if (text := self._headers.get(_SHARED_HEADER)) else None
+
     async def receive(self) -> Message:
         message = await self._receive()
         self.has_unread_body = message.get("more_body", False)
         return message
+
+    def take_body(self) -> bytearray | None:
+        """A body of the declared size, if it can be had with no wait."""
+        if not (self.connection and self.declared_bytes):
+            return None
+        if body := self.connection.take_body(self._receive):
+            self.has_unread_body = False
+        return body
 
     def deadline(self) -> float:
         """For a body or a reply that starts now."""
@@ -74,9 +89,14 @@ class Exchange:
             pass
 
 
-async def _current(request: Request) -> Exchange:
+def exchange_of(request: Request) -> Exchange:
+    """For the routes of small calls, to whose time a dependency would add a tenth."""
     exchange: Exchange = request.scope[EXCHANGE]
     return exchange
+
+
+async def _current(request: Request) -> Exchange:
+    return exchange_of(request)
 
 
 Current = Annotated[Exchange, Depends(_current)]

@@ -4,6 +4,8 @@ import asyncio
 import hmac
 import logging
 from contextlib import suppress
+from functools import cache, partial
+from operator import mul
 from time import perf_counter
 from traceback import format_exception
 
@@ -20,6 +22,7 @@ from kernelserve_api.errors import (
 )
 from kernelserve_service.http.exchange import EXCHANGE, Exchange
 from kernelserve_service.http.origins import check_origin
+from kernelserve_service.http.pages import is_page
 from kernelserve_service.http.protocol import LINGER_S
 from kernelserve_service.http.replies import error_reply
 from kernelserve_service.node import Node
@@ -28,8 +31,10 @@ from kernelserve_service.telemetry import logs
 
 HEALTH_PATHS = frozenset({"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"})
 
+_POLLED = frozenset({"/metrics", "/v1/replicas", "/v1/status"})
 _CALLER_GONE = 499  # never sent; the customary status for logs
 _SKIPPABLE_BYTES = 64 << 10
+_TO_MILLISECONDS = partial(mul, 1e3)
 
 
 class Gate:
@@ -45,7 +50,7 @@ class Gate:
             with self._node.scheduler.hosting(exchange.job):
                 if self._checks_origin and (origin := exchange.header(b"origin")):
                     check_origin(origin, exchange.settings.allow_origin)
-                if scope["path"] not in HEALTH_PATHS:
+                if scope["path"] not in HEALTH_PATHS and not is_page(scope["path"]):
                     self._check_token(exchange)
                     sender.name_replica()
                     self._check_head(exchange)
@@ -93,7 +98,7 @@ class Gate:
         # The route's pattern, since the path itself may hold a tensor's id, or anything at all.
         route = found.path if isinstance(found := scope.get("route"), APIRoute) else "other"
         self._node.metrics.observe(route, status, seconds, exchange.job.seconds.items())
-        is_probe = scope["path"] in HEALTH_PATHS or route == "/metrics"
+        is_probe = scope["path"] in HEALTH_PATHS or route in _POLLED
         logs.event(
             logging.DEBUG if is_probe else logging.INFO,
             "request",
@@ -171,6 +176,11 @@ class _ReplySender:
         return is_small and not self._exchange.header(b"expect")
 
     def _server_timing(self) -> bytes:
-        total = perf_counter() - self._exchange.started
-        parts = [*self._exchange.job.seconds.items(), ("total", total)]
-        return ", ".join([f"{name};dur={seconds * 1e3:.3f}" for name, seconds in parts]).encode()
+        seconds = self._exchange.job.seconds
+        parts = *seconds.values(), perf_counter() - self._exchange.started
+        return _timing_format(*seconds, "total") % tuple(map(_TO_MILLISECONDS, parts))
+
+
+@cache
+def _timing_format(*phases: str) -> bytes:
+    return ", ".join(f"{phase};dur=%.3f" for phase in phases).encode()

@@ -16,15 +16,15 @@ from kernelserve_api.replies import Error
 from kernelserve_service.http.exchange import EXCHANGE
 from kernelserve_service.http.gate import HEALTH_PATHS
 from kernelserve_service.http.replies import JSON, BufferResponse, to_json
+from kernelserve_service.http.schemas import REFERENCE, restate
 
 Schema: TypeAlias = type[BaseModel] | Mapping[str, Any]
 Content: TypeAlias = Mapping[str, Schema]
 """A body's schema for each media type."""
 
 BINARY: Schema = {"type": "string", "format": "binary"}
-ANY_OBJECT: Content = {JSON: {"type": "object"}}
+ANY_OBJECT: Content = {JSON: {"type": "object", "additionalProperties": True}}
 
-_REFERENCE = "#/components/schemas/{model}"
 _TAGS = {"/v1": "kernelserve", "/v2": "Open Inference Protocol"}
 _ERROR_STATUSES = sorted(set(STATUS_OF_CODE.values()))
 
@@ -65,7 +65,8 @@ def complete(document: dict[str, Any], *, needs_token: bool) -> dict[str, Any]:
     components["responses"] = {f"Error{status}": _error(status) for status in _ERROR_STATUSES}
     components.setdefault("securitySchemes", {})["token"] = {"type": "http", "scheme": "bearer"}
     models = [(model, "validation") for model in _mentioned]
-    _, definitions = models_json_schema(models, ref_template=_REFERENCE)  # type: ignore[arg-type]
+    _, definitions = models_json_schema(models, ref_template=REFERENCE)  # type: ignore[arg-type]
+    restate(definitions["$defs"])
     components.setdefault("schemas", {}).update(definitions["$defs"])
     for path, operations in document["paths"].items():
         for operation in operations.values():
@@ -104,7 +105,7 @@ def _media(schema: Schema) -> dict[str, Any]:
     if not isinstance(schema, type):
         return {"schema": schema}
     _mentioned[schema] = None
-    media = {"schema": {"$ref": _REFERENCE.format(model=schema.__name__)}}
+    media = {"schema": {"$ref": REFERENCE.format(model=schema.__name__)}}
     if example := getattr(schema, "example", None):
         media["example"] = example
     return media

@@ -75,9 +75,13 @@ class Connection(HttpToolsProtocol):
         unsent = 0 if self.is_lost else self.transport.get_write_buffer_size()
         return self.received_bytes + written - unsent
 
-    def has_whole_body(self) -> bool:
-        """Whether the body of the request being served has all arrived."""
-        return not self.cycle.more_body
+    def take_body(self, receive: Receive) -> bytearray | None:
+        """What `receive` would give, with no copy, if all has arrived and nobody is listening."""
+        cycle = self.cycle
+        if cycle.more_body or cycle.disconnected or receive != cycle.receive:
+            return None
+        body, cycle.body = cycle.body, bytearray()
+        return body
 
     def in_one_write(self) -> "_OneWrite":
         """For a short reply. uvicorn writes the head and the body apart, at twice the cost."""
@@ -296,29 +300,34 @@ class _Flow(FlowControl):
 
 
 class _OneWrite:
-    """Stands in for a request's transport during a `with` block, and joins what is written."""
+    """Stands in for a request's transport during a `with` block, and joins the first two writes."""
 
     def __init__(self, cycle: Any) -> None:
         self._cycle = cycle
         self._transport: asyncio.Transport = cycle.transport
-        self._parts: list[bytes] = []
-        self.write = self._parts.append
+        self._head = b""
         self.is_closing = self._transport.is_closing
 
     def __enter__(self) -> None:
         self._cycle.transport = self
 
     def __exit__(self, *_: object) -> None:
-        self._cycle.transport = self._transport
-        self._flush()
+        self._flush(b"")
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self._flush(data)
+        else:
+            self._head = data
 
     def close(self) -> None:
-        self._flush()
+        self._flush(b"")
         self._transport.close()
 
-    def _flush(self) -> None:
-        if self._parts and not self.is_closing():
-            self._transport.write(b"".join(self._parts))
+    def _flush(self, body: bytes) -> None:
+        head, self._head, self._cycle.transport = self._head, b"", self._transport
+        if head and not self.is_closing():
+            self._transport.write(head + body)
 
 
 class _SocketReader(asyncio.BufferedProtocol):

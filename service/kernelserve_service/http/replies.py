@@ -16,6 +16,7 @@ from kernelserve_service.node.job import CallerGone
 
 JSON = "application/json"
 NDJSON = "application/x-ndjson"
+RUN_HEADER = "kernelserve-run"
 
 _JOIN_BELOW = 64 << 10
 _SLICE = 4 << 20
@@ -94,7 +95,7 @@ def json_reply(
 
 
 def run_header(run: Run) -> dict[str, str]:
-    return {"kernelserve-run": run.model_dump_json()}
+    return {RUN_HEADER: run.model_dump_json()}
 
 
 def error_reply(error: KernelServeError) -> Response:

@@ -2,7 +2,6 @@
 
 from heapq import nlargest
 
-from kernelserve_api.errors import InvalidRequest
 from kernelserve_api.formats.safetensors import ALIGNMENT
 from kernelserve_api.formats.shared import (
     HEADER,
@@ -11,19 +10,16 @@ from kernelserve_api.formats.shared import (
     NO_LANDING,
     NotShared,
     Place,
-    Sharing,
+    write_header,
 )
 from kernelserve_api.operands import Array
 from kernelserve_kernels.engine.run import GraphRun
 from kernelserve_service.http.exchange import Exchange
 
-_HEADER = HEADER.encode()
-_NOTHING = Sharing()
-
 
 def shared_tensors(exchange: Exchange) -> dict[str, Array]:
     """They count as a part of the body."""
-    if not (places := _read(exchange).tensors):
+    if not ((sharing := exchange.sharing) and (places := sharing.tensors)):
         return {}
     find = exchange.node.segments.get
     tensors = {name: place.array(find(place.segment)) for name, place in places.items()}
@@ -34,10 +30,10 @@ def shared_tensors(exchange: Exchange) -> dict[str, Array]:
 
 def land(exchange: Exchange, run: GraphRun) -> dict[str, str]:
     """Send a run's large outputs to the caller's landing. Gives the reply's headers."""
-    sizes = {name: size for name, y in run.fetched.items() if (size := y.nbytes) >= LEAST_BYTES}
-    if not (sizes and exchange.header(_HEADER)):
+    if not (sharing := exchange.sharing) or (segment_id := sharing.landing) == NO_LANDING:
         return {}
-    if (segment_id := _read(exchange).landing) == NO_LANDING:
+    sizes = {name: size for name, y in run.fetched.items() if (size := y.nbytes) >= LEAST_BYTES}
+    if not sizes:
         return {}
     offsets, end = {}, 0
     for name in nlargest(MOST_TENSORS, sizes, sizes.__getitem__):
@@ -50,13 +46,4 @@ def land(exchange: Exchange, run: GraphRun) -> dict[str, str]:
         raise error
     run.landings = {name: landing[at : at + sizes[name]] for name, at in offsets.items()}
     places = {name: Place(segment_id, at, *run.fetched[name][1:]) for name, at in offsets.items()}
-    return {HEADER: Sharing(tensors=places).text()}
-
-
-def _read(exchange: Exchange) -> Sharing:
-    if (text := exchange.header(_HEADER)) in ("", "{}"):
-        return _NOTHING
-    try:
-        return Sharing.model_validate_json(text)
-    except InvalidRequest as error:
-        raise InvalidRequest(f"the header {HEADER}: {error}") from None
+    return {HEADER: write_header(places)}

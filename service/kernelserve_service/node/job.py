@@ -2,8 +2,10 @@
 
 import asyncio
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from time import perf_counter
 from types import FrameType, ModuleType
 from typing import Literal, Protocol, TypeAlias, TypeVar
@@ -33,18 +35,17 @@ class Job:
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
         self._departure: asyncio.Task[None] | None = None
-        self.seconds: dict[Phase, float] = {}
+        self.seconds: dict[Phase, float] = defaultdict(float)
         self.is_admitted = self.is_large = False
         self.claimed_bytes = 0
         self.body_bytes = 0
         """What is counted already for the request itself, with its tensors."""
         self.kept_ids: list[str] = []
-
-    def spend(self, phase: Phase, seconds: float) -> None:
-        self.seconds[phase] = self.seconds.get(phase, 0) + seconds
+        self.tiers: list[str] = []
+        """Where the kernels of each step that has run came from."""
 
     def timing(self, phase: Phase) -> "_Timing":
-        return _Timing(self, phase)
+        return _Timing(self.seconds, phase)
 
     def check_caller(self) -> None:
         if self._caller.has_left:
@@ -83,24 +84,35 @@ class Job:
             self._departure.cancel()
 
     async def _wait(self, future: Future[T]) -> None:
-        self._departure = self._departure or asyncio.create_task(self._caller.departure())
-        done = asyncio.wrap_future(future)
-        done.add_done_callback(lambda it: it.cancelled() or it.exception())  # or asyncio logs it
-        await asyncio.wait((done, self._departure), return_when=asyncio.FIRST_COMPLETED)
-        if self._departure.done():
-            if not future.cancel():
-                await asyncio.wait([done])
+        """This is half the work of `wrap_future` and `asyncio.wait`, in fewer turns of the loop."""
+        departure = self._departure or asyncio.create_task(self._caller.departure())
+        self._departure = departure
+        loop, changed = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake(_: object) -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(changed.set)
+
+        future.add_done_callback(wake)
+        departure.add_done_callback(wake)
+        try:
+            while not (future.done() or (departure.done() and future.cancel())):
+                await changed.wait()
+                changed.clear()
+        finally:
+            departure.remove_done_callback(wake)
+        if departure.done():
             raise CallerGone
 
 
 class _Timing:
     """Adds a block's time to a phase. A generator would cost a small request several times more."""
 
-    def __init__(self, job: Job, phase: Phase) -> None:
-        self._job, self._phase = job, phase
+    def __init__(self, seconds: dict[Phase, float], phase: Phase) -> None:
+        self._seconds, self._phase = seconds, phase
 
     def __enter__(self) -> None:
         self._started = perf_counter()
 
     def __exit__(self, *_: object) -> None:
-        self._job.spend(self._phase, perf_counter() - self._started)
+        self._seconds[self._phase] += perf_counter() - self._started

@@ -33,8 +33,10 @@ class Planning:
     async def plan(self, job: Job, prepare: Callable[..., T], *, is_large: bool = False) -> T:
         """`prepare` takes a `checkpoint`. If the request `is_large`, even a cache hit is slow."""
         if not is_large:
-            with suppress(_TooLong):
+            try:
                 return self._attempt(job, prepare, _ON_THE_LOOP_S)
+            except _TooLong:
+                pass
         self._admission.expect_long_stay(job)
         with suppress(_TooLong):
             seconds = _ON_THE_FIRST_THREAD_S

@@ -8,7 +8,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from time import perf_counter
 from typing import NamedTuple, TypeVar, cast
@@ -22,6 +22,7 @@ from kernelserve_kernels.devices.base import Bytes
 from kernelserve_kernels.engine import Engine
 from kernelserve_kernels.engine.programs import Programs
 from kernelserve_kernels.engine.run import GraphRun, Outcome, RunFields
+from kernelserve_kernels.engine.slices import SLICE_MS
 from kernelserve_kernels.ir.plan import Kernel
 from kernelserve_kernels.jit.cache import Loaded
 from kernelserve_kernels.profiler import Profiler
@@ -43,6 +44,7 @@ _QUICK_TO_RECALL = 256  # a batch's steps and inputs
 _TERMS_PER_STEP = 32  # So many terms of an expression are as slow to recall as a step.
 _QUICK_ALLOCATION = 4 << 20
 
+_NO_WAIT = nullcontext()
 _TURN_S = 0.005
 _UNCOUNTED_PLAN_BYTES = 1 << 20  # Plans this small are the cache's.
 
@@ -65,7 +67,10 @@ class Scheduler:
         self.admission = Admission(settings, self.check_ready)
         self._fault: str | None = None
         # Each kind of slow work has its own line, so that none waits behind another kind.
-        self.worker = DeviceWorker(engine.device.lanes, settings.kernel_timeout_s, clock)
+        quick_effort = engine.device.slice_effort // SLICE_MS
+        self.worker = DeviceWorker(
+            engine.device.lanes, settings.kernel_timeout_s, clock, quick_effort
+        )
         self._large_turns = Line(lambda: engine.device.lanes)
         # The rest is for the small jobs, the driver, and the pool's rounding.
         self.memory = Line(lambda: (engine.device.facts.memory_bytes - store.nbytes) * 7 // 8)
@@ -104,6 +109,7 @@ class Scheduler:
         finally:
             self.admission.dismiss(job)
             job.close()
+            self._metrics.count_runs(job.tiers)
 
     async def host_buffer(self, nbytes: int) -> Bytes:
         """A pooled buffer, for memory that has been claimed."""
@@ -131,6 +137,9 @@ class Scheduler:
 
         `text_bytes` is the memory that the reply will need to spell the outputs out.
         """
+        if not run.kept:
+            fetched, _, runs = await self.complete(job, run, text_bytes)
+            return Results({**fetched}, runs)
         kept_sizes = [run.graph.outputs[name].nbytes for name in run.kept]
         with self._store.reserve(kept_sizes):
             outcome = await self.complete(job, run, text_bytes, sum(kept_sizes))
@@ -159,14 +168,20 @@ class Scheduler:
             self.admission.expect_long_stay(job)
         if cold := run.programs.hold(graph.kernels):
             await self._compile(job, run.programs, cold)
-        async with self._room_for(job, run):
+        # Jobs that fit the device alone must not fail together, so they wait for their memory.
+        # A small job of one turn need not: there are no more of those on the device than lanes.
+        is_brief = not run.is_long and len(graph.sections) == 1
+        is_trifle = is_brief and self.memory.is_trifle(graph.held_bytes)
+        async with _NO_WAIT if is_trifle else self.memory.taking(job, graph.held_bytes):
             while outcome is None:  # Each slice queues anew, and stops if the caller has left.
-                outcome = await self._turn(job, run.advance, load, "transfer")
+                outcome = await self.turn(job, run.advance, load, "transfer")
 
-        kernel_s = sum(each["kernel_ms"] for each in outcome.runs.values()) / 1e3
-        job.spend("kernel", kernel_s)
-        job.spend("transfer", -min(kernel_s, job.seconds["transfer"]))
-        self._metrics.count_runs(each["cache"] for each in outcome.runs.values())
+        kernel_s = 0.0
+        for each in outcome.runs.values():
+            kernel_s += each["kernel_ms"] / 1e3
+            job.tiers.append(each["cache"])
+        job.seconds["kernel"] += kernel_s
+        job.seconds["transfer"] = max(job.seconds["transfer"] - kernel_s, 0)
         return outcome
 
     async def profile(
@@ -196,7 +211,7 @@ class Scheduler:
         while need is not None:
             if need in ("device", "alone"):
                 turn = load._replace(is_exclusive=load.is_exclusive or need == "alone")
-                need = await self._turn(job, partial(_keep_turn, job, step, need), turn, "kernel")
+                need = await self.turn(job, partial(_keep_turn, job, step, need), turn, "kernel")
             elif need == "host":
                 work = partial(job.while_wanted, step, reference)
                 need = await job.result(self._references.submit(work))
@@ -239,21 +254,11 @@ class Scheduler:
 
     def _load_of(self, run: GraphRun, fetched_bytes: int) -> Load:
         graph = run.graph
-        work_bytes = max(0 if run.is_long else graph.effort, graph.peak_bytes, fetched_bytes)
+        moved_bytes = max(graph.peak_bytes, fetched_bytes)
+        effort = 0 if run.is_long else graph.effort
         is_large = run.is_long or graph.effort > self._engine.device.slice_effort // 8
         is_exclusive = graph.held_bytes > self.memory.capacity()
-        return Load(work_bytes, len(graph.steps), is_exclusive, is_large)
-
-    def _room_for(self, job: Job, run: GraphRun) -> AbstractAsyncContextManager[None]:
-        """Jobs that fit the device alone must not fail together, so they wait for their memory.
-
-        A small job of one turn need not: there are no more of those on the device than lanes.
-        """
-        graph = run.graph
-        is_brief = not run.is_long and len(graph.sections) == 1
-        if is_brief and self.memory.is_trifle(graph.held_bytes):
-            return nullcontext()
-        return self.memory.taking(job, graph.held_bytes)
+        return Load(moved_bytes, len(graph.steps), is_exclusive, is_large, effort, graph)
 
     async def _compile(self, job: Job, programs: Programs, cold: list[Kernel]) -> None:
         """Jobs share the compilers: each asks for a few kernels at a time."""
@@ -277,18 +282,22 @@ class Scheduler:
             for ticket in tickets:
                 ticket.cancel()
 
-    async def _turn(self, job: Job, work: Callable[[], T], load: Load, phase: Phase) -> T:
+    async def turn(self, job: Job, work: Callable[[], T], load: Load, phase: Phase) -> T:
+        """Do the work on the device's worker, once it is the job's turn."""
+
         def timed(submitted: float) -> T:
-            job.spend("queue", perf_counter() - submitted)
+            job.seconds["queue"] += (started := perf_counter()) - submitted
             job.check_caller()
             self.check_ready()
-            with job.timing(phase):
+            try:
                 return work()
+            finally:
+                job.seconds[phase] += perf_counter() - started
 
         if self.worker.should_run_in_place(load):
             return self.worker.run(partial(timed, perf_counter()), load)
         # Large turns wait outside the worker's queue, so that few are ever ahead of a small one.
-        async with self._large_turns.taking(job, 1) if load.is_large else nullcontext():
+        async with self._large_turns.taking(job, 1) if load.is_large else _NO_WAIT:
             return await job.result(self.worker.submit(partial(timed, perf_counter()), load))
 
 

@@ -1,15 +1,16 @@
 """The threads that give jobs their turns on the device, in order of arrival, and notice a hang."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, MutableMapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 T = TypeVar("T")
 
 _WORK_PER_TIMEOUT = 1 << 30
-_SMALL_WORK, _FEW_STEPS = 8 << 20, 128
+_SMALL_BYTES, _FEW_STEPS = 8 << 20, 128
 _QUICK_S, _LAUNCH_S = 0.001, 30e-6
 _UNTRIED_S = 0.01
 
@@ -17,27 +18,32 @@ _UNTRIED_S = 0.01
 class Load(NamedTuple):
     """How much a turn asks of the device."""
 
-    work_bytes: int
+    moved_bytes: int
+    """What it uploads and downloads, or allocates."""
     steps: int = 1
     is_exclusive: bool = False
     """If so, it takes every lane, and so has the device to itself."""
     is_large: bool = False
     """If so, it may take a whole slice's time, whatever its bytes."""
-
-    @property
-    def size_class(self) -> Hashable:
-        return self.work_bytes.bit_length(), self.steps.bit_length(), self.is_large
+    effort: int = 0
+    """Of its kernels, if it runs all of a `graph`."""
+    graph: object = None
 
 
 class DeviceWorker:
     """Runs as many turns at once as the device has lanes. Only the event loop submits work."""
 
-    def __init__(self, lanes: int, timeout_s: float, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, lanes: int, timeout_s: float, clock: Callable[[], float], quick_effort: int = 0
+    ) -> None:
+        """`quick_effort` is the work that the device does in a millisecond, at its slowest."""
+        self._small_effort = max(quick_effort, _SMALL_BYTES)
         self._lanes, self._timeout_s, self._clock = lanes, timeout_s, clock
         self._free_lanes, self._entrance = threading.Semaphore(lanes), threading.Lock()
         self._threads = ThreadPoolExecutor(lanes, thread_name_prefix="device")
         self._unfinished: set[Future[Any]] = set()
-        self._recent_s: dict[Hashable, float] = {}  # a moving average for each size class
+        self._recent_s_by_size: dict[Hashable, float] = {}  # moving averages
+        self._recent_s_by_graph: WeakKeyDictionary[Hashable, float] = WeakKeyDictionary()
         self._lock = threading.Lock()  # guards all that follows
         self._allowed_s: dict[object, float] = {}  # for each turn in progress, the oldest first
         self._watched_since = self._watched_s = 0.0
@@ -52,6 +58,8 @@ class DeviceWorker:
 
         It may be waiting for a younger one too, so it gets as long as any that it has met.
         """
+        if not self._allowed_s:
+            return False
         with self._lock:
             return bool(self._allowed_s) and self._clock() > self._watched_since + self._watched_s
 
@@ -65,11 +73,12 @@ class DeviceWorker:
             load.is_exclusive
             or load.is_large
             or load.steps > _FEW_STEPS
-            or load.work_bytes > _SMALL_WORK
+            or load.effort > self._small_effort
+            or load.moved_bytes > _SMALL_BYTES
         ):
             return False
-        recent_s = self._recent_s.get(load.size_class, _UNTRIED_S)
-        return recent_s < _QUICK_S + load.steps * _LAUNCH_S and self.is_idle
+        recent_s, key = self._history(load)
+        return recent_s.get(key, _UNTRIED_S) < _QUICK_S + load.steps * _LAUNCH_S and self.is_idle
 
     def submit(self, work: Callable[[], T], load: Load) -> Future[T]:
         future = self._threads.submit(self._run_on_lanes, work, load)
@@ -82,7 +91,8 @@ class DeviceWorker:
         with self._lock:
             if not allowed:
                 self._watched_since = started
-            allowed[turn] = self._timeout_s * max(1, load.work_bytes / _WORK_PER_TIMEOUT)
+            work_bytes = max(load.moved_bytes, load.effort, _WORK_PER_TIMEOUT)
+            allowed[turn] = self._timeout_s * work_bytes / _WORK_PER_TIMEOUT
             self._watched_s = max(self._watched_s, allowed[turn])
         try:
             return work()
@@ -92,11 +102,23 @@ class DeviceWorker:
                 del allowed[turn]
                 if was_oldest:
                     self._watched_since, self._watched_s = now, max(allowed.values(), default=0)
-            before_s = self._recent_s.get(load.size_class, _UNTRIED_S)
-            self._recent_s[load.size_class] = before_s + (now - started - before_s) / 4
+            recent_s, key = self._history(load)
+            before_s = recent_s.get(key, _UNTRIED_S)
+            recent_s[key] = before_s + (now - started - before_s) / 4
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
+
+    def _history(self, load: Load) -> tuple[MutableMapping[Hashable, float], Hashable]:
+        """Small work is judged by others of its size, and larger work only by its own runs.
+
+        A pinned instance may leave most of a GPU idle, and take far longer than its size suggests.
+        """
+        moved_bytes, steps, _, is_large, effort, graph = load
+        if effort > _SMALL_BYTES:
+            return self._recent_s_by_graph, graph
+        size = moved_bytes.bit_length(), effort.bit_length(), steps.bit_length(), is_large
+        return self._recent_s_by_size, size
 
     def _run_on_lanes(self, work: Callable[[], T], load: Load) -> T:
         with ExitStack() as lanes:

@@ -43,14 +43,15 @@ class _Backlog(queue.SimpleQueue[Any]):
 _backlog = _Backlog()
 
 
+def is_text(settings: Settings) -> bool:
+    return settings.log_format == "text" or (settings.log_format == "auto" and sys.stderr.isatty())
+
+
 def configure(settings: Settings) -> None:
-    as_text = settings.log_format == "text" or (
-        settings.log_format == "auto" and sys.stderr.isatty()
-    )
-    handler = _Handler(_as_text if as_text else _as_json)
+    handler = _Handler(_as_text if is_text(settings) else _as_json)
     logging.basicConfig(level=settings.log_level.upper(), handlers=[handler], force=True)
     logging.captureWarnings(True)
-    for chatty in ("uvicorn.error", "filelock"):
+    for chatty in ("uvicorn.error", "filelock", "httpx", "httpcore"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
 
 

@@ -1,7 +1,8 @@
 """Prometheus metrics. Every label takes its values from a fixed set, never from a caller."""
 
 import collections
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 
 import prometheus_client as prometheus
@@ -9,6 +10,10 @@ import prometheus_client as prometheus
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _BOUNDS = (1e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
+_UP = b"""# HELP kernelserve_replica_up 1 if the replica gave its metrics.
+# TYPE kernelserve_replica_up gauge
+kernelserve_replica_up %d
+"""
 
 
 class Metrics:
@@ -49,3 +54,19 @@ class Metrics:
 
     def render(self) -> bytes:
         return prometheus.generate_latest(self._registry)
+
+
+def merged(pages: Mapping[str, bytes | None]) -> bytes:
+    """Replicas' pages as one, with a `replica` label. A replica that did not answer has None.
+
+    The format wants each metric's series together, below one HELP and one TYPE.
+    """
+    series: dict[tuple[bytes, bytes], list[bytes]] = {}
+    for replica, page in pages.items():
+        label = b'replica="%s"' % replica.encode()
+        for metric in (_UP % (page is not None) + (page or b"")).split(b"# HELP ")[1:]:
+            meaning, kind, lines = metric.split(b"\n", 2)
+            labelled = re.sub(rb"(?m)^\w+{", rb"\g<0>%s," % label, lines)
+            labelled = re.sub(rb"(?m)^\w+(?= )", rb"\g<0>{%s}" % label, labelled)
+            series.setdefault((meaning, kind), []).append(labelled)
+    return b"".join(b"# HELP %s\n%s\n%s" % (*head, b"".join(of)) for head, of in series.items())

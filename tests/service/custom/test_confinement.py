@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,7 @@ from kernelserve import DeviceError, EvaluateRequest, InvalidRequest, Launch, Ou
 from kernelserve_kernels.confinement import environment
 from kernelserve_kernels.devices.native import Library
 from tests.servers import Server, ServerFailed, needs_landlock
-from tests.service.support import assert_serves, children, eventually
+from tests.service.support import assert_serves, children, eventually, is_running
 
 pytestmark = needs_landlock
 
@@ -299,9 +298,3 @@ def test_workers_that_die_are_replaced_and_none_outlives_the_service(start_serve
     assert workers
     server.process.kill()
     eventually(lambda: not any(map(is_running, workers)))
-
-
-def is_running(process):
-    with suppress(OSError):
-        return "zombie" not in Path(f"/proc/{process}/status").read_text()
-    return False

@@ -43,7 +43,7 @@ def check_target(ks, arch, barrier):
     with pytest.raises(InvalidRequest, match="misspelt"):
         ks.compile("__global__ void f() {}", kernels=["g"], arch=arch)
 
-    explained = ks.explain("reduce", (4096, 4096), op="max", axes=0, arch=arch, assembly=True)
+    explained = ks.explain("reduce", (65536, 4096), op="max", axes=0, arch=arch, assembly=True)
     assert explained.arch == arch
     assert [kernel.name for kernel in explained.kernels][-1] == "gpu/reduce/combine.hip"
     for kernel in explained.kernels:

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import json
 import pickle
 import random
 import weakref
@@ -97,13 +98,13 @@ def test_the_service_refuses_a_large_upload_by_name(start_server):
 
     async def put(token, http):
         async with AsyncClient(server.url, token, http_client=http) as ks:
-            await ks.put(large)
+            await ks.softmax(large)
 
     for token, kind in (("secret", LimitExceeded), ("wrong", Unauthorized)):
         for is_stock in (False, True):
             http = httpx.Client(timeout=60) if is_stock else None
             with Client(server.url, token, http_client=http) as ks, pytest.raises(kind):
-                ks.put(large)
+                ks.softmax(large)
             with pytest.raises(kind):
                 asyncio.run(put(token, httpx.AsyncClient(timeout=60) if is_stock else None))
 
@@ -191,6 +192,14 @@ def test_a_wrong_view_is_refused_at_once(cpu_ks, view, message):
     with cpu_ks.put(X) as t, pytest.raises(InvalidRequest, match=message) as refusal:
         view(t)
     assert refusal.value.status is None
+
+
+def test_a_profile_names_no_tensor_that_is_neither_made_nor_refused(cpu_url):
+    sent = []
+    hooks = {"request": [lambda request: sent.append(json.loads(request.read()))]}
+    with httpx.Client(event_hooks=hooks) as http, Client(cpu_url, http_client=http) as ks:
+        ks.explain("layernorm", (4, 8), beta=False)
+    assert sent[0]["fields"] == {"gamma": True, "beta": False}
 
 
 def test_a_batch_is_one_round_trip_that_sends_each_array_once(cpu_url):

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from kernelserve import Client, InvalidRequest, Unavailable
-from kernelserve._transport.transports import DirectTransport
 from tests.service.sdk.scripted import echo
 
 X = np.arange(4.0)
@@ -75,9 +74,7 @@ def test_tls(serve, tmp_path, monkeypatch):
 
 def test_an_injected_client_keeps_its_settings_and_stays_open(serve):
     server = serve(echo)
-    with httpx.Client(
-        base_url=server.url, headers={"x-team": "a"}, transport=DirectTransport()
-    ) as http:
+    with httpx.Client(base_url=server.url, headers={"x-team": "a"}, trust_env=False) as http:
         with Client(http_client=http) as ks:
             np.testing.assert_array_equal(ks.softmax(X), X)
         assert not http.is_closed

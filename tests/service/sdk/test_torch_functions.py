@@ -221,7 +221,7 @@ def test_only_a_client_will_do(cpu_ks, cpu_url):
         lambda ks, x: lazy(x.detach()) + x,
     ],
 )
-def test_the_clients_own_calls_warn_of_a_lost_gradient(cpu_ks, call):
+def test_the_clients_own_calls_warn_of_a_lost_gradient(cpu_ks, no_collector, call):
     (x,) = leaves(ROWS)
     with pytest.warns(UserWarning, match=r"kernelserve\.torch") as caught:
         call(cpu_ks, x)
@@ -233,7 +233,7 @@ def test_the_clients_own_calls_warn_of_a_lost_gradient(cpu_ks, call):
             call(cpu_ks, x)
 
 
-def test_an_awaited_call_warns_too(cpu_url):
+def test_an_awaited_call_warns_too(cpu_url, no_collector):
     async def call():
         async with AsyncClient(cpu_url) as ks:
             return await ks.softmax(*leaves(ROWS))

@@ -18,6 +18,7 @@ import kernelserve
 from kernelserve import AsyncClient, Client, InvalidRequest, KernelServeError, NotFound, Unavailable
 from kernelserve._client import janitor, senders
 from kernelserve._client.memory import MAX_IDLE_BYTES, ReplyMemory
+from kernelserve._transport import round_trip, transports, waiting
 from tests.service.sdk.scripted import echo, refuse, reply_with_x, stored, vanish
 
 X = np.arange(4.0)
@@ -43,6 +44,35 @@ def test_a_connection_that_the_server_closed_is_not_used(serve, connect):
     server.hang_up()
     assert ks.put(X).shape == (1,)
     assert len(server.connections) == 2
+
+
+def test_a_caller_stays_awake_only_after_a_run_of_quick_replies(serve, monkeypatch):
+    clock, is_waiting, was_awake = [1.0], threading.Semaphore(0), []
+    is_ready, caller = waiting.is_ready, threading.current_thread()
+
+    def noting(wait, awake_until):
+        if threading.current_thread() is caller:  # An earlier test's janitor may be waiting too.
+            was_awake.append(awake_until > clock[0])
+            is_waiting.release()
+        return is_ready(wait, awake_until)
+
+    def taking(seconds):
+        def answer(peer):
+            assert is_waiting.acquire(timeout=60)
+            clock[0] += seconds
+            echo(peer)
+
+        return answer
+
+    for module in (transports, waiting):
+        monkeypatch.setattr(module, "perf_counter", lambda: clock[0])
+    server = serve(echo, *[taking(0.001)] * 9, taking(1), taking(0.001))
+    with Client(server.url) as ks:
+        ks.softmax(X)
+        monkeypatch.setattr(waiting, "is_ready", noting)
+        for _ in range(11):
+            np.testing.assert_array_equal(ks.softmax(X), X)
+    assert was_awake == [False] * 7 + [True] * 3 + [False]
 
 
 def chunked(peer):
@@ -130,6 +160,30 @@ def test_a_broken_reply_is_never_a_result(serve, connect, reply):
 
     with pytest.raises(Unavailable, match="lost the connection"):
         connect(serve(answer).url, retries=0).softmax(X)
+
+
+def test_two_replies_to_one_request_are_no_result(serve):
+    def twice(peer):
+        peer.body()
+        peer.connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n" * 2)
+
+    with Client(serve(twice).url, retries=0) as ks, pytest.raises(Unavailable, match="second"):
+        ks.softmax(X)
+
+
+@pytest.mark.parametrize("raised", [KeyboardInterrupt, TimeoutError])
+def test_what_a_signal_raises_within_the_parser_ends_the_call(serve, monkeypatch, raised):
+    def interrupted(*_):
+        raise raised
+
+    server = serve(echo)
+    with Client(server.url) as ks:
+        monkeypatch.setattr(round_trip._Response, "on_header", interrupted)
+        with pytest.raises(raised):
+            ks.softmax(-X)
+        monkeypatch.undo()
+        np.testing.assert_array_equal(ks.softmax(X), X)
+    assert len(server.requests) == 2
 
 
 @pytest.mark.parametrize("status", [200, 302, 404])

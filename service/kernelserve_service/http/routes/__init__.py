@@ -7,6 +7,7 @@ from kernelserve_service.http.routes import (
     custom,
     inference,
     operations,
+    overview,
     prepared,
     profile,
     status,
@@ -15,6 +16,16 @@ from kernelserve_service.http.routes import (
 
 ROUTERS = [
     module.router
-    for module in (operations, prepared, custom, tensors, calls, profile, status, inference)
+    for module in (
+        prepared,  # first, since routes are tried in order and it has few
+        operations,
+        custom,
+        tensors,
+        calls,
+        profile,
+        status,
+        overview,
+        inference,
+    )
 ]
 ROUTES = [route for router in ROUTERS for route in router.routes if isinstance(route, APIRoute)]

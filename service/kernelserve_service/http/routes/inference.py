@@ -9,6 +9,7 @@ from fastapi import APIRouter, Response
 
 from kernelserve_api.dtypes import DType
 from kernelserve_api.errors import NotFound, brief, unreadable
+from kernelserve_api.formats.media import request_format
 from kernelserve_api.operands import Array
 from kernelserve_api.quantization import SCALES
 from kernelserve_api.replies import Run
@@ -104,6 +105,7 @@ async def _infer(exchange: Current) -> Response:
     stated = _header_length(exchange)
     check_json_size(exchange, (exchange.declared_bytes or 0) if stated is None else stated)
     body = await read_body(exchange, lambda first, size: size if stated is None else stated)
+    request_format(JSON, body.data)  # for its advice on a pickle
     header_bytes = len(body) if stated is None else stated
     if header_bytes > len(body):
         raise unreadable(f"{HEADER_LENGTH} is {header_bytes}, but the body has {len(body)} bytes")

@@ -3,16 +3,17 @@
 from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 
+from kernelserve_api.formats.json_text import dumps
 from kernelserve_api.formats.media import Format
 from kernelserve_api.formats.replies import write_reply
-from kernelserve_api.replies import BatchReply, OperationReply, Run
+from kernelserve_api.replies import BatchReply, OperationReply
 from kernelserve_api.requests import OPERATIONS, BatchRequest, OperationRequest
 from kernelserve_api.requests.prepared import CallRequest
 from kernelserve_kernels.engine.run import GraphRun, RunFields
 from kernelserve_kernels.jit.cache import slowest
-from kernelserve_service.http.exchange import Current, Exchange
+from kernelserve_service.http.exchange import Exchange, exchange_of
 from kernelserve_service.http.messages import (
     BINARY_BODIES,
     SAFETENSORS_BODY,
@@ -22,7 +23,7 @@ from kernelserve_service.http.messages import (
     text_bytes,
 )
 from kernelserve_service.http.openapi import described
-from kernelserve_service.http.replies import JSON, BufferResponse, run_header
+from kernelserve_service.http.replies import JSON, RUN_HEADER, BufferResponse
 from kernelserve_service.http.sharing import land
 
 router = APIRouter()
@@ -36,29 +37,29 @@ async def answer(
 ) -> Response:
     if form is Format.NPY and run.kept:  # it has no place for an id
         form = Format.JSON
-    nbytes = text_bytes(run.fetched.values() if form is Format.JSON else (), request.encoding)
+    nbytes = text_bytes(run.fetched.values(), request.encoding) if form is Format.JSON else 0
     headers = land(exchange, run)
     outputs, runs = await exchange.scheduler.run(exchange.job, run, nbytes)
     for name in run.landings:
         del outputs[name]
-    only = None if isinstance(request, BatchRequest) else _as_one(runs.values(), request)
-    body = await encode(
-        exchange, partial(write_reply, outputs, only or runs, form, request.encoding)
-    )
-    headers |= run_header(only) if only else {}
+    if not isinstance(request, BatchRequest):
+        headers[RUN_HEADER] = dumps(_as_one(runs.values(), request)).decode()
+    write = partial(write_reply, outputs, headers.get(RUN_HEADER, runs), form, request.encoding)
+    body = await encode(exchange, write)
     return BufferResponse(body.parts, body.format, headers=headers)
 
 
-def _as_one(runs: Collection[RunFields], request: OperationRequest | CallRequest) -> Run:
+def _as_one(runs: Collection[RunFields], request: OperationRequest | CallRequest) -> RunFields:
     first, *_ = runs
     if isinstance(request, OperationRequest):
-        return Run(**first)
+        return first
     cache, ms = slowest(each["cache"] for each in runs), sum(each["kernel_ms"] for each in runs)
-    return Run(device=first["device"], instance="prepared", cache=cache, kernel_ms=ms)
+    return RunFields(device=first["device"], instance="prepared", cache=cache, kernel_ms=ms)
 
 
 def _endpoint(model: type[OperationRequest | BatchRequest]) -> Callable[..., Awaitable[Response]]:
-    async def run(exchange: Current) -> Response:
+    async def run(http: Request) -> Response:
+        exchange = exchange_of(http)
         request, form = await read_request(exchange, model)
         graph_run = await exchange.scheduler.prepare(exchange.job, request)
         return await answer(exchange, graph_run, request, form)

@@ -2,12 +2,12 @@
 
 import re
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 
 from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_api.replies import OperationReply
 from kernelserve_api.requests.prepared import CallRequest, PrepareRequest
-from kernelserve_service.http.exchange import Current
+from kernelserve_service.http.exchange import Current, exchange_of
 from kernelserve_service.http.messages import BINARY_BODIES, SAFETENSORS_BODY, read_request
 from kernelserve_service.http.openapi import described, parameter
 from kernelserve_service.http.replies import JSON
@@ -47,7 +47,8 @@ async def prepare(exchange: Current) -> Response:
         parameters=[_ID],
     ),
 )
-async def call(exchange: Current) -> Response:
+async def call(http: Request) -> Response:
+    exchange = exchange_of(http)
     batch = exchange.node.prepared.find(exchange.scope["path_params"]["id"])
     request, form = await read_request(exchange, CallRequest)
     run = await exchange.node.prepared.bind(exchange.job, batch, request)

@@ -6,15 +6,23 @@ from io import StringIO
 from types import MethodType
 
 from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel
 
 from kernelserve_api.errors import InvalidRequest, Unavailable, brief
+from kernelserve_api.replies import Replica
 from kernelserve_kernels.jit.cache import KernelCache
 from kernelserve_service.http.exchange import Current
 from kernelserve_service.http.openapi import ANY_OBJECT, described, parameter
 from kernelserve_service.http.replies import JSON, BufferResponse, json_reply
+from kernelserve_service.http.siblings import all_metrics, probe_headers, roster
 from kernelserve_service.telemetry.metrics import CONTENT_TYPE
 
 router = APIRouter()
+
+
+class Replicas(BaseModel):
+    replicas: list[Replica]
+
 
 _FLAG = ["true", "false"]
 _KERNELS = parameter("query", "kernels", "Also list each kernel on the disk.", enum=_FLAG)
@@ -34,6 +42,11 @@ async def device(exchange: Current) -> Response:
             "resident_quota_bytes": store.max_bytes,
         }
     )
+
+
+@router.get("/v1/replicas", **described("The replicas that share this address.", {JSON: Replicas}))
+async def replicas(exchange: Current) -> Response:
+    return json_reply({"replicas": roster(exchange)})
 
 
 @router.get(
@@ -62,8 +75,12 @@ def _listing(cache: KernelCache) -> bytes:
     response_class=Response,
     **described("Prometheus metrics.", {"text/plain": {"type": "string"}}),
 )
-async def metrics(exchange: Current) -> Response:
-    text = await exchange.scheduler.text.report(exchange.node.metrics.render)
+async def metrics(exchange: Current, request: Request) -> Response:
+    siblings = getattr(request.app.state, "siblings", ())
+    if siblings and not exchange.header(b"kernelserve-replica"):
+        text = await all_metrics(exchange, siblings)
+    else:
+        text = await exchange.scheduler.text.report(exchange.node.metrics.render)
     return Response(text, media_type=CONTENT_TYPE)
 
 
@@ -80,4 +97,4 @@ async def ready(exchange: Current) -> Response:
     exchange.scheduler.check_ready()
     if exchange.node.is_draining:
         raise Unavailable("the service is stopping", code="not_ready")
-    return json_reply({"ready": True})
+    return json_reply({"ready": True}, headers=probe_headers(exchange))

@@ -13,8 +13,9 @@ from kernelserve_api.formats.media import Format
 from kernelserve_api.formats.replies import write_tensor
 from kernelserve_api.formats.requests import Limits
 from kernelserve_api.operands import Array, Operand, Resident
-from kernelserve_api.replies import Summary, TensorBase64, TensorData, TensorId
+from kernelserve_api.replies import Residents, Summary, TensorBase64, TensorData, TensorId, UploadId
 from kernelserve_api.requests import PutRequest
+from kernelserve_api.requests.uploads import PartRequest, UploadRequest
 from kernelserve_api.tensors import Encoding, tensor_to_json
 from kernelserve_api.views import Lengths, Transform, parse_view, view_shape
 from kernelserve_kernels.operations.summary import assemble
@@ -23,6 +24,7 @@ from kernelserve_service.http.messages import (
     BINARY_BODIES,
     decode,
     encode,
+    query_parameters,
     read_query,
     read_request,
     reply_format,
@@ -31,21 +33,35 @@ from kernelserve_service.http.messages import (
 from kernelserve_service.http.openapi import described, parameter
 from kernelserve_service.http.replies import JSON, BufferResponse, json_reply
 from kernelserve_service.http.sharing import land
+from kernelserve_service.node import uploads
 
-router = APIRouter(prefix=PutRequest.path)
+router = APIRouter()
 
+_TENSOR = PutRequest.path + "/{id}"
 _ENCODINGS: dict[str, Encoding] = {"data": "data", "base64": "base64"}
 _ENCODING = parameter("query", "encoding", "How JSON holds the values.", enum=list(_ENCODINGS))
 _VIEW = parameter("query", "view", 'Index transforms in JSON, such as `[{"permute": [1, 0]}]`.')
 _ID = parameter("path", "id", "From `POST /v1/tensors`, or from a kept output.")
+_UPLOAD_ID = parameter("path", "id", "From `POST /v1/uploads`.")
 
 
 class FetchedTensor(RootModel[TensorData | TensorBase64]):
     """A resident tensor's values."""
 
 
+class Census(RootModel[Residents]):
+    """What is resident."""
+
+
+@router.get(
+    PutRequest.path, **described("Count the resident tensors, by type and shape.", {JSON: Census})
+)
+async def census(exchange: Current) -> Response:
+    return json_reply(await exchange.scheduler.text.report(exchange.node.store.census))
+
+
 @router.post(
-    "",
+    PutRequest.path,
     **described(
         "Store a tensor on the device.", {JSON: TensorId}, {JSON: PutRequest, **BINARY_BODIES}
     ),
@@ -59,8 +75,35 @@ async def put(exchange: Current) -> Response:
     return json_reply(tensor_to_json(outputs["x"]))
 
 
+@router.post(
+    UploadRequest.path,
+    **described("Begin to store a tensor in parts.", {JSON: UploadId}, {JSON: UploadRequest}),
+)
+async def begin_upload(exchange: Current) -> Response:
+    request, _ = await read_request(exchange, UploadRequest)
+    return json_reply(await uploads.begin(exchange.node, exchange.job, request))
+
+
+@router.patch(
+    PartRequest.path,
+    status_code=204,
+    **described(
+        "Send an upload's next part.",
+        body={JSON: PartRequest, **BINARY_BODIES},
+        parameters=[_UPLOAD_ID, *query_parameters(PartRequest)],
+    ),
+)
+async def upload_part(exchange: Current) -> Response:
+    node, tensor_id = exchange.node, exchange.scope["path_params"]["id"]
+    with node.store.receiving(tensor_id):
+        part, _ = await read_request(exchange, PartRequest)
+        upload = node.store.upload(tensor_id)
+        await uploads.write(node, exchange.job, upload, part.offset, np.asarray(part.x))
+    return Response(status_code=204)
+
+
 @router.get(
-    "/{id}",
+    _TENSOR,
     **described(
         "Fetch a tensor, or a view of it.",
         reply={JSON: FetchedTensor, **BINARY_BODIES},
@@ -85,14 +128,14 @@ async def fetch(exchange: Current) -> Response:
     return BufferResponse(body.parts, body.format)
 
 
-@router.delete("/{id}", status_code=204, **described("Free a tensor.", parameters=[_ID]))
+@router.delete(_TENSOR, status_code=204, **described("Free a tensor.", parameters=[_ID]))
 async def free(exchange: Current) -> Response:
     exchange.node.store.free(exchange.scope["path_params"]["id"])
     return Response(status_code=204)
 
 
 @router.get(
-    "/{id}/summary",
+    f"{_TENSOR}/summary",
     **described(
         "A tensor's edge values and statistics, computed on the device.",
         reply={JSON: Summary},
