@@ -1,5 +1,6 @@
 # On a ROCm node:  export RENDER_GID=$(getent group render | cut -d: -f3)
 #   serve          docker compose up -d kernelserve
+#   on every GPU   KERNELSERVE_DEVICE=hip:all docker compose up -d kernelserve
 #   test the GPU   docker compose up --exit-code-from harness
 # With no GPU:     docker compose --profile cpu up --exit-code-from harness-cpu
 name: kernelserve
@@ -15,7 +16,7 @@ x-cpu: &cpu
 x-service: &service
   # The port is open to this host alone. Set KERNELSERVE_TOKEN before you open it wider.
   ports: ["127.0.0.1:${KERNELSERVE_PORT:-8000}:8000"]
-  environment:
+  environment: &access
     KERNELSERVE_TOKEN: ${KERNELSERVE_TOKEN:-}
     KERNELSERVE_NO_AUTH: "true" # A token, if there is one, is still required.
   volumes: ["cache:/cache"]
@@ -34,6 +35,9 @@ x-harness: &harness
 services:
   kernelserve:
     <<: [*rocm, *service]
+    environment:
+      <<: *access
+      KERNELSERVE_DEVICE: ${KERNELSERVE_DEVICE:-hip}
     devices: [/dev/kfd, /dev/dri]
     # The render group's number differs from host to host.
     group_add: [video, "${RENDER_GID:-109}"]

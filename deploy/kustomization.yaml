@@ -11,4 +11,4 @@ images:
   # Where you pushed the image that the Dockerfile builds.
   - name: kernelserve
     newName: registry.example.com/kernelserve
-    newTag: 0.1.0
+    newTag: 0.2.0

@@ -7,7 +7,7 @@ shift
 
 apt-get update
 DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-    ca-certificates libseccomp2 python3 python3-venv "$@"
+    ca-certificates haproxy libseccomp2 python3 python3-venv "$@"
 apt-get clean
 rm -rf /var/lib/apt/lists/*
 

@@ -23,6 +23,7 @@ spec:
                 fieldRef: { fieldPath: metadata.namespace }
             - { name: DOMAIN, value: kernelserve-replicas.$(NAMESPACE).svc.cluster.local }
             # A name with no pod stays down, so the StatefulSet can grow to eight as it is.
+            - { name: ELASTIC, value: "1" }
             - { name: REPLICA_0, value: "kernelserve-0.$(DOMAIN):8000" }
             - { name: REPLICA_1, value: "kernelserve-1.$(DOMAIN):8000" }
             - { name: REPLICA_2, value: "kernelserve-2.$(DOMAIN):8000" }

@@ -5,9 +5,10 @@ import sys
 from contextlib import suppress
 from importlib.metadata import version
 from io import TextIOWrapper
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from kernelserve_api.errors import KernelServeError
 from kernelserve_cli import cache, check, custom, files, profile, serve
@@ -16,9 +17,25 @@ from kernelserve_cli.terminal import error_line
 _NEW_OBJECTS_PER_COLLECTION = 50_000
 
 
+class _Program(TyperGroup):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        _hide_types_of_switches(self)
+
+
+def _hide_types_of_switches(command: Any) -> None:
+    """Typer's help would put `<bool>` after each, `--help` too, as if it took a value."""
+    for parameter in command.get_params(typer.Context(command)):
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for subcommand in getattr(command, "commands", {}).values():
+        _hide_types_of_switches(subcommand)
+
+
 def build_app() -> typer.Typer:
     app = typer.Typer(
-        help="Layernorm and reductions from compiled, cached kernels.",
+        cls=_Program,
+        help="Normalizations, reductions and more, from compiled, cached kernels.",
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,

@@ -3,7 +3,7 @@
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -30,3 +30,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             draft.replace(target)
     except OSError as error:
         raise InvalidRequest(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def check_writable(path: Path) -> None:
+    """For work so long that a draft would be left behind if it were killed."""
+    with suppress(_Trial), replacing(path):
+        raise _Trial
+
+
+class _Trial(Exception):
+    pass

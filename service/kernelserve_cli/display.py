@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 from rich import progress as bars
 from rich.console import Console
+from rich.table import Column
 
 from kernelserve import Transfer
 from kernelserve_api.dtypes import DType
@@ -18,6 +19,7 @@ from kernelserve_cli.terminal import Terminal
 MAX_PRINTED_ELEMENTS = 1000
 QUIET_SECONDS = 0.3
 """A transfer that is over sooner shows no bar."""
+_BAR_WIDTH = 16
 
 
 def heading(dtype: object, shape: tuple[int, ...]) -> str:
@@ -55,9 +57,15 @@ def print_table(left: Sequence[str], right: Sequence[str], rows: Iterable[Sequen
 def counting_bar(console: Console, *, transient: bool = False) -> bars.Progress:
     """A bar that counts finished items. It draws only on a terminal."""
     counts = (bars.MofNCompleteColumn(), bars.TimeElapsedColumn())
-    columns = (bars.BarColumn(), *counts, bars.TextColumn("{task.description}", markup=False))
-    is_hidden = not console.is_terminal
-    return bars.Progress(*columns, console=console, transient=transient, disable=is_hidden)
+    rest = Column(ratio=1, no_wrap=True)  # A long text is cut, and leaves the counts whole.
+    text = bars.TextColumn("{task.description}", markup=False, table_column=rest)
+    return bars.Progress(
+        *(bars.BarColumn(_BAR_WIDTH), *counts, text),
+        console=console,
+        transient=transient,
+        disable=not console.is_terminal,
+        expand=True,
+    )
 
 
 @contextmanager

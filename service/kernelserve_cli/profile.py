@@ -1,21 +1,35 @@
 """`kernelserve profile`."""
 
+import json
 import math
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated, Any, TypeAlias
 
 import typer
 from rich.bar import Bar
 from rich.console import Console
 from rich.table import Column, Table
 
-from kernelserve import Client
+from kernelserve import Client, InvalidRequest, KernelServeError
 from kernelserve_api.replies import Profile, ProfileProgress
-from kernelserve_cli.connection import CacheDir, Device, Token, Url, connect
-from kernelserve_cli.display import counting_bar
+from kernelserve_cli.connection import (
+    CacheDir,
+    Devices,
+    Token,
+    Url,
+    connect,
+    is_several,
+    running_service,
+)
+from kernelserve_cli.display import print_table
+from kernelserve_cli.fleet import Member, fleet, labels
 from kernelserve_cli.problems import with_problem
-from kernelserve_cli.terminal import Terminal
+from kernelserve_cli.progress import Row, at_once
+from kernelserve_cli.terminal import Terminal, error_line
 
 _BAR_WIDTH = 12
+
+Outcome: TypeAlias = Profile | KernelServeError
 
 
 @with_problem
@@ -36,37 +50,104 @@ def profile(
         float | None, typer.Option(help="Start no more instances after this. Default: 60.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    each_replica: Annotated[
+        bool, typer.Option("--each-replica", help="Profile every replica behind the URL.")
+    ] = False,
     url: Url = None,
     token: Token = None,
-    device: Device = None,
+    device: Devices = None,
     cache_dir: CacheDir = None,
 ) -> None:
     """Check and time the kernel instances on a problem, fastest first."""
     arguments = problem | {"instances": instances, "save": save, "time_limit_s": time_limit_s}
-    with connect(url, token, device, cache_dir) as client:
-        report = _run_with_progress(client, arguments)
-    if as_json:
-        print(report.model_dump_json(indent=2, ensure_ascii=True))
+    shape = ",".join(map(str, problem["shape"]))
+    title = f"{problem['operation']} of {problem['dtype']} ({shape})"
+    is_private = not running_service(url, device, cache_dir)
+    if each_replica or (is_private and is_several(device)):
+        with fleet(url, token, device, cache_dir) as members:
+            outcomes = _profile_each(arguments, members)
+        if as_json:
+            print(json.dumps({"devices": list(map(_as_json, members, outcomes))}, indent=2))
+        else:
+            _print_each(Terminal(), title, members, outcomes, wanted_saving=save)
     else:
-        shape = ",".join(map(str, problem["shape"]))
-        title = f"{problem['operation']} of {problem['dtype']} ({shape})"
-        print_report(Terminal(), title, report, wanted_saving=save)
-    if not all(result.ok for result in report.results):
+        with connect(url, token, device, cache_dir) as client:
+            work = partial(_profile, arguments)
+            (report,) = at_once(Terminal(stderr=True), work, [client], {client: ""}, transient=True)
+        if as_json:
+            print(report.model_dump_json(indent=2, ensure_ascii=True))
+        else:
+            print_report(Terminal(), title, report, wanted_saving=save)
+        outcomes = [report]
+    if not all(isinstance(each, Profile) and all(r.ok for r in each.results) for each in outcomes):
         raise typer.Exit(1)
 
 
-def _run_with_progress(client: Client, arguments: dict[str, Any]) -> Profile:
-    """A log gets a line for each instance in place of the bar."""
-    console = Terminal(stderr=True)
-    with counting_bar(console, transient=True) as progress:
-        task = progress.add_task("making the data", total=None)
+def _profile(arguments: dict[str, Any], client: Client, row: Row) -> Profile:
+    """A log gets a line for each instance."""
 
-        def show(step: ProfileProgress) -> None:
-            progress.update(task, completed=step.done, total=step.total, description=step.instance)
-            if not console.is_terminal:
-                console.out(f"{step.done}/{step.total} {step.instance}")
+    def show(step: ProfileProgress) -> None:
+        line = f"{step.done}/{step.total} {step.instance}"
+        row.show(step.done, step.total, step.instance, log=line)
 
-        return client.profile(progress=show, **arguments)
+    row.show(0, None, "making the data")
+    return client.profile(progress=show, **arguments)
+
+
+def _profile_each(arguments: dict[str, Any], members: list[Member]) -> list[Outcome]:
+    """One that fails stops no other. If all refuse the problem, that is the command's error."""
+
+    def attempt(member: Member, row: Row) -> Outcome:
+        try:
+            with member.client() as client:
+                return _profile(arguments, client, row)
+        except KernelServeError as error:
+            row.show(0, 0, "failed")
+            return error
+
+    named = dict(zip(members, _labels(members), strict=True))
+    outcomes = at_once(Terminal(stderr=True), attempt, members, named, transient=True)
+    refusals = [each for each in outcomes if isinstance(each, InvalidRequest)]
+    if len(refusals) == len(members):
+        raise refusals[0]
+    return outcomes
+
+
+def _labels(members: list[Member]) -> list[str]:
+    return labels([(member.device, member.replica) for member in members])
+
+
+def _as_json(member: Member, outcome: Outcome) -> dict[str, Any]:
+    found = (
+        json.loads(outcome.model_dump_json()) if isinstance(outcome, Profile) else outcome.to_json()
+    )
+    return {"device": member.device, "replica": member.replica, **found}
+
+
+def _print_each(
+    console: Console,
+    problem: str,
+    members: list[Member],
+    outcomes: list[Outcome],
+    *,
+    wanted_saving: bool,
+) -> None:
+    """Each one's table, and then their winners side by side."""
+    rows = []
+    for label, outcome in zip(_labels(members), outcomes, strict=True):
+        console.out(f"{label}:", style="bold")
+        if isinstance(outcome, Profile):
+            print_report(console, problem, outcome, wanted_saving=wanted_saving)
+            if best := next((result for result in outcome.results if result.ok), None):
+                rates = (f"{rate:,.1f}" for rate in (best.gb_per_s, outcome.copy_gb_per_s))
+                rows.append((label, best.instance, *rates))
+            else:
+                rows.append((label, "none was right", "", ""))
+        else:
+            console.out(error_line(outcome), style="red")
+            rows.append((label, "FAILED", "", ""))
+        console.out()
+    print_table(("device", "fastest"), ("GB/s", "copy GB/s"), rows)
 
 
 def print_report(console: Console, problem: str, report: Profile, *, wanted_saving: bool) -> None:

@@ -7,6 +7,7 @@ import typer
 from pydantic.fields import FieldInfo
 
 from kernelserve_cli.arguments import with_parameters
+from kernelserve_cli.replicas import names_several
 from kernelserve_service.settings import ENV_PREFIX, Settings, flag
 
 _EXAMPLE = '{"x": [[1, 5, 2], [7, 0, 7]], "op": "MAX", "axes": [1]}'
@@ -27,21 +28,31 @@ def register(app: typer.Typer) -> None:
 
 
 def serve(**flags: Any) -> None:
-    """Run the service on one device."""
+    """Run the service, on one device or on several."""
+    from kernelserve_cli.replicas import balanced
     from kernelserve_service.server import Server
 
     settings = Settings.load(
         **{name: value for name, value in flags.items() if value not in (None, [])}
     )
-    server = Server(settings)
-    authorization = ' -H "authorization: Bearer $TOKEN"' if server.needs_token else ""
+    if names_several(settings.device):
+        balanced.serve(settings, announce)
+    else:
+        server = Server(settings)
+        announce(server.device, server.url, server.needs_token)
+        server.run()
+
+
+def announce(device: str, url: str, needs_token: bool) -> None:
+    authorization = ' -H "authorization: Bearer $TOKEN"' if needs_token else ""
+    # One write, newline and all, or a line of the log could land in the middle.
     print(
-        f"kernelserve is serving {server.device} at {server.url}\n"
-        f"Try: curl {server.url}/v1/reduce{authorization} "
-        f"-H 'content-type: application/json' -d '{_EXAMPLE}'",
+        f"kernelserve is serving {device} at {url}\n"
+        f"Try: curl {url}/v1/reduce{authorization} "
+        f"-H 'content-type: application/json' -d '{_EXAMPLE}'\n",
+        end="",
         flush=True,
     )
-    server.run()
 
 
 def _option(name: str, field: FieldInfo) -> Parameter:

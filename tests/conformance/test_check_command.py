@@ -13,6 +13,7 @@ import pytest
 import kernelserve_kernels
 from kernelserve_cli.check.cases import CASES, QUICK
 from tests.servers import clean_environment
+from tests.system.hip.launcher import prepend
 
 NAMES = [case.name for case in CASES]
 
@@ -39,7 +40,8 @@ def check_with_bug(tmp_path, cache_dir):
         text, planted = re.subn(right, wrong, source.read_text())
         assert planted, f"{file} has changed: plant this bug in its new form"
         source.write_text(text)
-        return lambda *arguments: check(*arguments, "--cache-dir", cache_dir, PYTHONPATH=tmp_path)
+        first = prepend("PYTHONPATH", tmp_path)
+        return lambda *arguments: check(*arguments, "--cache-dir", cache_dir, **first)
 
     return plant
 

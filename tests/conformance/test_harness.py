@@ -1,12 +1,13 @@
 """The harness against a service that misbehaves."""
 
 from dataclasses import replace
-from xml.etree import ElementTree
+from functools import partial
 
+import numpy as np
 import pytest
 
-from kernelserve import Client, DeviceError
-from kernelserve_cli.check import report
+from kernelserve import Client, DeviceError, Unavailable
+from kernelserve_api.errors import error_from_json
 from kernelserve_cli.check.case import Case
 from kernelserve_cli.check.cases import select
 from kernelserve_cli.check.runner import run_case, run_cases
@@ -62,9 +63,48 @@ def test_the_cases_after_the_service_has_gone_are_not_tried(target, monkeypatch)
     assert "stopped answering" in verdicts[-1].skipped
 
 
-def test_a_compiler_s_log_leaves_the_report_valid_xml(target):
-    def crash(probe):
-        raise DeviceError("\x1b[31merror\x1b[0m\0: é", code="compile_failed")
+def test_a_service_that_has_started_again_is_lost_though_no_case_failed(target):
+    target.witness = target.client.put([0])
 
-    suite = ElementTree.fromstring(report.junit(target, [run_case(target, Case("a/b", crash))]))
-    assert suite.find(".//failure").text.endswith(r"\x1b[31merror\x1b[0m\x00: é")
+    def restart(probe):
+        target.witness.free()
+        probe.require(True, "")
+
+    verdicts = run_cases(target, [Case(f"group/{at}", restart) for at in range(2)], jobs=1)
+    assert sorted(bool(verdict.skipped) for verdict in verdicts) == [False, True]
+    assert "restarts" in target.loss
+
+
+def test_a_service_that_hangs_is_waited_for_once(target, monkeypatch):
+    calls = []
+
+    def hang(call):
+        calls.append(call)
+        raise Unavailable("it timed out", code="timeout")
+
+    def body(probe):
+        probe.put(np.ones(1))
+        monkeypatch.setattr(target.client._sender, "send", hang)
+        probe.check("softmax", x=np.ones(1))
+
+    verdicts = run_cases(target, [Case(f"group/{at}", body) for at in range(2)], jobs=1)
+    assert sorted(verdict.failed for verdict in verdicts) == [False, True]
+    assert (len(calls), target.loss) == (1, "it stopped answering: it timed out")
+
+
+@pytest.mark.parametrize(
+    ("code", "status", "is_refusal"),
+    [
+        *[("limit_exceeded", 413, True), ("out_of_memory", 507, True), ("busy", 503, True)],
+        *[("invalid_request", 422, True), ("not_found", 404, True)],  # from an earlier release
+        *[("compile_failed", 500, False), ("device_error", 500, False), ("not_ready", 503, False)],
+    ],
+)
+def test_a_refusal_is_not_a_wrong_answer_and_hides_none(code, status, is_refusal, target):
+    def body(is_right, probe):
+        probe.require(is_right, "wrong")
+        raise error_from_json({"error": "no", "code": code}, status)
+
+    right, wrong = (run_case(target, Case("a/b", partial(body, each))) for each in (True, False))
+    assert (right.failed, right.refusal) == ((False, "no") if is_refusal else (True, None))
+    assert wrong.failed

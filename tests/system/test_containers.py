@@ -123,3 +123,9 @@ def test_the_cpu_image_passes_the_harness(tmp_path):
     finally:
         buildah("rm", "--all")
         buildah("rmi", "--all")
+
+
+def test_the_images_get_the_file_that_the_package_links_to():
+    target = (ROOT / "service/kernelserve_cli/replicas/haproxy.cfg").resolve()
+    kept = f"!{target.relative_to(ROOT.resolve())}"
+    assert kept in (ROOT / ".dockerignore").read_text().splitlines()

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from kernelserve import InvalidRequest, LayernormInstance, RemoteTensor, Result
+from kernelserve import InvalidRequest, KernelServeError, LayernormInstance, RemoteTensor, Result
 from kernelserve_api.dtypes import DType
 from kernelserve_api.requests import OPERATIONS
 from kernelserve_cli.check.target import Target
@@ -58,6 +58,14 @@ class Probe(ExitStack):
         self.client = target.client
         self.rng = np.random.default_rng(zlib.crc32(case_name.encode()))
         self.findings = Findings()
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool | None:
+        """Nothing is freed on a service that is lost, since each call would take long to fail."""
+        if isinstance(error, KernelServeError):
+            if error.code == "timeout":  # To ask again would be to wait as long again.
+                self.target.lose(error)
+            self.target.watch()
+        return not self.target.loss and super().__exit__(kind, error, traceback)
 
     def size(self, full: T, *, small: T) -> T:
         return small if self.target.shrinks else full

@@ -16,7 +16,7 @@ HAPROXY = shutil.which("haproxy") or shutil.which("haproxy", path="/usr/sbin")
 
 
 @contextmanager
-def balancer(replicas):
+def balancer(replicas, configuration=CONFIGURATION, **variables):
     """Gives its URL."""
     if HAPROXY is None:
         pytest.skip("haproxy is not installed")
@@ -26,8 +26,8 @@ def balancer(replicas):
         for index, replica in enumerate(replicas):
             settings[f"REPLICA_{index}"] = replica.url.removeprefix("http://")
         process = subprocess.Popen(
-            [HAPROXY, "-db", "-f", CONFIGURATION],
-            env=os.environ | settings,
+            [HAPROXY, "-db", "-f", configuration],
+            env=os.environ | settings | variables,
             pass_fds=[listener.fileno()],
         )
     with process:

@@ -5,6 +5,7 @@ import socket
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -13,9 +14,10 @@ import pytest
 from kernelserve import Client, KernelServeError, NotFound, Unauthorized, Unavailable
 from kernelserve._client import senders
 from kernelserve._transport import pool
+from kernelserve_cli.replicas import haproxy
 from tests.service.support import Wire, broadcast, eventually, whole
-from tests.system.cluster.balancer import CONFIGURATION, fragile_cluster
-from tests.system.cluster.callers import TLS, Caller, assert_right, npy
+from tests.system.cluster.balancer import CONFIGURATION, balancer, fragile_cluster
+from tests.system.cluster.callers import TIMEOUT_S, TLS, Caller, assert_right, npy
 
 CALLERS = 8
 SDK_CALLS = (Caller.layernorm, Caller.large, Caller.search, Caller.batch)
@@ -59,7 +61,7 @@ def test_a_prepared_batch_is_sent_once_to_each_replica_that_needs_it(cluster):
     sent = []
     hooks = {"request": [lambda request: sent.append(request.method)]}
     with (
-        httpx.Client(event_hooks=hooks) as http,
+        httpx.Client(event_hooks=hooks, timeout=TIMEOUT_S) as http,
         Client(cluster.url, cluster.token, http_client=http) as ks,
     ):
         tensors, batch = one_tensor_on_each(cluster, ks).values(), ks.batch()
@@ -110,6 +112,8 @@ def test_losing_a_replica_under_load_loses_only_its_tensors(cluster, signal):
 
     lost = cluster.names[1]
     victim = cluster.replicas[lost].process
+    # The others know its device only once the balancer has checked it.
+    eventually(lambda: "unknown" not in cluster.get("/v1/replicas", cluster.names[0]).text)
     with cluster.client() as ks, ThreadPoolExecutor(CALLERS) as threads:
         tensors = one_tensor_on_each(cluster, ks)
         loads = [threads.submit(load, seed) for seed in range(CALLERS)]
@@ -125,6 +129,8 @@ def test_losing_a_replica_under_load_loses_only_its_tensors(cluster, signal):
             for result in loads:
                 result.result()
 
+        listed = [{"name": n, "device": "cpu", "ready": n != lost} for n in cluster.names]
+        eventually(lambda: ks.replicas()["replicas"] == listed)
         orphan, _ = tensors.pop(lost)
         with pytest.raises(NotFound, match=f"{lost} is down"):
             ks.layernorm(orphan)
@@ -171,6 +177,23 @@ def test_the_balancer_names_every_replica_to_a_caller_that_abandons_a_call():
     with fragile_cluster() as (url, _):
         named = httpx.delete(f"{url}/v1/calls/a", verify=TLS).headers["kernelserve-replicas"]
     assert named.split() == re.findall(r"^ +server (\S+)", CONFIGURATION.read_text(), re.M)
+
+
+@pytest.mark.parametrize(("variables", "absent"), [({}, 15), ({"ELASTIC": "1"}, 0)])
+def test_a_replica_that_has_never_answered_is_listed_unless_elastic(
+    cluster, tmp_path, variables, absent
+):
+    """With more replicas than the file has lines for, as `serve` would run it."""
+    (longer := tmp_path / "haproxy.cfg").write_text(haproxy.configuration(18))
+    nowhere = SimpleNamespace(url=f"unix@{tmp_path}/none")
+    expected = [{"name": name, "device": "cpu", "ready": True} for name in cluster.names] + [
+        {"name": f"kernelserve-{3 + n}", "device": "unknown", "ready": False} for n in range(absent)
+    ]
+    with (
+        balancer([*cluster.replicas.values(), *[nowhere] * 15], longer, **variables) as url,
+        Client(url, cluster.token) as ks,
+    ):
+        eventually(lambda: ks.replicas()["replicas"] == expected)
 
 
 def test_a_replica_drops_the_work_of_a_caller_that_left(cluster):
