@@ -72,8 +72,7 @@ def joined(ks: Client, parts: list[RemoteTensor]) -> RemoteTensor:
     half = len(parts) // 2
     with joined(ks, parts[:half]) as a, joined(ks, parts[half:]) as b:
         above, below = a.pad([(0, len(b)), (0, 0)]), b.pad([(len(a), 0), (0, 0)])
-        whole: RemoteTensor = ks.map(above + below, keep=True)
-    return whole
+        return ks.map(above + below, keep=True)
 
 
 def linear_weights(model: Module) -> Iterator[tuple[str, Tensor]]:

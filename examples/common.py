@@ -67,7 +67,10 @@ class Service:
     """A client, `ks`, with a count of the model's bytes that went up and of all that came back."""
 
     def __init__(self, url: str) -> None:
-        self.ks = Client(url, progress=self._count)
+        # Tensors that meet in a call must be on one device, and a node may have several.
+        with Client(url) as node:
+            ready = (each["name"] for each in node.replicas()["replicas"] if each["ready"])
+        self.ks = Client(url, progress=self._count, replica=next(ready, None))
         self.tensor_bytes = self.returned_bytes = self.saved_bytes = 0
 
     def put(self, tensor: Tensor) -> RemoteTensor:

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from kernelserve import Batch
 from kernelserve_cli import build_app
 from tests.servers import needs_landlock
+from tests.system.cluster.balancer import HAPROXY
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -34,21 +35,22 @@ def save_small_model(folder):
     model.save_pretrained(folder)
 
 
-def test_the_three_jobs(cpu_url, tmp_path, monkeypatch, capsys):
+def test_the_three_jobs(start_server, tmp_path, monkeypatch, capsys):
     """One test, so that only one worker pays for importing transformers."""
+    url = start_server(device="cpu,cpu" if HAPROXY else "cpu").url
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.chdir(tmp_path)
     save_small_model("model")
 
     def run(example, *options):
-        monkeypatch.setattr(sys, "argv", [example, "--model=model", f"--url={cpu_url}", *options])
+        monkeypatch.setattr(sys, "argv", [example, "--model=model", f"--url={url}", *options])
         runpy.run_path(str(EXAMPLES / example), run_name="__main__")
         printed = capsys.readouterr().out
         assert 0 < float(re.search(r"bytes came back, ([\d.]+)%", printed)[1]) < 1
         return printed
 
     def command(line):
-        return CliRunner().invoke(build_app(), f"{line} --url {cpu_url}").stdout
+        return CliRunner().invoke(build_app(), f"{line} --url {url}").stdout
 
     assert "  It rained.\n" in run("score.py")
 
