@@ -5,6 +5,7 @@ import socket
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import httpx
@@ -18,6 +19,8 @@ from kernelserve_cli.replicas import haproxy
 from tests.service.support import Wire, broadcast, eventually, whole
 from tests.system.cluster.balancer import CONFIGURATION, balancer, fragile_cluster
 from tests.system.cluster.callers import TIMEOUT_S, TLS, Caller, assert_right, npy
+
+call_once = partial(httpx.request, verify=TLS, timeout=TIMEOUT_S)  # on a connection of its own
 
 CALLERS = 8
 SDK_CALLS = (Caller.layernorm, Caller.large, Caller.search, Caller.batch)
@@ -167,15 +170,15 @@ def test_this_sdk_keeps_its_connection_to_the_balancer(monkeypatch):
 def test_other_callers_are_told_of_a_lost_replica_and_do_not_notice_one_that_is_down():
     with fragile_cluster() as (url, ended):
         for count in range(1, 4):
-            reply = httpx.post(f"{url}/v1/softmax", content=b"{}", verify=TLS)
+            reply = call_once("POST", f"{url}/v1/softmax", content=b"{}")
             assert (reply.status_code, reply.json()["code"]) == (503, "replica_lost")
             assert (len(ended), reply.headers["retry-after"]) == (count, "1")
-        assert {httpx.get(f"{url}/v1/device", verify=TLS).status_code for _ in range(8)} == {200}
+        assert {call_once("GET", f"{url}/v1/device").status_code for _ in range(8)} == {200}
 
 
 def test_the_balancer_names_every_replica_to_a_caller_that_abandons_a_call():
     with fragile_cluster() as (url, _):
-        named = httpx.delete(f"{url}/v1/calls/a", verify=TLS).headers["kernelserve-replicas"]
+        named = call_once("DELETE", f"{url}/v1/calls/a").headers["kernelserve-replicas"]
     assert named.split() == re.findall(r"^ +server (\S+)", CONFIGURATION.read_text(), re.M)
 
 

@@ -122,11 +122,14 @@ def test_a_named_replica_is_reached_or_said_to_be_down(node):
 
 
 def test_a_kernel_is_compiled_once_for_all_replicas(node):
-    def runs(name, tier):
-        node.client(name).softmax(np.ones((3, 5), np.float32))
-        return re.search(rf'runs_total{{cache="{tier}"}} (\S+)', node.get("/metrics", name).text)[1]
+    def count(name, tier):
+        text = node.get("/metrics", name).text
+        return sum(map(float, re.findall(rf'runs_total{{cache="{tier}"}} (\S+)', text)))
 
-    assert (runs(FIRST, "compiled"), runs(LAST, "disk")) == ("1.0", "1.0")
+    for name, tier in [(FIRST, "compiled"), (LAST, "disk")]:
+        before = count(name, tier)
+        node.client(name).softmax(np.ones((3, 5), np.float32))
+        assert count(name, tier) == before + 1
 
 
 @pytest.mark.parametrize("path", ["/v1/replicas", "/metrics", "/v1/device"])
@@ -209,6 +212,7 @@ def test_a_replica_that_dies_is_started_again_while_the_other_serves(node):
         eventually(lambda: node.readiness() == [True, False, True], PATIENCE_S)
         assert node.client(LAST).device()["replica"] == LAST
         assert kept.numpy().tolist() == [1, 1, 1]
+        kept.free()
     assert node.pid(2) != victim
     eventually(lambda: f"{LAST} starts again in 0.5 s: it was ended by signal 9" in node.log)
 
@@ -222,8 +226,7 @@ def test_the_pause_grows_while_a_replica_keeps_failing(node):
 
 
 def test_haproxy_is_started_again_and_no_tensor_is_lost(node):
-    with node.client() as ks:
-        kept = ks.put(np.ones(3))
+    with node.client() as ks, ks.put(np.ones(3)) as kept:
         (balancer,) = children(node.process.pid, b"haproxy")
         os.kill(balancer, signal.SIGKILL)
         eventually(lambda: not is_running(balancer))
