@@ -61,11 +61,11 @@ def running_service(url: str | None, device: str | None, cache_dir: Path | None)
 
 def is_several(device: str | None) -> bool:
     """Whether it is a list or `hip:all`, however many GPUs there turn out to be."""
-    return names_several(_device_spec(device))
+    return names_several(device_spec(device))
 
 
 def devices_of(device: str | None) -> list[str]:
-    return device_names(_device_spec(device))
+    return device_names(device_spec(device))
 
 
 def private_service(
@@ -82,5 +82,5 @@ def private_service(
     return embedded(device, cache_dir=cache_dir, allow_kernels=allow_kernels)
 
 
-def _device_spec(device: str | None) -> str:
+def device_spec(device: str | None) -> str:
     return device or os.environ.get("KERNELSERVE_DEVICE") or "auto"

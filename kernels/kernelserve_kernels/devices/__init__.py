@@ -78,5 +78,8 @@ def _backend(spec: str) -> Callable[[int, Path | None], Device]:
     if "," in spec or spec in ("hip:all", "cuda:all"):
         message = f"{spec!r} is for serve, check and profile: name one device here"
     else:
-        message = f"unknown device {spec!r}: use auto, hip[:N], cuda[:N], cpu, sim:64 or sim:32"
+        message = (
+            f"unknown device {spec!r}: use auto, hip[:N], cuda[:N], cpu, sim:64 or sim:32; "
+            "serve, check and profile also take hip:all, cuda:all, or a list such as hip:0,hip:2"
+        )
     raise InvalidRequest(message, field="device")

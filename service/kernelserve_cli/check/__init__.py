@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from kernelserve_api.errors import InvalidRequest
+from kernelserve_api.errors import DeviceError, InvalidRequest
 from kernelserve_cli.atomic import check_writable, replacing
-from kernelserve_cli.connection import CacheDir, Devices, Replica, Token, Url
+from kernelserve_cli.connection import CacheDir, Devices, Replica, Token, Url, device_spec
 from kernelserve_cli.terminal import Terminal
 
 
@@ -76,7 +76,8 @@ def check(
     from kernelserve_cli.check.reports import writers
     from kernelserve_cli.check.reports.terminal import print_summary
     from kernelserve_cli.check.standards import Baseline
-    from kernelserve_cli.fleet import fleet
+    from kernelserve_cli.fleet import Member, fleet
+    from kernelserve_cli.replicas.children import replica_name
 
     for pattern in patterns or ():
         if not select([pattern], quick=quick):
@@ -99,10 +100,22 @@ def check(
 
     console, wanted = Terminal(), writers(reports or (), junit)
     for path in wanted:
+        if baseline and path.resolve() == baseline.resolve():
+            raise InvalidRequest(f"the report {path} would replace the baseline: name another file")
         check_writable(path)
     with ExitStack() as stack:
-        members = stack.enter_context(fleet(url, token, device, cache_dir, replica))
-        if members[0].address:  # That service would keep a burn-in's tensors for an hour.
+        try:
+            members = stack.enter_context(fleet(url, token, device, cache_dir, replica))
+        except DeviceError as error:
+            if not wanted:  # Otherwise an earlier report would stand for this check.
+                raise
+            members = [Member(device_spec(device), replica_name(0), None, None, str(error))]
+        address = members[0].address
+        if plan.baseline and not replica:
+            is_every_gpu = not address and device_spec(device).strip().endswith(":all")
+            if is_every_gpu or address == plan.baseline.node:
+                members += plan.baseline.missing_from(members)
+        if address:  # That service would keep a burn-in's tensors for an hour.
             before = signal.signal(signal.SIGTERM, signal.default_int_handler)
             stack.callback(signal.signal, signal.SIGTERM, before)
         report = stack.enter_context(Certification(console, members, plan)).run()

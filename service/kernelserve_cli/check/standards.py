@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 from typing import Self
@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from kernelserve_api.errors import InvalidRequest, brief
 from kernelserve_cli.check.results import FORMAT_VERSION, DeviceReport, Report, Standard
+from kernelserve_cli.fleet import Member
 
 MAX_BASELINE_BYTES = 64 << 20
 _KIND = ("model", "target", "compute_units")  # A partition has its GPU's model, and fewer units.
@@ -19,14 +20,15 @@ _KIND = ("model", "target", "compute_units")  # A partition has its GPU's model,
 @dataclass(frozen=True, slots=True)
 class Baseline:
     path: Path
+    node: str
     devices: Sequence[DeviceReport]
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        measured = [each for each in _report_at(path).devices if each.speed]
-        if not measured:
+        report = _report_at(path)
+        if not (measured := [each for each in report.devices if each.speed]):
             raise InvalidRequest(f"the baseline {path} has no speeds: make it with --speed")
-        return cls(path, measured)
+        return cls(path, report.node, measured)
 
     def of(self, device: DeviceReport) -> list[DeviceReport]:
         """The same device's entry, or failing that those of its kind."""
@@ -39,6 +41,17 @@ class Baseline:
             )
         in_place = [each for each in like if each.device == device.device]
         return [each for each in in_place if each.replica == device.replica] or in_place or like
+
+    def missing_from(self, node: Sequence[Member]) -> list[Member]:
+        """Only the count tells, since a driver numbers the GPUs that it still finds anew."""
+        found, had = {member.replica for member in node}, len(self.devices)
+        why = f"the baseline has {had} devices, and this node has {len(node)}"
+        like = replace(node[0], failure=why, is_behind_balancer=True)
+        return [
+            replace(like, device=each.device, replica=each.replica or each.device)
+            for each in self.devices
+            if each.replica not in found
+        ][: max(had - len(node), 0)]
 
 
 def standard_of(

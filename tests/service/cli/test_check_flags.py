@@ -37,6 +37,7 @@ def test_shares(text):
         ("--baseline none.json", "cannot read the baseline none.json: No such file"),
         ("--device cpu --replica kernelserve-0", "give its --url"),
         ("--device cpu,gpu", "unknown device 'gpu'"),
+        ("--device all --report a.json", "also take hip:all"),
     ],
 )
 def test_a_mistake_is_refused_and_writes_nothing(flags, cause, cli):
@@ -45,10 +46,18 @@ def test_a_mistake_is_refused_and_writes_nothing(flags, cause, cli):
 
 
 def test_a_baseline_of_another_device_is_refused_and_the_old_report_stays(cli):
-    text = BASELINE.read_text().replace('"x86_64-avx512"', '"abacus"')
-    Path("old.json").write_text(text)
-    assert "is of another device" in cli.refusal("check --baseline old.json --report old.json")
-    assert Path("old.json").read_text() == text
+    Path("old.json").write_text(BASELINE.read_text().replace('"x86_64-avx512"', '"abacus"'))
+    Path("last.json").write_text("kept")
+    assert "is of another device" in cli.refusal("check --baseline old.json --report last.json")
+    assert Path("last.json").read_text() == "kept"
+
+
+@pytest.mark.parametrize("output", ["--report old.json", "--report link.json", "--junit old.json"])
+def test_no_report_replaces_the_baseline(cli, output):
+    Path("old.json").write_text(BASELINE.read_text())
+    Path("link.json").symlink_to("old.json")
+    assert "would replace the baseline" in cli.refusal(f"check --baseline old.json {output}")
+    assert Path("old.json").read_text() == BASELINE.read_text()
 
 
 def test_other_commands_take_one_device(cli):

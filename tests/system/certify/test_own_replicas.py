@@ -47,6 +47,23 @@ def test_a_dead_gpu_is_lost_and_the_other_is_checked_and_timed(kernelserve, rocm
     assert "hip:0 device/lost: cannot open device hip:0: hipSetDevice failed" in shown
     assert f"To repeat: kernelserve check {CASE} --speed --slow-below 85% --device hip:0 " in shown
 
+    report = json.loads((tmp_path / "a.json").read_text())
+    report["devices"] = [
+        devices[1] | {"device": f"hip:{n}", "replica": f"kernelserve-{n}"} for n in range(3)
+    ]
+    (tmp_path / "three.json").write_text(json.dumps(report))
+    shown = kernelserve(
+        f"{line} --baseline three.json --slow-below 0", status=1, **node, STAND_IN_MEMORY=4 << 20
+    )
+    assert "hip:2 device/lost: the baseline has 3 devices, and this node has 2" in shown
+
+
+def test_a_lone_device_that_does_not_start_is_lost_in_the_report(kernelserve, tmp_path):
+    shown = kernelserve("check --device cuda:999 --report a.json", status=1)
+    (device,) = json.loads((tmp_path / "a.json").read_text())["devices"]
+    assert (device["device"], device["verdict"]) == ("cuda:999", "lost")
+    assert "cuda:999 device/lost: cannot open device cuda:999" in shown
+
 
 def test_profile_takes_each_device_of_the_environment_s_list(kernelserve):
     line = "profile layernorm --shape 16,256 --time-limit-s 1e-9 --json"

@@ -144,6 +144,26 @@ def test_one_that_throttles_is_slow_against_its_own_baseline(node, tmp_path):
     kernelserve(f"{alone} --baseline '{old}' --slow-below 49", status=0)
 
 
+@pytest.mark.usefixtures("few_speeds")
+def test_one_that_is_gone_since_the_baseline_of_this_node_is_lost(node, tmp_path):
+    node.plant("", "", "")
+    old = tmp_path / "old.json"
+    node.check(f"--speed --report {old}", status=0)
+    report = json.loads(old.read_text())
+    report["devices"].insert(1, report["devices"][0] | {"replica": "kernelserve-7"})
+    old.write_text(json.dumps(report))
+
+    _, (*present, gone) = node.check(f"--baseline {old}", status=1)
+    assert verdicts(present) == ["pass"] * 3
+    assert (gone["replica"], gone["verdict"]) == ("kernelserve-7", "lost")
+    with pytest.raises(InvalidRequest, match="no replica 'kernelserve-7'"):
+        repeat(gone["failures"][0], status=1)
+
+    node.check(f"--baseline {old} --replica {NAMES[0]}", status=0)
+    old.write_text(json.dumps(report | {"node": "http://a-larger-node:8000"}))
+    node.check(f"--baseline {old}", status=0)
+
+
 def test_without_speed_none_is_slow_and_nothing_is_left_behind(node):
     node.plant("slow", "", "")
     _, devices = node.check(BURN_IN, status=0)

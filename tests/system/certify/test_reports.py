@@ -93,12 +93,12 @@ def test_another_kind_is_no_neighbour_and_no_baseline(other):
     device = gpu("hip:0", 100)
     assert standard_of(device, "copy", [device, other], None) is None
     with pytest.raises(InvalidRequest, match=r"another device: .* this is hip \(A, gfx942, 304"):
-        Baseline(Path("old.json"), [other]).of(device)
+        Baseline(Path("old.json"), "", [other]).of(device)
 
 
 def test_the_standard_is_the_higher_of_the_neighbours_median_and_the_baseline():
     node = [gpu(f"hip:{at}", rate) for at, rate in enumerate([10, 90, 100, 500])]
-    baseline = Baseline(Path(), [gpu("hip:0", 50), gpu("hip:1", 120), gpu("hip:7", 130)])
+    baseline = Baseline(Path(), "", [gpu("hip:0", 50), gpu("hip:1", 120), gpu("hip:7", 130)])
     standards = [standard_of(each, "copy", node, baseline) for each in node]
     assert [(each.source, each.gb_per_s) for each in standards[:2]] == [
         ("neighbours", 100),
