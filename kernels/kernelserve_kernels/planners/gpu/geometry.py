@@ -72,6 +72,10 @@ class Layout:
         return prod(length for length, _ in self.axes)
 
     @property
+    def is_in_one_piece(self) -> bool:
+        return self.axes == ((self.size, 1),)
+
+    @property
     def run(self) -> int:
         """The innermost axis's length."""
         return self.axes[-1][0]

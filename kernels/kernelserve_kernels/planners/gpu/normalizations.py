@@ -150,7 +150,7 @@ class _Launches:
         """How many blocks ahead a block prefetches, or 0 if a tile is not in one piece."""
         x, tile = self.problem.x, self.tile
         _, columns = Layout.split(x, self.problem.axes)
-        is_in_one_piece = columns.axes == ((columns.size, 1),) and (
+        is_in_one_piece = columns.is_in_one_piece and (
             tile.rows == 1 or (self._parts == 1 and x.is_contiguous)
         )
         tile_bytes = tile.rows * min(columns.size, tile.length) * x.dtype.itemsize

@@ -114,7 +114,7 @@ class GpuPasses(Passes):
         together, resident = block // rows.team, units * per_unit
         groups = ceil_div(len(span), together)
         blocks = min(groups, MAX_GRID_THREADS // block)
-        round_bytes = together * sum(problem.length * x.dtype.itemsize for x in self._full_size())
+        round_bytes = together * self._slice_bytes()
         is_busy = block == _SMALL_BLOCK and rows.vector > 1  # with many blocks, each loading much
         blocks_ahead = 0 if is_busy else lookahead(round_bytes, facts)
         if self.gradients:
@@ -163,8 +163,7 @@ class GpuPasses(Passes):
         is_one_of_many = problem.size_of(problem.kept) >= facts.compute_units
         if problem.is_frozen or not (problem.x.size and is_one_of_many and sweep.goes_by_slices):
             return 0
-        slice_bytes = sum(problem.length * x.dtype.itemsize for x in self._full_size())
-        room = facts.cache_bytes * _CACHE_SHARE / (facts.compute_units * slice_bytes)
+        room = facts.cache_bytes * _CACHE_SHARE / (facts.compute_units * self._slice_bytes())
         # Larger blocks leave a unit fewer slices at once. One that mostly fits still gains.
         block = _MOST_THREADS // (4 if room >= 4 else 2 if room >= 2 else 1)
         return block if room >= 2 / 3 and 8 * block <= problem.length <= MOST_TERMS * block else 0
@@ -292,10 +291,12 @@ class GpuPasses(Passes):
         problem = self.problem
         return [each for each in (problem.x, problem.dy, problem.dy and problem.addend) if each]
 
+    def _slice_bytes(self) -> int:
+        return sum(self.problem.length * x.dtype.itemsize for x in self._full_size())
+
     def _is_in_one_piece(self, summed: tuple[int, ...]) -> bool:
         """Whether each cell is."""
-        layouts = (Layout.split(each, summed)[ALONG_K] for each in self._full_size())
-        return all(layout.axes == ((layout.size, 1),) for layout in layouts)
+        return all(Layout.split(x, summed)[ALONG_K].is_in_one_piece for x in self._full_size())
 
     def _vector(self, summed: tuple[int, ...], dim: int) -> int:
         tensors = (*self._full_size(), self.problem.result)
