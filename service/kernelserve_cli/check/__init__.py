@@ -10,6 +10,7 @@ import typer
 from kernelserve_api.errors import DeviceError, InvalidRequest
 from kernelserve_cli.atomic import check_writable, replacing
 from kernelserve_cli.connection import CacheDir, Devices, Replica, Token, Url, device_spec
+from kernelserve_cli.replicas import names_all
 from kernelserve_cli.terminal import Terminal
 
 
@@ -112,7 +113,7 @@ def check(
             members = [Member(device_spec(device), replica_name(0), None, None, str(error))]
         address = members[0].address
         if plan.baseline and not replica:
-            is_every_gpu = not address and device_spec(device).strip().endswith(":all")
+            is_every_gpu = not address and names_all(device_spec(device))
             if is_every_gpu or address == plan.baseline.node:
                 members += plan.baseline.missing_from(members)
         if address:  # That service would keep a burn-in's tensors for an hour.

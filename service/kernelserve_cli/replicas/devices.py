@@ -13,7 +13,12 @@ _ALL = ("hip:all", "cuda:all")
 
 def names_several(spec: str) -> bool:
     """Whether it is a list or `hip:all`, however many GPUs there turn out to be."""
-    return "," in spec or spec.strip() in _ALL
+    return "," in spec or names_all(spec)
+
+
+def names_all(spec: str) -> bool:
+    """Whether the driver decides how many devices there are."""
+    return any(part.strip() in _ALL for part in spec.split(","))
 
 
 def device_names(spec: str) -> list[str]:

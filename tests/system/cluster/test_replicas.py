@@ -11,7 +11,7 @@ import pytest
 from kernelserve import Client, Unauthorized
 from kernelserve_api.errors import DeviceError, InvalidRequest
 from kernelserve_cli.fleet import private_replicas
-from kernelserve_cli.replicas import children, device_names, names_several
+from kernelserve_cli.replicas import children, device_names, names_all, names_several
 from kernelserve_kernels import devices
 from kernelserve_kernels.devices.driver import check_number
 from kernelserve_service.embedding import read_url
@@ -38,6 +38,11 @@ def child(code):
 )
 def test_a_value_names_its_devices(spec, names, several):
     assert (device_names(spec), names_several(spec)) == (names, several)
+
+
+def test_all_counts_anywhere_in_a_list():
+    assert all(map(names_all, [" hip:all\n", "cuda:all,cpu", "cpu, hip:all"]))
+    assert not any(map(names_all, ["auto", "hip:0,hip:1", "cpu:all"]))
 
 
 @pytest.mark.parametrize(
