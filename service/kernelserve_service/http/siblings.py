@@ -5,8 +5,6 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import httpx
-
 from kernelserve_api.replies import Replica
 from kernelserve_service.http.exchange import Exchange
 from kernelserve_service.telemetry.metrics import merged
@@ -47,6 +45,7 @@ def probe_headers(exchange: Exchange) -> dict[str, str]:
 
 async def all_metrics(exchange: Exchange, siblings: Sequence[Sibling]) -> bytes:
     """The siblings have the same token, so they are asked with the caller's."""
+    import httpx  # A lone service never needs it, and starts sooner without.
 
     async def scrape(sibling: Sibling) -> bytes | None:
         headers = {
