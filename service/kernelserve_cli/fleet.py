@@ -11,7 +11,13 @@ from typing import Any
 
 from kernelserve import Client, InvalidRequest, NotFound, Unavailable
 from kernelserve_api.errors import brief
-from kernelserve_cli.connection import devices_of, is_several, private_service, running_service
+from kernelserve_cli.connection import (
+    device_spec,
+    devices_of,
+    is_several,
+    private_service,
+    running_service,
+)
 from kernelserve_cli.replicas.children import (
     STRAGGLER_S,
     Child,
@@ -62,6 +68,15 @@ def fleet(
         with private_service(device, cache_dir) as own, Client(own, token="") as client:
             facts = client.device()
             yield [Member(facts["name"], facts["replica"], own, "")]
+
+
+def absent(url: str | None, device: str | None, replica: str | None, why: str) -> Member:
+    """Stands for a whole `fleet` that could not be started or reached."""
+    if not (running := running_service(url, device, None)):
+        return Member(device_spec(device), replica_name(0), None, None, why)
+    with Client(running) as client:
+        address = client.url
+    return Member(address, replica or address, None, None, why, address, bool(replica))
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kernelserve_api.errors import DeviceError, InvalidRequest
+from kernelserve_api.errors import DeviceError, InvalidRequest, Unavailable
 from kernelserve_cli.atomic import check_writable, replacing
 from kernelserve_cli.connection import CacheDir, Devices, Replica, Token, Url, device_spec
 from kernelserve_cli.replicas import names_all
@@ -77,8 +77,7 @@ def check(
     from kernelserve_cli.check.reports import writers
     from kernelserve_cli.check.reports.terminal import print_summary
     from kernelserve_cli.check.standards import Baseline
-    from kernelserve_cli.fleet import Member, fleet
-    from kernelserve_cli.replicas.children import replica_name
+    from kernelserve_cli.fleet import absent, fleet
 
     for pattern in patterns or ():
         if not select([pattern], quick=quick):
@@ -107,16 +106,16 @@ def check(
     with ExitStack() as stack:
         try:
             members = stack.enter_context(fleet(url, token, device, cache_dir, replica))
-        except DeviceError as error:
+        except (DeviceError, Unavailable) as error:
             if not wanted:  # Otherwise an earlier report would stand for this check.
                 raise
-            members = [Member(device_spec(device), replica_name(0), None, None, str(error))]
-        address = members[0].address
-        if plan.baseline and not replica:
+            members = [absent(url, device, replica, str(error))]
+        else:
+            address = members[0].address
             is_every_gpu = not address and names_all(device_spec(device))
-            if is_every_gpu or address == plan.baseline.node:
+            if plan.baseline and not replica and (is_every_gpu or address == plan.baseline.node):
                 members += plan.baseline.missing_from(members)
-        if address:  # That service would keep a burn-in's tensors for an hour.
+        if members[0].address:  # That service would keep a burn-in's tensors for an hour.
             before = signal.signal(signal.SIGTERM, signal.default_int_handler)
             stack.callback(signal.signal, signal.SIGTERM, before)
         report = stack.enter_context(Certification(console, members, plan)).run()

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from xml.etree import ElementTree
@@ -162,6 +163,21 @@ def test_one_that_is_gone_since_the_baseline_of_this_node_is_lost(node, tmp_path
     node.check(f"--baseline {old} --replica {NAMES[0]}", status=0)
     old.write_text(json.dumps(report | {"node": "http://a-larger-node:8000"}))
     node.check(f"--baseline {old}", status=0)
+
+
+@pytest.mark.parametrize("only", ["", " --replica kernelserve-3"])
+def test_a_service_that_is_down_replaces_the_report_of_its_last_check(tmp_path, only):
+    (report := tmp_path / "a.json").write_text("it passed")
+    with socket.socket() as unopened:
+        unopened.bind(("127.0.0.1", 0))
+        host = f"127.0.0.1:{unopened.getsockname()[1]}"
+        kernelserve(f"check --url http://me:secret@{host}{only} --report {report}", status=1)
+    (device,) = json.loads(report.read_text())["devices"]
+    (failure,) = device["failures"]
+    assert (device["device"], device["verdict"]) == (f"http://{host}", "lost")
+    assert failure["message"].startswith(f"cannot connect to http://{host}")
+    assert failure["repeat"] == f"kernelserve check --url http://{host}{only}"
+    assert "secret" not in report.read_text()
 
 
 def test_without_speed_none_is_slow_and_nothing_is_left_behind(node):
