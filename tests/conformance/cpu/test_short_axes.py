@@ -87,30 +87,19 @@ def test_hard_folded_columns_that_are_too_long_for_one_task(native, monkeypatch)
     normalize(native, hard_rows(1543, "float32").reshape(-1, 4, 1543).mT.copy(), (1,))
 
 
-def plan_layernorm(shape, weights_shape, instance=None):
+def plan_layernorm(shape, weights_shape):
     tensors = {"x": Descriptor.contiguous("x", DType.FLOAT16, shape)} | {
         name: Descriptor.contiguous(name, DType.FLOAT32, weights_shape)
         for name in ("gamma", "beta")
     }
-    request = LayernormRequest(
-        **{name: {"id": name} for name in tensors}, axes=1, instance=instance
-    )
+    request = LayernormRequest(**{name: {"id": name} for name in tensors}, axes=1)
     return plan_request(FACTS, request, tensors)
 
 
-@pytest.mark.parametrize("count", [1, 8, 64, 128])
-def test_copies_of_weights_take_little_scratch(count):
-    plan = plan_layernorm((count, 2**22, 3), (2**22,))
-    x_bytes = plan.problem.x.nbytes
-    assert sum(plan.buffers.values()) - plan.outputs["y"].nbytes < 0.05 * x_bytes
-
-
-@pytest.mark.parametrize("weights", [(1, 2000, 1), (1, 1, 3), (16, 1, 1)])
-@pytest.mark.parametrize("instance", [None, "cpu_rows"])
-def test_weights_are_copied_only_to_fold_the_rows(weights, instance):
-    *copies, last = plan_layernorm((16, 2000, 3), weights, instance).launches
-    assert bool(copies) == (dict(last.kernel.parameters)["FOLD"] > 1)
-    assert bool(copies) == (instance is None and weights[0] == 1)
+@pytest.mark.parametrize("weights", [(1, 2000, 1), (1, 1, 3), (16, 1, 1), (16, 2000, 3)])
+def test_rows_fold_whatever_their_weights_and_copy_none(weights):
+    (launch,) = plan_layernorm((16, 2000, 3), weights).launches
+    assert dict(launch.kernel.parameters)["FOLD"] == 32
 
 
 @pytest.mark.parametrize("width", [5, 9])
@@ -121,10 +110,40 @@ def test_a_matrix_beyond_the_cache_is_not_read_once_for_each_column(width):
 @pytest.mark.parametrize(
     "weights", [(1, 1, 1, 1, 1), (1, 1, 30, 1, 1), (1, 1, 1, 2, 1), (1, 40, 1, 1, 2)]
 )
-def test_copied_weights_that_vary_along_only_some_axes(native, weights):
+def test_weights_that_vary_along_only_some_axes(native, weights):
     x = random((16, 40, 30, 2, 2))
     gamma, beta = np.flip(random(weights, "float16", 2)), random((1, 40, 30, 1, 1), "float64")
     normalize(native, x, (1, 2), gamma=gamma, beta=beta)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_folded_rows_of_any_width_keep_their_weights(native, seed):
+    draw = np.random.default_rng(seed)
+    dtype, members = ("float32", "float64")[seed % 2], seed // 2 + 1
+    for width in range(2, 16 // members + 1):
+        height = int(draw.integers(1600, 1700))
+        gamma, beta = random((2, height, 1, members), dtype, mean=2)
+        x = random((2, height, width, members), dtype, mean=3)
+        x[1, height // 2, 1, 0] = np.finfo(dtype).max / 4  # Its slice is repaired.
+        normalize(native, x, (1, 3), stats=False, gamma=gamma, beta=beta)
+
+
+@pytest.mark.parametrize("shape", [(3, 70001, 2, 2), (2, 40000, 5, 3)])
+def test_folded_groups_that_several_tasks_share(native, monkeypatch, shape):
+    monkeypatch.setattr(tasks, "MOST_EFFORT", 1)
+    x, gamma = random(shape, mean=3), random((1, 1, *shape[2:]), mean=2)
+    x[1, 5, 1, 1] = 1e30
+    normalize(native, x, (1, 3), stats=False, gamma=gamma)
+
+
+@pytest.mark.parametrize("instance", ["cpu_columns", "cpu_columns_split"])
+@pytest.mark.parametrize(("count", "height"), [(9, 2048), (70, 224), (2500, 6), (40, 509)])
+def test_rows_fold_within_each_of_several_matrices(native, count, height, instance):
+    for width, inner in [(2, 1), (3, 1), (3, 2)]:
+        x = random((count, 3, height, width, inner))
+        reduce(native, x, (0, 2, 4), instance)
+        ties = np.minimum(np.rint(x), 3)[::-1, 1:]
+        reduce(native, ties, (0, 2, 4), instance, op="MAX", indices=True)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

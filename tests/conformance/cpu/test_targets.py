@@ -83,6 +83,8 @@ def test_every_kernel(machine):
     normalize(machine, random((131, 19), "float64"), (0,), norm=Norm.RMS, out_dtype="float16")
     normalize(machine, random((19, 5, 3), "float16"), (1,), norm=Norm.LOG_SOFTMAX)
     normalize(machine, random((2, 1543, 3), "float64", 9), (1,))
+    by_row_and_column = {"gamma": random((1, 301, 1), "bfloat16"), "beta": random((1, 1, 11))}
+    normalize(machine, random((2, 301, 11)), (1,), **by_row_and_column)
     reduce(machine, np.rint(random((19, 70, 3), "float64")), (1,), op="MAX", indices=True)
     reduce(machine, random((19, 70, 2), "bfloat16"), (1,), op="AVG")
     reduce(machine, np.rint(random((19, 5, 7, 3))), (1, 3), op="MAX", indices=True)

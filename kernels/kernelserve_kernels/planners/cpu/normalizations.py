@@ -41,8 +41,6 @@ _LARGEST_GROUP = _TILE_BYTES // 8
 _NARROW = 9  # Up to this many columns are quicker one by one, unless they are few elements long.
 _TALLEST_CACHED = 16384  # A taller matrix would come from memory again for each column.
 _WIDEST_FOLDED = 16
-_LEAST_REUSE = 8  # of weights that are worth a copy
-_SMALL_SCRATCH_BYTES, _SCRATCH_SHARE = 4 << 20, 0.04  # Copies may take this, or this share of x.
 _LEAST_FOLDED = 3072  # elements of a matrix. Fewer do not repay merging its folded rows.
 
 
@@ -70,8 +68,6 @@ class CpuNormalizations(Planner[Normalization]):
         method, streaming = _INSTANCES[name]
         if not _can_quantize(problem, method):
             return solve_in_stages(plan, problem, name)
-        if method == "columns" and _repays_widening(problem):
-            problem = _widened(plan, problem)
         _add_launches(plan, problem, method, streaming)
         return name
 
@@ -88,39 +84,6 @@ def _untransposed(plan: Plan, problem: Normalization) -> Normalization:
 
     residual = problem.residual and readable(problem.residual)
     return replace(problem, x=readable(problem.x), residual=residual)
-
-
-def _matrices_of(weights: Descriptor, problem: Normalization) -> Descriptor:
-    """A weight for each element of a matrix, without the matrices that only repeat another."""
-    shape = tuple(
-        length if weights.strides[at] or at >= problem.axes[0] else 1
-        for at, length in enumerate(weights.shape)
-    )
-    return replace(weights, shape=shape)
-
-
-def _repays_widening(problem: Normalization) -> bool:
-    """Whether gamma and beta are all that keeps rows from folding, and copies of them are small."""
-    bare = replace(problem, gamma=None, beta=None)
-    if _fold(bare, _column_traversal(bare)) == _fold(problem, _column_traversal(problem)):
-        return False
-    copies = [_matrices_of(each, problem) for each in (problem.gamma, problem.beta) if each]
-    is_reused = all(copy.size * _LEAST_REUSE <= problem.x.size for copy in copies)
-    room = max(_SMALL_SCRATCH_BYTES, _SCRATCH_SHARE * problem.x.nbytes)
-    return is_reused and sum(copy.nbytes for copy in copies) <= room
-
-
-def _widened(plan: Plan, problem: Normalization) -> Normalization:
-    """With copies of gamma and beta whose rows fold as x's do."""
-
-    def copied(weights: Descriptor) -> Descriptor:
-        copy = gather(plan, View.of(_matrices_of(weights, problem)))
-        repeated = View.of(copy).broadcast(weights.shape).descriptor()
-        assert repeated is not None
-        return repeated
-
-    gamma, beta = (each and copied(each) for each in (problem.gamma, problem.beta))
-    return replace(problem, gamma=gamma, beta=beta)
 
 
 def _can_quantize(problem: Normalization, method: str) -> bool:
@@ -144,7 +107,7 @@ def _candidates(problem: Normalization, facts: Facts) -> list[str]:
         # A split row is read from memory twice. On one core, the second read may hit the cache.
         is_scarce = slices < 4 * facts.compute_units
         by_row = ["split", "rows"] if is_scarce else ["rows", "split"]
-    if group_size > 1 or _fold(problem, traversal) > 1 or _repays_widening(problem):
+    if group_size > 1 or _fold(problem, traversal) > 1:
         methods = ["columns", *by_row]
     elif along.strides[0] == 1 or across.strides[-1] != 1:
         methods = by_row
@@ -273,9 +236,11 @@ def _column_traversal(problem: Normalization) -> _Traversal:
 def _fold(problem: Normalization, traversal: _Traversal) -> int:
     """FOLD of normalize_columns.cpp. It is a power of two, so that it divides a part."""
     across, (along, *others) = traversal.kept[-1], traversal.reduced
-    is_dense = set(across.strides) == {1} and set(along.strides) == {across.length}
+    steps = [*zip(across.strides, along.strides, strict=True)]
+    del steps[_AT_GAMMA : _AT_GAMMA + 2]  # The kernel folds gamma and beta itself.
+    is_dense = set(steps) == {(1, across.length)}
     is_tall = 1 < across.length <= _WIDEST_FOLDED and across.length * along.length >= _LEAST_FOLDED
-    if not (is_dense and is_tall) or others or traversal.group_size > 1 or problem.quantizer:
+    if not (is_dense and is_tall) or others or problem.quantizer:
         return 1
     return _TILE_BYTES // problem.acc.itemsize >> (across.length - 1).bit_length()
 

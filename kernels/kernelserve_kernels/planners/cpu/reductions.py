@@ -224,17 +224,17 @@ def _traversal(problem: Reduction, method: str) -> _Traversal:
     inner = _inner(kept, reduced)
     if inner > 1:
         reduced = reduced[:-1]
-    rows, width = reduced[-1], kept[-1].length * inner
-    is_dense = len(reduced) == 1 and (set(rows.strides), set(kept[-1].strides)) == (
-        {width},
-        {inner},
-    )
+    (*outer, rows), width = reduced, kept[-1].length * inner
+    is_dense = (set(rows.strides), set(kept[-1].strides)) == ({width}, {inner})
     # Merging a line's accumulators costs as much as adding many lines to them.
-    fold = min(_FOLDED_WIDTH // width, rows.length // 128) if is_dense else 1
+    fold = min(_FOLDED_WIDTH // width, problem.length // inner // 128) if is_dense else 1
     if fold >= 16:
         fold -= fold % 16  # whole vectors
+    while outer and fold > 1 and rows.length % fold:  # Only a slice's last line may be short.
+        fold -= 1
     if fold > 1:
-        reduced = (Axis(ceil_div(rows.length, fold), (width * fold,) * len(rows.strides)),)
+        lines = Axis(ceil_div(rows.length, fold), (width * fold,) * len(rows.strides))
+        reduced = merge_axes([*outer, lines])
     return _Traversal("columns", kept, reduced, max(fold, 1), inner)
 
 

@@ -188,6 +188,11 @@ template <class T, bool IS_PRESENT> struct CyclicLoader {
 template <class T, int STEP, bool IS_PRESENT>
 using Weights = Choose<CYCLE == 0, Loader<T, STEP, IS_PRESENT>, CyclicLoader<T, IS_PRESENT>>;
 
+KS_INLINE V weighted(V y, V gamma, V beta) {
+  if constexpr (HAS_GAMMA && HAS_BETA) return multiply_add(y, gamma, beta);
+  else return HAS_GAMMA ? y * gamma : HAS_BETA ? y + beta : y;
+}
+
 // Applies a run's gamma and beta to a vector. As a lambda, it would copy the loaders each run.
 struct Affine {
   Weights<Gamma, GAMMA_STEP, HAS_GAMMA> gamma;
@@ -197,10 +202,7 @@ struct Affine {
       : gamma(args.gamma, AT_GAMMA, place, strides), beta(args.beta, AT_BETA, place, strides) {}
 
   template <class Count> KS_INLINE V operator()(V y, i64 at, Count used) const {
-    if constexpr (HAS_GAMMA && HAS_BETA) return multiply_add(y, gamma(at, used), beta(at, used));
-    else if constexpr (HAS_GAMMA) return y * gamma(at, used);
-    else if constexpr (HAS_BETA) return y + beta(at, used);
-    else return y;
+    return weighted(y, HAS_GAMMA ? gamma(at, used) : y, HAS_BETA ? beta(at, used) : y);
   }
 };
 

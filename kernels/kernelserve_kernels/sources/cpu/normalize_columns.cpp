@@ -20,6 +20,7 @@ struct Tile {
   alignas(LINE_BYTES) Acc staged[BLOCK][SPACING];
   Summary<V> summaries[VECTORS];
   Acc shifts[WIDTH + LANES], offsets[WIDTH + LANES], scales[WIDTH + LANES];
+  Acc gammas[WIDTH + LANES], betas[WIDTH + LANES];  // of a line of folded rows
 
   explicit Tile(const Args& args) : args(args) {}
 
@@ -91,6 +92,20 @@ struct Tile {
     }
   }
 
+  // A row's stores may run past its end, and the next row's then overwrite that.
+  KS_INLINE void fold_weights(Place place, i64 count) {
+    constexpr int WIDEST = WIDTH / FOLD, STORED = smaller(WIDEST, LANES);
+    const Place across = args.kept().last().strides, down = args.reduced().last().strides;
+    for (i64 first = 0, columns = width; first < count; first += columns, place += down) {
+      const Affine row(args, place, across);
+      for (i64 at = 0; at < (WIDEST <= LANES ? 1 : columns); at += LANES) {
+        const int used = smaller<i64>(columns - at, LANES);
+        if constexpr (HAS_GAMMA) store_first(gammas + first + at, row.gamma(at, used), STORED);
+        if constexpr (HAS_BETA) store_first(betas + first + at, row.beta(at, used), STORED);
+      }
+    }
+  }
+
   KS_INLINE void emit_block(i64 begin, i64 end, bool is_measured) {
     const Place next_block = is_measured ? Place{}.moved(args.kept().last().strides, WIDTH)
                                          : Place{}.moved(args.reduced().last().strides, BLOCK * FOLD);
@@ -99,11 +114,14 @@ struct Tile {
       const Acc* from = staged[line];
       const i64 count = width * folded(row, end);
       Prefetcher prefetcher = Prefetcher::at(args, place.moved(next_block, 1), LANES);
-      emit(args, place, args.kept().last().strides, count, prefetcher, [&](i64 at, auto) KS_LAMBDA {
+      if constexpr (FOLD > 1) fold_weights(place, count);
+      const auto normalized = [&](i64 at, auto) KS_LAMBDA {
         const V shift = load<V>(shifts + at), x = load<V>(from + at);
-        return Norm::apply(is_measured ? x : Norm::as_measured(x, shift), shift,
-                           load<V>(offsets + at), load<V>(scales + at));
-      });
+        const V y = Norm::apply(is_measured ? x : Norm::as_measured(x, shift), shift,
+                                load<V>(offsets + at), load<V>(scales + at));
+        return FOLD > 1 ? weighted(y, load<V>(gammas + at), load<V>(betas + at)) : y;
+      };
+      emit<FOLD == 1>(args, place, args.kept().last().strides, count, prefetcher, normalized);
     }
   }
 
