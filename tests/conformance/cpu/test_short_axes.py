@@ -97,9 +97,13 @@ def plan_layernorm(shape, weights_shape):
 
 
 @pytest.mark.parametrize("weights", [(1, 2000, 1), (1, 1, 3), (16, 1, 1), (16, 2000, 3)])
-def test_rows_fold_whatever_their_weights_and_copy_none(weights):
+def test_rows_fold_whatever_their_weights(native, weights):
     (launch,) = plan_layernorm((16, 2000, 3), weights).launches
-    assert dict(launch.kernel.parameters)["FOLD"] == 32
+    parameters = dict(launch.kernel.parameters)
+    assert (parameters["FOLD"], parameters["FOLDS_WEIGHTS"]) == (32, weights[1:] != (2000, 3))
+    x, drawn, by_column = random((16, 2000, 3)), random(weights, mean=2), random((1, 1, 3))
+    for gamma, beta in [(drawn, drawn / 2), (drawn, by_column), (by_column, drawn)]:
+        normalize(native, x, (1,), gamma=gamma, beta=beta)
 
 
 @pytest.mark.parametrize("width", [5, 9])

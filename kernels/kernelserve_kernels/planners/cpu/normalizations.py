@@ -59,6 +59,13 @@ class _Traversal(NamedTuple):
         is_narrow = 1 < across.length <= _NARROW and across.strides[0] == 1 != along.strides[0]
         return across.length if is_narrow else 1
 
+    @property
+    def are_dense(self) -> list[bool]:
+        """For each operand, whether the rows of a matrix lie end to end."""
+        across, along = self.kept[-1], self.reduced[-1]
+        steps = zip(across.strides, along.strides, strict=True)
+        return [each == (1, across.length) for each in steps]
+
 
 @register(Normalization, "cpu")
 class CpuNormalizations(Planner[Normalization]):
@@ -236,11 +243,10 @@ def _column_traversal(problem: Normalization) -> _Traversal:
 def _fold(problem: Normalization, traversal: _Traversal) -> int:
     """FOLD of normalize_columns.cpp. It is a power of two, so that it divides a part."""
     across, (along, *others) = traversal.kept[-1], traversal.reduced
-    steps = [*zip(across.strides, along.strides, strict=True)]
-    del steps[_AT_GAMMA : _AT_GAMMA + 2]  # The kernel folds gamma and beta itself.
-    is_dense = set(steps) == {(1, across.length)}
+    are_dense = traversal.are_dense
+    del are_dense[_AT_GAMMA : _AT_GAMMA + 2]  # The kernel can fold gamma and beta itself.
     is_tall = 1 < across.length <= _WIDEST_FOLDED and across.length * along.length >= _LEAST_FOLDED
-    if not (is_dense and is_tall) or others or problem.quantizer:
+    if not (all(are_dense) and is_tall) or others or problem.quantizer:
         return 1
     return _TILE_BYTES // problem.acc.itemsize >> (across.length - 1).bit_length()
 
@@ -273,6 +279,7 @@ def _adjoin(problem: Normalization, traversal: _Traversal) -> bool:
 def _kernel(problem: Normalization, traversal: _Traversal, source: str, streaming: bool) -> Kernel:
     kept, reduced, group_size, cycle = traversal
     width = traversal.width if source == "matrices" else 1
+    fold = _fold(problem, traversal) if source == "columns" else 1
     along, is_flat = (kept if source == "columns" or width > 1 else reduced)[-1], len(reduced) == 1
     is_short = source == "packed" and is_flat and along.strides[-1] == 1
     has_short_runs = source != "columns" and not is_flat and along.length <= tasks.SHORT_AXIS
@@ -307,7 +314,8 @@ def _kernel(problem: Normalization, traversal: _Traversal, source: str, streamin
         SHORT_RUN=along.length if has_short_runs else 0,
         GROUPED=group_size > 1,
         CYCLE=cycle,
-        FOLD=_fold(problem, traversal) if source == "columns" else 1,
+        FOLD=fold,
+        FOLDS_WEIGHTS=fold > 1 and not all(traversal.are_dense),
         MATRIX_WIDTH=width,
         ADJOINING=is_adjoining,
         **{f"{operand}_STEP": tasks.step(stride) for operand, stride in steps.items()},

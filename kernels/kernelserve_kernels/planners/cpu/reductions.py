@@ -230,7 +230,8 @@ def _traversal(problem: Reduction, method: str) -> _Traversal:
     fold = min(_FOLDED_WIDTH // width, problem.length // inner // 128) if is_dense else 1
     if fold >= 16:
         fold -= fold % 16  # whole vectors
-    while outer and fold > 1 and rows.length % fold:  # Only a slice's last line may be short.
+    # Only a slice's very last line may be short, so among several matrices it must be a divisor.
+    while outer and fold > 1 and rows.length % fold:
         fold -= 1
     if fold > 1:
         lines = Axis(ceil_div(rows.length, fold), (width * fold,) * len(rows.strides))

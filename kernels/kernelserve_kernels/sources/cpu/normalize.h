@@ -5,8 +5,9 @@
 // Parameters: Norm, X, Y, Acc, Gamma, Beta, Post, HAS_RESIDUAL, HAS_GAMMA, HAS_BETA, HAS_MEAN,
 // STREAMING, FLAT (there is one reduced axis), LENGTH (of rows that are a few whole vectors, or
 // else 0), SHORT_RUN (the length of a very short last axis among several reduced, or else 0),
-// GROUPED, CYCLE, FOLD, MATRIX_WIDTH, ADJOINING, and for each operand its step along the vectors,
-// as in X_STEP. For quantization: QUANTIZES, GIVEN_SCALE, HAS_SMOOTH and the types Smooth, Scale.
+// GROUPED, CYCLE, FOLD, FOLDS_WEIGHTS, MATRIX_WIDTH, ADJOINING, and for each operand its step along
+// the vectors, as in X_STEP. For quantization: QUANTIZES, GIVEN_SCALE, HAS_SMOOTH and the types
+// Smooth, Scale.
 #pragma once
 #include "common/functions.h"
 #include "cpu/axes.h"
@@ -202,7 +203,7 @@ struct Affine {
       : gamma(args.gamma, AT_GAMMA, place, strides), beta(args.beta, AT_BETA, place, strides) {}
 
   template <class Count> KS_INLINE V operator()(V y, i64 at, Count used) const {
-    return weighted(y, HAS_GAMMA ? gamma(at, used) : y, HAS_BETA ? beta(at, used) : y);
+    return weighted(y, HAS_GAMMA ? gamma(at, used) : V{}, HAS_BETA ? beta(at, used) : V{});
   }
 };
 

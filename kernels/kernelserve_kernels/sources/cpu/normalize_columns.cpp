@@ -6,6 +6,7 @@
 // CYCLE > 0 is the size of groups that all have the same gamma and beta, whose strides are then 0.
 //
 // FOLD > 1 lays that many rows of a tall, narrow matrix end to end, to fill the vectors.
+// With FOLDS_WEIGHTS, those rows' gamma and beta do not lie so, and are first copied to buffers.
 #include "cpu/normalize_rescaled.h"
 
 constexpr int WIDTH = 512 / sizeof(Acc), VECTORS = WIDTH / LANES;
@@ -93,9 +94,11 @@ struct Tile {
   }
 
   // A row's stores may run past its end, and the next row's then overwrite that.
-  KS_INLINE void fold_weights(Place place, i64 count) {
+  KS_INLINE void fold_weights(Place place, i64 line, i64 count) {
     constexpr int WIDEST = WIDTH / FOLD, STORED = smaller(WIDEST, LANES);
     const Place across = args.kept().last().strides, down = args.reduced().last().strides;
+    const bool vary = (HAS_GAMMA && down.of[AT_GAMMA]) || (HAS_BETA && down.of[AT_BETA]);
+    if (line > 0 && !vary) return;
     for (i64 first = 0, columns = width; first < count; first += columns, place += down) {
       const Affine row(args, place, across);
       for (i64 at = 0; at < (WIDEST <= LANES ? 1 : columns); at += LANES) {
@@ -114,14 +117,14 @@ struct Tile {
       const Acc* from = staged[line];
       const i64 count = width * folded(row, end);
       Prefetcher prefetcher = Prefetcher::at(args, place.moved(next_block, 1), LANES);
-      if constexpr (FOLD > 1) fold_weights(place, count);
+      if constexpr (FOLDS_WEIGHTS) fold_weights(place, line, count);
       const auto normalized = [&](i64 at, auto) KS_LAMBDA {
         const V shift = load<V>(shifts + at), x = load<V>(from + at);
         const V y = Norm::apply(is_measured ? x : Norm::as_measured(x, shift), shift,
                                 load<V>(offsets + at), load<V>(scales + at));
-        return FOLD > 1 ? weighted(y, load<V>(gammas + at), load<V>(betas + at)) : y;
+        return FOLDS_WEIGHTS ? weighted(y, load<V>(gammas + at), load<V>(betas + at)) : y;
       };
-      emit<FOLD == 1>(args, place, args.kept().last().strides, count, prefetcher, normalized);
+      emit<!FOLDS_WEIGHTS>(args, place, args.kept().last().strides, count, prefetcher, normalized);
     }
   }
 
