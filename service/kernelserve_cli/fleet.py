@@ -75,8 +75,10 @@ def absent(url: str | None, device: str | None, replica: str | None, why: str) -
     if not (running := running_service(url, device, None)):
         return Member(device_spec(device), replica_name(0), None, None, why)
     with Client(running) as client:
-        address = client.url
-    return Member(address, replica or address, None, None, why, address, bool(replica))
+        address = client.url  # It has no password.
+    return Member(
+        address, replica or address, None, None, why, address, is_behind_balancer=bool(replica)
+    )
 
 
 @contextmanager

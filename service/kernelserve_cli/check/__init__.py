@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kernelserve_api.errors import DeviceError, InvalidRequest, Unavailable
+from kernelserve_api.errors import InvalidRequest, KernelServeError, Unauthorized
 from kernelserve_cli.atomic import check_writable, replacing
 from kernelserve_cli.connection import CacheDir, Devices, Replica, Token, Url, device_spec
 from kernelserve_cli.replicas import names_all
@@ -106,9 +106,10 @@ def check(
     with ExitStack() as stack:
         try:
             members = stack.enter_context(fleet(url, token, device, cache_dir, replica))
-        except (DeviceError, Unavailable) as error:
-            if not wanted:  # Otherwise an earlier report would stand for this check.
+        except KernelServeError as error:
+            if not wanted or isinstance(error, InvalidRequest | Unauthorized):
                 raise
+            # An earlier report must not stand for this check.
             members = [absent(url, device, replica, str(error))]
         else:
             address = members[0].address

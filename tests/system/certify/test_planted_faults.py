@@ -5,6 +5,8 @@ import shlex
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from xml.etree import ElementTree
 
 import pytest
@@ -178,6 +180,22 @@ def test_a_service_that_is_down_replaces_the_report_of_its_last_check(tmp_path, 
     assert failure["message"].startswith(f"cannot connect to http://{host}")
     assert failure["repeat"] == f"kernelserve check --url http://{host}{only}"
     assert "secret" not in report.read_text()
+
+
+@pytest.mark.parametrize("page", [None, "v1/replicas"])
+def test_so_does_another_server_at_its_address(tmp_path, page):
+    if page:
+        (tmp_path / page).parent.mkdir()
+        (tmp_path / page).write_text("<h1>It works</h1>")
+    files = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with HTTPServer(("127.0.0.1", 0), files) as other, ThreadPoolExecutor() as pool:
+        pool.submit(other.serve_forever)
+        try:
+            kernelserve(f"check --url 127.0.0.1:{other.server_port} --report {tmp_path}/a.json", 1)
+        finally:
+            other.shutdown()
+    (device,) = json.loads((tmp_path / "a.json").read_text())["devices"]
+    assert device["verdict"] == "lost"
 
 
 def test_without_speed_none_is_slow_and_nothing_is_left_behind(node):
