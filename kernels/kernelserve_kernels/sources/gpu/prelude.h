@@ -51,6 +51,7 @@ template <bool STREAM, class T> KS_FN void write_memory(T* to, T value);
 //   KS_BOUNDS(THREADS, REGISTERS)  the launch bounds of a kernel that needs so many registers
 //   STREAMS_COPIES                 whether a kernel that writes as much as it reads streams both
 //   SPARE_REGISTERS                how many a thread may fill with loads that it needs only later
+//   HAS_SCALAR_REGISTERS           whether large constants take up a wave's few shared registers
 #if defined(__HIP_DEVICE_COMPILE__)
 #include "gpu/vendors/amd.h"
 #elif defined(__CUDA_ARCH__)

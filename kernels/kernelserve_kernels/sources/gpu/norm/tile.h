@@ -30,6 +30,8 @@ struct Tile {
   // ONCE is false if a later pass will read the tile again.
   template <bool ONCE = true> KS_FN void read(i64 row_tile, i64 part) {
     window = Window(problem, row_tile, part);
+    // Or ROCm 7 undoes `share_of`, and each load's test takes a scalar register for its constant.
+    if constexpr (PAIRS && HAS_SCALAR_REGISTERS) make_opaque(window.columns);
     Fragment<X, M_SLICE, K_SLICE> loaded;
     loaded.read<ONCE>({problem.x, window}, 0, 0);
     if constexpr (LOADS_EARLY) weights.read({problem, window}, 0, 0);
