@@ -96,6 +96,13 @@ def plan_layernorm(shape, weights_shape):
     return plan_request(FACTS, request, tensors)
 
 
+@pytest.mark.parametrize("count", [1, 8, 64, 128])
+def test_tall_matrices_with_weights_take_little_scratch(count):
+    plan = plan_layernorm((count, 2**22, 3), (2**22,))
+    x_bytes = plan.problem.x.nbytes
+    assert sum(plan.buffers.values()) - plan.outputs["y"].nbytes < 0.05 * x_bytes
+
+
 @pytest.mark.parametrize("weights", [(1, 2000, 1), (1, 1, 3), (16, 1, 1), (16, 2000, 3)])
 def test_rows_fold_whatever_their_weights(native, weights):
     (launch,) = plan_layernorm((16, 2000, 3), weights).launches
