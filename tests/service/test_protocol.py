@@ -7,6 +7,7 @@ import uvloop
 
 from kernelserve_service.http import protocol
 from kernelserve_service.http.connections import Connections
+from kernelserve_service.node.worker import DeviceWorker
 from tests.service.in_process import InProcess
 from tests.service.support import (
     MIB,
@@ -52,6 +53,18 @@ def test_a_connection_with_no_whole_head_is_closed(app):
             assert silent.file.read() == unfinished.file.read() == b""
         with Wire(server, whole("/v1/reduce", SUM)) as later:
             assert data(later.reply()) == [6]
+
+
+def test_a_caller_is_alone_from_its_second_request_until_another_calls(app, monkeypatch):
+    were_alone = []
+    monkeypatch.setattr(
+        DeviceWorker, "should_run_in_place", lambda *_, is_alone: were_alone.append(is_alone)
+    )
+    with InProcess(app) as server, Wire(server) as one, Wire(server) as other:
+        for caller in (other, other, one, other, one, one):
+            caller.send(whole("/v1/reduce", SUM))
+            assert data(caller.reply()) == [6]
+    assert were_alone == [False, True, False, False, False, True]
 
 
 def test_a_url_with_no_path_is_refused_without_a_traceback(server):

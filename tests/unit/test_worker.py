@@ -51,6 +51,16 @@ def test_only_small_work_that_has_proved_quick_runs_in_place(worker, clock):
     assert not passes_the_queue
 
 
+@pytest.mark.parametrize(("seconds", "in_place"), [(0.004, True), (0.006, False)])
+def test_a_caller_that_is_alone_copies_for_longer_in_place(worker, clock, seconds, in_place):
+    load = Load(128 * MIB)
+    for _ in range(20):
+        worker.run(taking(clock, seconds), load)
+    assert worker.should_run_in_place(load, is_alone=True) is in_place
+    assert not worker.should_run_in_place(load)
+    assert not worker.should_run_in_place(load._replace(is_large=True), is_alone=True)
+
+
 @pytest.fixture
 def on_the_loop(monkeypatch):
     """For each submission to a paper MI300X, on which no time passes: whether the loop made it."""

@@ -17,7 +17,7 @@ from kernelserve._transport.round_trip import Head, RoundTrip
 from kernelserve._transport.waiting import run, run_async
 
 _CHUNK_BYTES = 64 << 10
-_QUICK_S, _QUICK_REPLIES = 0.003, 8
+_QUICK_S, _QUICK_OVER_SOCKET_S, _QUICK_REPLIES = 0.003, 0.008, 8
 
 
 class DirectStream(httpx.SyncByteStream):
@@ -63,6 +63,7 @@ class DirectTransport:
 
     def __init__(self, socket_path: str | None = None) -> None:
         self._idle, self._socket_path = IdleConnections(), socket_path
+        self._quick_s = _QUICK_OVER_SOCKET_S if socket_path else _QUICK_S
         self._quick_replies = 0
 
     def send(self, head: Head, body: Iterable[bytes | memoryview]) -> DirectStream:
@@ -72,7 +73,7 @@ class DirectTransport:
         trip = RoundTrip(sock, head, self._idle)
         # Until this reply comes, any other caller finds a count of 0, and sleeps.
         quick_replies, self._quick_replies = self._quick_replies, 0
-        until = perf_counter() + _QUICK_S
+        until = perf_counter() + self._quick_s
         status = run(trip.start(body), until if quick_replies >= _QUICK_REPLIES else 0)
         if perf_counter() < until:
             self._quick_replies = quick_replies + 1

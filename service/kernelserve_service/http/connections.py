@@ -42,6 +42,10 @@ class Connections:
             Unavailable(f"{self._limit:,} connections are open, all that --max-connections allows")
         )
 
+    def is_latest(self, member: Member) -> bool:
+        """Whether no other has come or been used since it last was."""
+        return next(reversed(self._members), None) is member
+
     def note_use(self, member: Member) -> None:
         if member in self._members:
             self._members.move_to_end(member)

@@ -33,7 +33,7 @@ class Exchange:
         self.connection: Connection | None = scope.get(CONNECTION)
         """None under uvicorn's stock protocol."""
         if self.connection:
-            self.connection.job = self.job
+            self.connection.job, self.job.is_alone = self.job, self.connection.is_alone
         self.sent_bytes = 0
         self._receive = receive
         self._headers: dict[bytes, bytes] = dict(scope["headers"])

@@ -51,6 +51,8 @@ class Connection(HttpToolsProtocol):
     def __init__(self, connections: Connections, **options: Any) -> None:
         super().__init__(**options)
         self.is_lost = False
+        self.is_alone = False
+        """Whether this request follows one of its own, with no other connection used between."""
         self.job: Job | None = None
         self.received_bytes = 0
         self._all = connections
@@ -154,6 +156,7 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         if self.parser.should_upgrade():
             return
+        self.is_alone = self.cycle is not None and self._all.is_latest(self)
         self.scope[CONNECTION] = self  # type: ignore[literal-required]
         super().on_headers_complete()
         self._unset_keepalive_if_required()

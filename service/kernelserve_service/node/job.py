@@ -37,6 +37,8 @@ class Job:
         self._departure: asyncio.Task[None] | None = None
         self.seconds: dict[Phase, float] = defaultdict(float)
         self.is_admitted = self.is_large = False
+        self.is_alone = False
+        """Whether its caller seems to have the node to itself."""
         self.claimed_bytes = 0
         self.body_bytes = 0
         """What is counted already for the request itself, with its tensors."""

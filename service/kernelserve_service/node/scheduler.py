@@ -294,7 +294,7 @@ class Scheduler:
             finally:
                 job.seconds[phase] += perf_counter() - started
 
-        if self.worker.should_run_in_place(load):
+        if self.worker.should_run_in_place(load, is_alone=job.is_alone):
             return self.worker.run(partial(timed, perf_counter()), load)
         # Large turns wait outside the worker's queue, so that few are ever ahead of a small one.
         async with self._large_turns.taking(job, 1) if load.is_large else _NO_WAIT:

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 _WORK_PER_TIMEOUT = 1 << 30
 _SMALL_BYTES, _FEW_STEPS = 8 << 20, 128
-_QUICK_S, _LAUNCH_S = 0.001, 30e-6
+_QUICK_S, _QUICK_IF_ALONE_S, _LAUNCH_S = 0.001, 0.005, 30e-6
 _UNTRIED_S = 0.01
 
 
@@ -63,22 +63,24 @@ class DeviceWorker:
         with self._lock:
             return bool(self._allowed_s) and self._clock() > self._watched_since + self._watched_s
 
-    def should_run_in_place(self, load: Load) -> bool:
+    def should_run_in_place(self, load: Load, *, is_alone: bool = False) -> bool:
         """Whether a thread would cost more than it spares the event loop.
 
         Only measurements can say so: what is small on a GPU takes a simulator seconds. Each step
-        adds to the allowance, since launching it is Python's work on whichever thread.
+        adds to the allowance, since launching it is Python's work on whichever thread. A caller
+        that `is_alone` keeps nobody waiting, and has no neighbour to overlap its copies with.
         """
         if (
             load.is_exclusive
             or load.is_large
             or load.steps > _FEW_STEPS
             or load.effort > self._small_effort
-            or load.moved_bytes > _SMALL_BYTES
+            or (load.moved_bytes > _SMALL_BYTES and not is_alone)
         ):
             return False
         recent_s, key = self._history(load)
-        return recent_s.get(key, _UNTRIED_S) < _QUICK_S + load.steps * _LAUNCH_S and self.is_idle
+        quick_s = _QUICK_IF_ALONE_S if is_alone else _QUICK_S + load.steps * _LAUNCH_S
+        return recent_s.get(key, _UNTRIED_S) < quick_s and self.is_idle
 
     def submit(self, work: Callable[[], T], load: Load) -> Future[T]:
         future = self._threads.submit(self._run_on_lanes, work, load)
