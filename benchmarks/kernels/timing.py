@@ -12,6 +12,8 @@ Timed: TypeAlias = Callable[[], float]
 
 _ROUNDS, _MOST_REPEATS, _ROUND_S = 3, 7, 0.06
 _GATE_CYCLES = 2_000_000
+# A GPU's cache takes several runs to forget the contender before, which matters to quick work.
+_WARM_UP_MS, _MOST_WARM_UPS = 0.2, 12
 
 
 def timed(work: Callable[[], object], place: str) -> Timed:
@@ -43,8 +45,10 @@ def race(contenders: Mapping[str, Timed]) -> dict[str, list[float]]:
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(_ROUNDS):
         for name, run in contenders.items():
-            deadline, turn = time.perf_counter() + _ROUND_S, [run()]
-            while len(turn) <= _MOST_REPEATS and time.perf_counter() < deadline:
+            deadline, warm_up, turn = time.perf_counter() + _ROUND_S, [run()], list[float]()
+            while sum(warm_up) < _WARM_UP_MS and len(warm_up) < _MOST_WARM_UPS:
+                warm_up.append(run())
+            while len(turn) < _MOST_REPEATS and time.perf_counter() < deadline:
                 turn.append(run())
-            times[name] += turn[1:] or turn
+            times[name] += turn or warm_up[-1:]
     return times
