@@ -79,6 +79,18 @@ def test_the_scratch_limit_leaves_most_rows_a_block_on_every_unit(shape):
     assert len(rows) > shape[0] - 4 * FACTS.compute_units - 8
 
 
+@pytest.mark.parametrize("dtype", [DType.BFLOAT16, DType.FLOAT32])
+@pytest.mark.parametrize("length", [768, 1280, 3072, 4096, 5120])
+def test_a_block_loads_its_next_row_ahead(length, dtype):
+    first, *_ = plan(FACTS, "layernorm_backward", (65536, length), dtype).launches
+    assert dict(first.kernel.parameters)["LOADS_AHEAD"]
+
+
+def test_blocks_stay_small_if_the_scratch_has_room_for_all_that_fit():
+    (blocks, _), *_ = passes_over_rows(plan(FACTS, "layernorm_backward", (57344, 4096)).launches)
+    assert blocks == 2 * FACTS.compute_units
+
+
 def test_the_cpu_s_tasks_do_not_depend_on_its_cores():
     for operation, shape, dtype, fields in list(large_problems())[::7]:
         few, many = (

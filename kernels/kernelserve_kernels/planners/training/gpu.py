@@ -77,8 +77,14 @@ class GpuPasses(Passes):
     one_pass_instances: ClassVar = {f"one_pass_{n}": {"elements": n} for n in sorted(_ELEMENTS)}
 
     def fitting_instances(self) -> list[str]:
-        names = (f"one_pass_{n}" for n in _ELEMENTS)
-        return [name for name in names if self._rows(name).fits]
+        rows = {name: self._rows(name) for name in (f"one_pass_{n}" for n in _ELEMENTS)}
+        # Loading vectors ahead is worth a larger team, though not the largest, which is the last.
+        quick = [
+            name
+            for name, each in list(rows.items())[:-1]
+            if each.vector > 1 and self._loads_ahead(each, each.team)
+        ]
+        return quick + [name for name, each in rows.items() if each.fits and name not in quick]
 
     def add_rows(self, instance: str) -> None:
         """Each block has a share of dgamma, so scratch memory limits their number.
@@ -105,11 +111,9 @@ class GpuPasses(Passes):
         problem, facts = self.problem, self.plan.facts
         block = max(rows.team, BLOCK if self.gradients else _SMALL_BLOCK)
         units = facts.compute_units
-        while most < units * _blocks_per_unit(block, rows.needed) and _fits(2 * block, rows.needed):
+        while most < units * self._blocks_of_rows(rows, block) and _fits(2 * block, rows.needed):
             block *= 2
-        ahead = rows.needed + rows.loaded
-        loads_ahead = bool(self.gradients) and ahead <= _MOST_NEEDED and _fits(block, ahead)
-        per_unit = _blocks_per_unit(block, ahead if loads_ahead else rows.needed)
+        loads_ahead, per_unit = self._loads_ahead(rows, block), self._blocks_of_rows(rows, block)
 
         together, resident = block // rows.team, units * per_unit
         groups = ceil_div(len(span), together)
@@ -121,8 +125,7 @@ class GpuPasses(Passes):
             # Blocks stay for many rounds, to have few shares, and prefetch for their own next load.
             least = ceil_div(groups, MOST_TERMS)
             blocks = max(min(ceil_div(least, resident) * resident, groups, most), least)
-            has_enough = loads_ahead and per_unit * round_bytes >= _ENOUGH_IN_FLIGHT
-            blocks_ahead = 0 if has_enough else (1 + loads_ahead) * blocks
+            blocks_ahead = blocks * self._rounds_ahead(rows, loads_ahead, per_unit * round_bytes)
         is_dense = all(each.is_contiguous for each in self._full_size())
         parameters, tensors = self._describe(problem.axes, False, rows.vector)
         kernel = self.kernel(
@@ -148,6 +151,25 @@ class GpuPasses(Passes):
                 lookahead=blocks_ahead * together * is_dense,
                 shares=shares.fields,
             )
+
+    def _loads_ahead(self, rows: _Rows, block: int) -> bool:
+        """Whether blocks stay for many rounds, and have the registers for the next one's row."""
+        registers = rows.needed + rows.loaded
+        return bool(self.gradients) and registers <= _MOST_NEEDED and _fits(block, registers)
+
+    def _blocks_of_rows(self, rows: _Rows, block: int) -> int:
+        """That a unit holds."""
+        return _blocks_per_unit(block, rows.needed + rows.loaded * self._loads_ahead(rows, block))
+
+    def _rounds_ahead(self, rows: _Rows, loads_ahead: bool, bytes_in_flight: int) -> int:
+        """For which of its later rounds a block prefetches, or 0 for none."""
+        if not loads_ahead:
+            return 1
+        # Layernorm's waves wait long for each other's sums, and load nothing meanwhile.
+        pauses = len(self.gradients) == 2 and rows.team > self.plan.facts.wave_size
+        if pauses and rows.team > BLOCK:
+            return 0  # The block is alone on its unit, and its arithmetic sets the pace.
+        return 0 if bytes_in_flight >= _ENOUGH_IN_FLIGHT * (2 if pauses else 1) else 2
 
     def add_sweeps(self) -> None:
         problem = self.problem
