@@ -66,6 +66,26 @@ def test_shares_of_dgamma_may_lie_in_rows_of_dx_that_come_later(device, cache_di
 
 
 @pytest.mark.parametrize("device", [name for name in DEVICES if name != "cpu"])
+@pytest.mark.parametrize(
+    ("operation", "shape", "fields"),
+    [
+        ("layernorm", (9, 130, 10), {"axes": 1, "stats": True}),
+        ("groupnorm", (9, 7, 7, 50), {"groups": 2, "channel_axis": -1}),
+    ],
+)
+def test_a_tile_that_ends_with_a_matrix_leaves_no_row_out(
+    shared_server, device, operation, shape, fields
+):
+    x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    x[-2] *= 1e30  # to be rescaled
+    request = operation_named(operation)(x=x, **fields)
+    plan = plan_request(FACTS, request, {"x": Descriptor.contiguous("x", DType.FLOAT32, shape)})
+    assert dict(plan.launches[0].kernel.parameters)["TILE_ROWS"] % shape[-1] == 0
+    with shared_server(device).client() as ks:
+        check(ks, operation, x=x, **fields)
+
+
+@pytest.mark.parametrize("device", [name for name in DEVICES if name != "cpu"])
 def test_vectors_round_to_the_nearest_even_bfloat16(shared_server, device):
     # Zero, subnormals, even and odd numbers, the largest number, infinity and NaN.
     high = np.array([0, 1, 0x7F, 0x3F80, 0x3F81, 0x3FFF, 0x7F7F, 0x7F80, 0x7FC0, 0x7FFF], np.uint32)

@@ -13,7 +13,7 @@ from kernelserve_api.requests import operation_named
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.operations import plan_request
-from kernelserve_kernels.planners.gpu.geometry import Layout, divisor
+from kernelserve_kernels.planners.gpu.geometry import ALONG_K, Layout, divisor
 from kernelserve_kernels.planners.registry import planner_for
 
 FACTS = Facts("hip:0", "MI300X", "gfx942", 64, 304, 256 << 20, 192 << 30)
@@ -114,8 +114,9 @@ def test_the_number_of_samples_does_not_pick_a_groupnorm_instance(side, channels
     assert len({channels_last(samples, side, channels).instance for samples in (1, 2, 33)}) == 1
 
 
-def test_channels_last_groups_are_read_across_their_channels_with_little_scratch():
-    planned = channels_last(32, 64, 320)
+@pytest.mark.parametrize(("side", "channels"), [(64, 320), (8, 320), (7, 160)])
+def test_channels_last_groups_are_read_across_their_channels_with_little_scratch(side, channels):
+    planned = channels_last(32, side, channels)
     assert "_xm" in planned.instance
     scratch = sum(planned.buffers.values()) - planned.outputs["y"].nbytes
     assert scratch < 0.05 * planned.problem.x.nbytes
@@ -130,7 +131,15 @@ def test_a_tile_of_rows_still_takes_channels_last_groups_as_rows():
 
 @pytest.mark.parametrize(("columns", "launches"), [(100_000, 1), (100_002, 3)])
 def test_narrow_tiles_hold_whole_columns_only_if_they_share_no_sectors(columns, launches):
-    assert len(plan(LayernormRequest, (768, columns), DType.FLOAT16, axes=0).launches) == launches
+    assert len(plan(LayernormRequest, (2048, columns), DType.FLOAT16, axes=0).launches) == launches
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("columns", [2, 3, 4])
+@pytest.mark.parametrize("length", [17, 68, 128])
+def test_neighbouring_threads_go_down_a_narrow_matrix(length, columns, dtype):
+    (launch,) = plan(LayernormRequest, (1000, length, columns), dtype, axes=1).launches
+    assert dict(launch.kernel.parameters)["LANE_DIM"] == ALONG_K
 
 
 def test_columns_are_quantized_in_one_launch_whatever_their_number():

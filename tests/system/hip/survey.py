@@ -111,7 +111,10 @@ def full_survey():
         for norm in ("layernorm", "softmax"):
             for length, columns in product((8, 96, 512, 768, 2048, 5120), (49, 3136, 9362)):
                 yield outer(norm, length, columns), dtype
-        for length, columns in product((128, 256, 1024), (49, 3136)):
+            for length, columns in product((8, 17, 68, 250, 500, 3000), (2, 3, 4, 6, 100, 196)):
+                yield outer(norm, length, columns), dtype
+            yield outer(norm, 16, 3136), dtype
+        for length, columns in product((128, 256, 1024), (4, 49, 3136)):
             yield outer("layernorm", length, columns, "residual"), dtype
             yield outer("quantize", length, columns, out_dtype="int8"), dtype
         for length in (49, 77, 129, 197, 257, 577, 16385, 32001, 50257):

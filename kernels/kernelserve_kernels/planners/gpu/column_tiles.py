@@ -8,23 +8,22 @@ from typing import NamedTuple
 
 from kernelserve_kernels.ir.normalizations import Normalization
 from kernelserve_kernels.planners.gpu.geometry import (
+    ALONG_K,
     ALONG_M,
     BLOCK,
     SECTOR_BYTES,
     VECTOR_BYTES,
     Layout,
     ceil_power_of_two,
+    clamp,
     full_vector,
 )
-from kernelserve_kernels.planners.gpu.tiles import (
-    Tile,
-    has_halves,
-    unpacked_elements,
-)
+from kernelserve_kernels.planners.gpu.tiles import Tile, has_halves, unpacked_elements
 
 _LINE_BYTES = 128
 _SMALL_GROUP_BYTES = 32 << 10  # of which a compute unit holds several at once
 _SHORTEST_MEMBER = 48  # that repays storing its summary
+_FEW_THREADS = 64  # for one matrix, so that a wave's accesses cover whole rows of it, or nearly
 
 
 class _Limits(NamedTuple):
@@ -44,6 +43,7 @@ _WHOLE = (
     _Limits(2, 8, 512),
     _Limits(2, 8, 1024),
 )
+_WHOLE_MATRICES = (_WHOLE[0], _Limits(2, 128, 512), _Limits(2, 128, 1024))
 
 
 def column_count(problem: Normalization) -> int:
@@ -75,7 +75,8 @@ def by_members(problem: Normalization) -> Normalization:
 def candidates(problem: Normalization) -> Iterator[Tile]:
     """The tiles that are worth timing, the default first. Some may repeat."""
     members = by_members(problem)
-    yield (members == problem and _whole(problem)) or _tile(members, _IN_PARTS)
+    whole = members == problem and (_narrow(problem) or _whole(problem))
+    yield whole or _tile(members, _IN_PARTS)
     for limits in product((2, 4), (16, 32), (BLOCK, 2 * BLOCK)):
         yield _tile(members, _Limits(*limits))
 
@@ -90,17 +91,45 @@ def for_writing(problem: Normalization, tile: Tile) -> Tile:
     return Tile.along_columns(BLOCK, BLOCK // width, k_slice, size)
 
 
+def lane_dim(problem: Normalization, tile: Tile) -> int:
+    """Where neighbouring threads lie: in a small matrix, down its rows, which are nearest."""
+    threads = column_count(problem) // tile.run(ALONG_M) * tile.k_cluster
+    return ALONG_K if tile.k_cluster > 1 and 0 < threads <= _FEW_THREADS else tile.dim
+
+
+def used_rows(problem: Normalization, tile: Tile) -> int:
+    """Of a tile. If it ends where a matrix does, it shares next to no sectors with the next."""
+    columns, rows = column_count(problem), problem.x.size // problem.length
+    holds_a_matrix = 1 < columns <= tile.rows < rows and problem.length <= tile.length
+    is_across = lane_dim(problem, tile) == ALONG_M and columns % tile.run(ALONG_M) == 0
+    if holds_a_matrix and is_across and _splits_sectors(problem):
+        return tile.rows // columns * columns
+    return tile.rows
+
+
+def _narrow(problem: Normalization) -> Tile | None:
+    """For matrices that a few threads hold, whose lanes then go down the rows."""
+    columns, capacity = column_count(problem), ceil_power_of_two(problem.length)
+    size = gcd(columns, 4, full_vector(problem.x))
+    k_cluster = capacity // min(_most_elements(problem, size) // size, 16, capacity)
+    if (row_bytes := columns * problem.x.dtype.itemsize) < SECTOR_BYTES and capacity >= 8:
+        to_fill_a_sector = SECTOR_BYTES // ceil_power_of_two(row_bytes)
+        k_cluster = max(k_cluster, clamp(capacity // 8, 2, to_fill_a_sector))
+    if k_cluster == 1 or columns // size * k_cluster > _FEW_THREADS:
+        return None
+    return Tile.along_columns(BLOCK // 2, k_cluster, capacity // k_cluster, size).trimmed(problem)
+
+
 def _whole(problem: Normalization) -> Tile | None:
     """The widest that holds whole columns, unless two passes are better."""
-    is_ragged = column_count(problem) > BLOCK and _splits_sectors(problem)
-    must_be_wide = is_ragged and not problem.quantizer  # which in parts would take a copy of y
-    for limits in _WHOLE:
+    # Quantization in parts would take a copy of y.
+    is_ragged = _splits_sectors(problem) and not problem.quantizer
+    is_small = is_ragged and column_count(problem) <= BLOCK
+    for limits in _WHOLE_MATRICES * is_small + _WHOLE:
         tile = _tile(problem, limits)
-        is_narrow = tile.rows * problem.y.dtype.itemsize < _LINE_BYTES
+        is_narrow = tile.rows < min(column_count(problem), _LINE_BYTES // problem.y.dtype.itemsize)
         lacks_registers = tile.block > BLOCK and problem.residual
-        if (is_narrow and must_be_wide) or lacks_registers:
-            break
-        if problem.length <= tile.length:
+        if problem.length <= tile.length and not ((is_narrow and is_ragged) or lacks_registers):
             return tile.trimmed(problem)
     return None
 
@@ -108,11 +137,16 @@ def _whole(problem: Normalization) -> Tile | None:
 def _tile(problem: Normalization, limits: _Limits) -> Tile:
     columns, capacity = column_count(problem), ceil_power_of_two(problem.length)
     size = gcd(columns, limits.vector, full_vector(problem.x))
-    has_pairs = has_halves(problem) and size == 2 and not (problem.residual or problem.quantizer)
-    k_slice = min(unpacked_elements(problem) // (1 if has_pairs else size), capacity)
+    k_slice = min(_most_elements(problem, size) // size, capacity)
     width = min(ceil_power_of_two(columns // size), limits.side_by_side)
     k_cluster = min(limits.block // width, capacity // k_slice)
     return Tile.along_columns(limits.block, k_cluster, k_slice, size)
+
+
+def _most_elements(problem: Normalization, size: int) -> int:
+    """That a thread holds, in vectors of this size. 16-bit ones may stay packed in pairs."""
+    has_pairs = has_halves(problem) and size > 1 and not (problem.residual or problem.quantizer)
+    return unpacked_elements(problem) * (2 if has_pairs else 1)
 
 
 def _splits_sectors(problem: Normalization) -> bool:

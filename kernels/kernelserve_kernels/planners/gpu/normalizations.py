@@ -75,7 +75,11 @@ class _Launches:
 
     @property
     def _row_tiles(self) -> int:
-        return ceil_div(self._rows, self.tile.rows)
+        return ceil_div(self._rows, self._used_rows)
+
+    @property
+    def _used_rows(self) -> int:
+        return column_tiles.used_rows(self.problem, self.tile)
 
     @property
     def _parts(self) -> int:
@@ -120,7 +124,8 @@ class _Launches:
         transforms = self.plan.allocate(
             "transforms", whole.acc, (rows, _STATE_SIZES[whole.norm][1])
         )
-        scratch: Fields = {"summaries": self._allocate_summaries(), "transforms": transforms}
+        summaries = self._borrow_summaries() or self._allocate_summaries()
+        scratch: Fields = {"summaries": summaries, "transforms": transforms}
         self._launch_pass(False, scratch, members)
 
         team = next((team for team in (8, 32, BLOCK) if items <= 4 * team), 1024)
@@ -150,10 +155,11 @@ class _Launches:
         """How many blocks ahead a block prefetches, or 0 if a tile is not in one piece."""
         x, tile = self.problem.x, self.tile
         _, columns = Layout.split(x, self.problem.axes)
-        is_in_one_piece = columns.is_in_one_piece and (
-            tile.rows == 1 or (self._parts == 1 and x.is_contiguous)
+        is_dense = self._parts == 1 and x.is_contiguous and len(columns.axes) == 1
+        is_in_one_piece = (columns.is_in_one_piece and tile.rows == 1) or (
+            is_dense and columns.step > 0 and self._used_rows % columns.step == 0
         )
-        tile_bytes = tile.rows * min(columns.size, tile.length) * x.dtype.itemsize
+        tile_bytes = self._used_rows * min(columns.size, tile.length) * x.dtype.itemsize
         return lookahead(tile_bytes, self.plan.facts) if is_in_one_piece else 0
 
     def _early_registers(self) -> int:
@@ -169,9 +175,19 @@ class _Launches:
         is_half_full = self._parts == 1 and 2 * self.problem.length >= tile.length
         return tile.k_slice // 2 if is_half_full and tile.run(ALONG_K) == 1 else 0
 
+    @property
+    def _summaries_shape(self) -> tuple[int, ...]:
+        return self._rows, self._parts, _STATE_SIZES[self.problem.norm][0]
+
     def _allocate_summaries(self) -> Descriptor:
-        shape = (self._rows, self._parts, _STATE_SIZES[self.problem.norm][0])
-        return self.plan.allocate("summaries", self.problem.acc, shape)
+        return self.plan.allocate("summaries", self.problem.acc, self._summaries_shape)
+
+    def _borrow_summaries(self) -> Descriptor | None:
+        """They can lie in y, since they have been merged before the second pass writes that."""
+        y = self.problem.y
+        loan = Descriptor.contiguous(y.buffer, self.problem.acc, self._summaries_shape)
+        fills_its_buffer = y.nbytes == self.plan.buffers.get(y.buffer)
+        return loan if fills_its_buffer and loan.nbytes <= y.nbytes else None
 
     def _launch_tiles(self, name: str, own: Mapping[str, Parameter], **fields: Argument) -> None:
         """Launch a block for each tile, with the kernel's `own` parameters and `fields` last."""
@@ -187,6 +203,8 @@ class _Launches:
             M_RUN=tile.run(ALONG_M),
             K_RUN=tile.run(ALONG_K),
             VECTOR_DIM=tile.dim,
+            LANE_DIM=column_tiles.lane_dim(self.problem, tile),
+            TILE_ROWS=self._used_rows,
             SURE_COLUMNS=self._sure_columns(),
             EARLY_REGISTERS=self._early_registers() if name == "whole" else 0,
             **parameters,

@@ -61,6 +61,7 @@ for dtype, names in SLICINGS_BY_TYPE.items():
         cases.add(f"{name}-{dtype}", hard_data, "layernorm", SLICINGS[name], dtype)
 
 cases.add("tall-columns-float16", hard_data, "layernorm", TALL_COLUMNS, F16)
+cases.add("small-matrices-float16", hard_data, "layernorm", Slicing((75, 17, 4), (1,)), F16)
 cases.add("gamma-alone", weighted, SLICINGS["columns"], F32, gamma=BF16)
 cases.add("beta-alone", weighted, SLICINGS["odd-rows"], BF16, beta=F64)
 cases.add("weights-on-outer-axes", weighted, SLICINGS["outer-axes"], F64, gamma=F16, beta=F32)

@@ -3,14 +3,16 @@
 // The threads form an M_CLUSTER by K_CLUSTER grid, and each holds M_SLICE by K_SLICE elements, in
 // cells of M_RUN by K_RUN neighbours. Which thread holds an element depends on its position alone,
 // never on its address, so alignment changes the width of loads and no bit of a result.
-// Parameters: those six; VECTOR_DIM, along which neighbouring threads lie; and SURE_COLUMNS, how
-// many of its slice's columns every thread is known to have.
+// Parameters: those six; VECTOR_DIM; LANE_DIM, along which neighbouring threads lie; SURE_COLUMNS,
+// how many of its slice's columns every thread is known to have; and TILE_ROWS, which is less than
+// the threads could hold if a tile is to end where a matrix does.
 #pragma once
 #include "gpu/norm/problem.h"
 #include "gpu/team.h"
 
-using Cluster = Team<K_CLUSTER, VECTOR_DIM == ALONG_K ? 1 : M_CLUSTER>;
-constexpr int TILE_ROWS = M_CLUSTER * M_SLICE, TILE_LENGTH = K_CLUSTER * K_SLICE;
+using Cluster = Team<K_CLUSTER, LANE_DIM == ALONG_K ? 1 : M_CLUSTER>;
+constexpr int TILE_LENGTH = K_CLUSTER * K_SLICE;
+constexpr bool HAS_SPARE_ROWS = TILE_ROWS < M_CLUSTER * M_SLICE;
 
 // Which row and column of the tensor element (i, j) of this thread's slice is.
 struct Window {
@@ -19,7 +21,7 @@ struct Window {
 
   Window() = default;
   KS_FN Window(const Problem& problem, i64 row_tile, i64 part)
-      : rows(problem.rows),
+      : rows(HAS_SPARE_ROWS ? smaller(problem.rows, (row_tile + 1) * TILE_ROWS) : problem.rows),
         first_row(row_tile * TILE_ROWS + Cluster::index() * M_RUN),
         tile_column(part * TILE_LENGTH),
         columns(share_of(int(smaller<i64>(problem.length - tile_column, TILE_LENGTH)))) {}
