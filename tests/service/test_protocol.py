@@ -58,13 +58,16 @@ def test_a_connection_with_no_whole_head_is_closed(app):
 def test_a_caller_is_alone_from_its_second_request_until_another_calls(app, monkeypatch):
     were_alone = []
     monkeypatch.setattr(
-        DeviceWorker, "should_run_in_place", lambda *_, is_alone: were_alone.append(is_alone)
+        DeviceWorker, "should_run_in_place", lambda _, load: were_alone.append(load.is_alone)
     )
     with InProcess(app) as server, Wire(server) as one, Wire(server) as other:
         for caller in (other, other, one, other, one, one):
             caller.send(whole("/v1/reduce", SUM))
             assert data(caller.reply()) == [6]
-    assert were_alone == [False, True, False, False, False, True]
+        assert_serves(server)  # over a connection that then closes
+        one.send(whole("/v1/reduce", SUM))
+        assert data(one.reply()) == [6]
+    assert were_alone == [False, True, False, False, False, True, False, False]
 
 
 def test_a_url_with_no_path_is_refused_without_a_traceback(server):

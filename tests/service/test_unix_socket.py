@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import gc
+import itertools
 import json
 import os
 import shutil
@@ -19,6 +20,7 @@ import numpy as np
 import pytest
 
 from kernelserve import AsyncClient, Client, InvalidRequest, Unauthorized, Unavailable, lazy
+from kernelserve._transport import transports, waiting
 from kernelserve_api.formats import safetensors
 from kernelserve_api.formats.shared import ACCEPTED, HEADER, LINK_MARK, REFUSED
 from tests.held import Held
@@ -88,6 +90,23 @@ def test_large_tensors_do_not_go_through_the_socket(running, local):
 
     for work in (operation, resident, batches):
         assert through_the_socket(running, work) < 8 * KIB
+
+
+def test_a_caller_stays_awake_for_slower_replies_than_over_tcp(running, local, monkeypatch):
+    clock, was_awake = itertools.count(1, 0.005), []  # so that every reply takes 5 ms
+
+    def noting(work, awake_until=0):
+        was_awake.append(awake_until > 0)
+        return waiting.run(work)
+
+    monkeypatch.setattr(transports, "perf_counter", lambda: next(clock))
+    monkeypatch.setattr(transports, "run", noting)
+    with running.client() as remote:
+        for ks in (remote, local):
+            was_awake.clear()
+            for _ in range(10):
+                ks.reduce(np.ones(3), "add")
+            assert any(was_awake) is (ks is local)
 
 
 def test_an_empty_array_is_read_where_it_lies(running, local):

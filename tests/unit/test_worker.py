@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kernelserve import MapRequest, ReduceRequest
+from kernelserve import BatchRequest, MapRequest, ReduceRequest
 from kernelserve_api.requests.uploads import UploadRequest
 from kernelserve_service.node import uploads
 from kernelserve_service.node.job import Job
@@ -53,12 +53,12 @@ def test_only_small_work_that_has_proved_quick_runs_in_place(worker, clock):
 
 @pytest.mark.parametrize(("seconds", "in_place"), [(0.004, True), (0.006, False)])
 def test_a_caller_that_is_alone_copies_for_longer_in_place(worker, clock, seconds, in_place):
-    load = Load(128 * MIB)
+    load = Load(128 * MIB, is_alone=True)
     for _ in range(20):
         worker.run(taking(clock, seconds), load)
-    assert worker.should_run_in_place(load, is_alone=True) is in_place
-    assert not worker.should_run_in_place(load)
-    assert not worker.should_run_in_place(load._replace(is_large=True), is_alone=True)
+    assert worker.should_run_in_place(load) is in_place
+    assert not worker.should_run_in_place(load._replace(is_alone=False))
+    assert not worker.should_run_in_place(load._replace(is_large=True))
 
 
 @pytest.fixture
@@ -110,6 +110,28 @@ def test_a_fast_device_copies_no_more_in_place(on_node, on_the_loop, nbytes, in_
                 await uploads.write(node, job, node.store.upload(begun.id), part * nbytes, x)
         node.store.free(begun.id)
         assert on_the_loop[-1] is in_place
+
+    on_node(test)
+
+
+@pytest.mark.parametrize(("turns", "in_place"), [(1, True), (20, False)])
+def test_a_caller_that_is_alone_has_only_a_job_of_one_turn_run_in_place(
+    on_node, on_the_loop, turns, in_place
+):
+    # No step can use another's memory, so each starts a section.
+    inputs = [broadcast(9 * MIB // 4 + KIB * at) for at in range(turns)]
+    steps = [
+        {"operation": "map", "name": f"s{at}", "x": x, "steps": "neg"}
+        for at, x in enumerate(inputs)
+    ]
+
+    async def test(node, device):
+        for _ in range(8):
+            on_the_loop.clear()
+            caller = Caller(node, BatchRequest(steps=steps, outputs=[f"s{turns - 1}.y"]))
+            caller.job.is_alone = True
+            await caller.reply
+        assert on_the_loop == [in_place] * turns
 
     on_node(test)
 

@@ -30,6 +30,8 @@ class Connections:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._members: OrderedDict[Member, None] = OrderedDict()  # least recently used first
+        self.latest: Member | None = None
+        """The last that was used, unless that has closed."""
 
     def add(self, member: Member) -> None:
         self._members[member] = None
@@ -42,16 +44,15 @@ class Connections:
             Unavailable(f"{self._limit:,} connections are open, all that --max-connections allows")
         )
 
-    def is_latest(self, member: Member) -> bool:
-        """Whether no other has come or been used since it last was."""
-        return next(reversed(self._members), None) is member
-
     def note_use(self, member: Member) -> None:
         if member in self._members:
             self._members.move_to_end(member)
+            self.latest = member
 
     def remove(self, member: Member) -> None:
         self._members.pop(member, None)
+        if self.latest is member:
+            self.latest = None
 
 
 class Newcomer(asyncio.Protocol, ABC):

@@ -156,7 +156,7 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         if self.parser.should_upgrade():
             return
-        self.is_alone = self.cycle is not None and self._all.is_latest(self)
+        self.is_alone = self._all.latest is self
         self.scope[CONNECTION] = self  # type: ignore[literal-required]
         super().on_headers_complete()
         self._unset_keepalive_if_required()

@@ -163,7 +163,7 @@ class Scheduler:
         plan_bytes = graph.nbytes if graph.nbytes > _UNCOUNTED_PLAN_BYTES else 0
         nbytes = max(working_bytes, fetched_bytes) - landed_bytes + text_bytes + plan_bytes
         self.admit(job, graph.work_bytes, nbytes)
-        load, outcome = self._load_of(run, fetched_bytes), None
+        load, outcome = self._load_of(job, run, fetched_bytes), None
         if load.is_large:
             self.admission.expect_long_stay(job)
         if cold := run.programs.hold(graph.kernels):
@@ -252,13 +252,14 @@ class Scheduler:
                 yield ProfileProgress(**dict(result), done=done, total=profiler.total)
         yield await self.on_thread(job, profiler.report)
 
-    def _load_of(self, run: GraphRun, fetched_bytes: int) -> Load:
+    def _load_of(self, job: Job, run: GraphRun, fetched_bytes: int) -> Load:
         graph = run.graph
         moved_bytes = max(graph.peak_bytes, fetched_bytes)
         effort = 0 if run.is_long else graph.effort
         is_large = run.is_long or graph.effort > self._engine.device.slice_effort // 8
         is_exclusive = graph.held_bytes > self.memory.capacity()
-        return Load(moved_bytes, len(graph.steps), is_exclusive, is_large, effort, graph)
+        is_alone = job.is_alone and len(graph.sections) == 1
+        return Load(moved_bytes, len(graph.steps), is_exclusive, is_large, effort, graph, is_alone)
 
     async def _compile(self, job: Job, programs: Programs, cold: list[Kernel]) -> None:
         """Jobs share the compilers: each asks for a few kernels at a time."""
@@ -294,7 +295,7 @@ class Scheduler:
             finally:
                 job.seconds[phase] += perf_counter() - started
 
-        if self.worker.should_run_in_place(load, is_alone=job.is_alone):
+        if self.worker.should_run_in_place(load):
             return self.worker.run(partial(timed, perf_counter()), load)
         # Large turns wait outside the worker's queue, so that few are ever ahead of a small one.
         async with self._large_turns.taking(job, 1) if load.is_large else _NO_WAIT:

@@ -28,6 +28,8 @@ class Load(NamedTuple):
     effort: int = 0
     """Of its kernels, if it runs all of a `graph`."""
     graph: object = None
+    is_alone: bool = False
+    """Whether it is the only turn of a caller that has the node to itself."""
 
 
 class DeviceWorker:
@@ -63,23 +65,23 @@ class DeviceWorker:
         with self._lock:
             return bool(self._allowed_s) and self._clock() > self._watched_since + self._watched_s
 
-    def should_run_in_place(self, load: Load, *, is_alone: bool = False) -> bool:
+    def should_run_in_place(self, load: Load) -> bool:
         """Whether a thread would cost more than it spares the event loop.
 
         Only measurements can say so: what is small on a GPU takes a simulator seconds. Each step
         adds to the allowance, since launching it is Python's work on whichever thread. A caller
-        that `is_alone` keeps nobody waiting, and has no neighbour to overlap its copies with.
+        that is alone keeps nobody waiting, and has no neighbour to overlap its copies with.
         """
         if (
             load.is_exclusive
             or load.is_large
             or load.steps > _FEW_STEPS
             or load.effort > self._small_effort
-            or (load.moved_bytes > _SMALL_BYTES and not is_alone)
+            or (load.moved_bytes > _SMALL_BYTES and not load.is_alone)
         ):
             return False
         recent_s, key = self._history(load)
-        quick_s = _QUICK_IF_ALONE_S if is_alone else _QUICK_S + load.steps * _LAUNCH_S
+        quick_s = _QUICK_IF_ALONE_S if load.is_alone else _QUICK_S + load.steps * _LAUNCH_S
         return recent_s.get(key, _UNTRIED_S) < quick_s and self.is_idle
 
     def submit(self, work: Callable[[], T], load: Load) -> Future[T]:
@@ -116,7 +118,7 @@ class DeviceWorker:
 
         A pinned instance may leave most of a GPU idle, and take far longer than its size suggests.
         """
-        moved_bytes, steps, _, is_large, effort, graph = load
+        moved_bytes, steps, _, is_large, effort, graph, _ = load
         if effort > _SMALL_BYTES:
             return self._recent_s_by_graph, graph
         size = moved_bytes.bit_length(), effort.bit_length(), steps.bit_length(), is_large
