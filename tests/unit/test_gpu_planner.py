@@ -13,7 +13,7 @@ from kernelserve_api.requests import operation_named
 from kernelserve_kernels.ir.descriptor import Descriptor
 from kernelserve_kernels.ir.facts import Facts
 from kernelserve_kernels.operations import plan_request
-from kernelserve_kernels.planners.gpu.geometry import ALONG_K, Layout, divisor
+from kernelserve_kernels.planners.gpu.geometry import ALONG_K, ALONG_M, Layout, divisor
 from kernelserve_kernels.planners.registry import planner_for
 
 FACTS = Facts("hip:0", "MI300X", "gfx942", 64, 304, 256 << 20, 192 << 30)
@@ -138,8 +138,14 @@ def test_narrow_tiles_hold_whole_columns_only_if_they_share_no_sectors(columns, 
 @pytest.mark.parametrize("columns", [2, 3, 4])
 @pytest.mark.parametrize("length", [17, 68, 128])
 def test_neighbouring_threads_go_down_a_narrow_matrix(length, columns, dtype):
-    (launch,) = plan(LayernormRequest, (1000, length, columns), dtype, axes=1).launches
-    assert dict(launch.kernel.parameters)["LANE_DIM"] == ALONG_K
+    def lanes(**pinned):
+        planned = plan(LayernormRequest, (1000, length, columns), dtype, axes=1, **pinned)
+        return dict(planned.launches[0].kernel.parameters)["LANE_DIM"], planned.instance
+
+    dim, name = lanes()
+    assert dim == ALONG_K
+    assert lanes(instance=name) == (ALONG_K, name)
+    assert lanes(instance=name.removeprefix("narrow_"))[0] == ALONG_M  # as a saved one does
 
 
 def test_columns_are_quantized_in_one_launch_whatever_their_number():

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from kernelserve_kernels.ir.normalizations import Normalization
 from kernelserve_kernels.planners.gpu.geometry import (
-    ALONG_K,
     ALONG_M,
     BLOCK,
     SECTOR_BYTES,
@@ -43,7 +42,8 @@ _WHOLE = (
     _Limits(2, 8, 512),
     _Limits(2, 8, 1024),
 )
-_WHOLE_MATRICES = (_WHOLE[0], _Limits(2, 128, 512), _Limits(2, 128, 1024))
+# Small matrices whose rows split sectors first try the larger blocks that hold one whole.
+_WHOLE_IF_RAGGED = (_WHOLE[0], _Limits(2, 128, 512), _Limits(2, 128, 1024), *_WHOLE[1:])
 
 
 def column_count(problem: Normalization) -> int:
@@ -91,45 +91,38 @@ def for_writing(problem: Normalization, tile: Tile) -> Tile:
     return Tile.along_columns(BLOCK, BLOCK // width, k_slice, size)
 
 
-def lane_dim(problem: Normalization, tile: Tile) -> int:
-    """Where neighbouring threads lie: in a small matrix, down its rows, which are nearest."""
-    threads = column_count(problem) // tile.run(ALONG_M) * tile.k_cluster
-    return ALONG_K if tile.k_cluster > 1 and 0 < threads <= _FEW_THREADS else tile.dim
-
-
 def used_rows(problem: Normalization, tile: Tile) -> int:
     """Of a tile. If it ends where a matrix does, it shares next to no sectors with the next."""
     columns, rows = column_count(problem), problem.x.size // problem.length
     holds_a_matrix = 1 < columns <= tile.rows < rows and problem.length <= tile.length
-    is_across = lane_dim(problem, tile) == ALONG_M and columns % tile.run(ALONG_M) == 0
+    is_across = tile.lane_dim == ALONG_M and columns % tile.run(ALONG_M) == 0
     if holds_a_matrix and is_across and _splits_sectors(problem):
         return tile.rows // columns * columns
     return tile.rows
 
 
 def _narrow(problem: Normalization) -> Tile | None:
-    """For matrices that a few threads hold, whose lanes then go down the rows."""
+    """For matrices that a few threads hold."""
     columns, capacity = column_count(problem), ceil_power_of_two(problem.length)
     size = gcd(columns, 4, full_vector(problem.x))
     k_cluster = capacity // min(_most_elements(problem, size) // size, 16, capacity)
     if (row_bytes := columns * problem.x.dtype.itemsize) < SECTOR_BYTES and capacity >= 8:
         to_fill_a_sector = SECTOR_BYTES // ceil_power_of_two(row_bytes)
         k_cluster = max(k_cluster, clamp(capacity // 8, 2, to_fill_a_sector))
-    if k_cluster == 1 or columns // size * k_cluster > _FEW_THREADS:
-        return None
-    return Tile.along_columns(BLOCK // 2, k_cluster, capacity // k_cluster, size).trimmed(problem)
+    tile = _across(columns, BLOCK // 2, k_cluster, capacity // k_cluster, size)
+    return tile.trimmed(problem) if tile.narrow else None
 
 
 def _whole(problem: Normalization) -> Tile | None:
     """The widest that holds whole columns, unless two passes are better."""
     # Quantization in parts would take a copy of y.
     is_ragged = _splits_sectors(problem) and not problem.quantizer
-    is_small = is_ragged and column_count(problem) <= BLOCK
-    for limits in _WHOLE_MATRICES * is_small + _WHOLE:
+    columns = column_count(problem)
+    for limits in _WHOLE_IF_RAGGED if is_ragged and columns <= BLOCK else _WHOLE:
         tile = _tile(problem, limits)
-        is_narrow = tile.rows < min(column_count(problem), _LINE_BYTES // problem.y.dtype.itemsize)
+        is_thin = tile.rows < min(columns, _LINE_BYTES // problem.y.dtype.itemsize)
         lacks_registers = tile.block > BLOCK and problem.residual
-        if problem.length <= tile.length and not ((is_narrow and is_ragged) or lacks_registers):
+        if problem.length <= tile.length and not ((is_thin and is_ragged) or lacks_registers):
             return tile.trimmed(problem)
     return None
 
@@ -140,7 +133,13 @@ def _tile(problem: Normalization, limits: _Limits) -> Tile:
     k_slice = min(_most_elements(problem, size) // size, capacity)
     width = min(ceil_power_of_two(columns // size), limits.side_by_side)
     k_cluster = min(limits.block // width, capacity // k_slice)
-    return Tile.along_columns(limits.block, k_cluster, k_slice, size)
+    return _across(columns, limits.block, k_cluster, k_slice, size)
+
+
+def _across(columns: int, block: int, k_cluster: int, k_slice: int, size: int) -> Tile:
+    """In a small matrix, the next row is nearer than the next matrix, so threads go down it."""
+    is_small = k_cluster > 1 and columns // size * k_cluster <= _FEW_THREADS
+    return replace(Tile.along_columns(block, k_cluster, k_slice, size), narrow=is_small)
 
 
 def _most_elements(problem: Normalization, size: int) -> int:

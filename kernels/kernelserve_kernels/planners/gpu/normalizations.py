@@ -203,7 +203,7 @@ class _Launches:
             M_RUN=tile.run(ALONG_M),
             K_RUN=tile.run(ALONG_K),
             VECTOR_DIM=tile.dim,
-            LANE_DIM=column_tiles.lane_dim(self.problem, tile),
+            LANE_DIM=tile.lane_dim,
             TILE_ROWS=self._used_rows,
             SURE_COLUMNS=self._sure_columns(),
             EARLY_REGISTERS=self._early_registers() if name == "whole" else 0,

@@ -15,7 +15,7 @@ MAX_COOPERATING_BLOCKS = 128
 LONGEST_WHOLE_ROW = {DType.FLOAT32: 32768, DType.FLOAT64: 8192}  # by accumulator
 
 _NAME = re.compile(
-    r"(split_)?tile_(#)_(#)x(#)_(#)x(#)_x([mk])(#)_g([mk])(#)_b([mk])(#)_y(#)".replace(
+    r"(split_)?(narrow_)?tile_(#)_(#)x(#)_(#)x(#)_x([mk])(#)_g([mk])(#)_b([mk])(#)_y(#)".replace(
         "#", "[1-9][0-9]{0,3}"
     )
 )
@@ -23,7 +23,7 @@ _NAME = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Tile:
-    """A `LayernormInstance`, field for field, and how a row that is longer than it is taken."""
+    """A `LayernormInstance`, field for field, and two choices that only a name can make."""
 
     block: int
     m_cluster: int
@@ -39,6 +39,8 @@ class Tile:
     y_vector: int
     split: bool = False
     """Whether to take two passes even where the blocks of a row could cooperate."""
+    narrow: bool = False
+    """Whether neighbouring threads lie along K, even though x's vectors lie along M."""
 
     @classmethod
     def pinned(cls, instance: str | LayernormInstance) -> Self:
@@ -51,13 +53,14 @@ class Tile:
                 f"as {next(listed_tiles()).name!r}; GET /v1/instances lists them",
                 field="instance",
             )
-        split, *fields = match.groups()
+        split, narrow, *fields = match.groups()
         numbers = [int(field) if field.isdigit() else "mk".index(field) for field in fields]
         parameters = dict(zip(LayernormInstance.model_fields, numbers, strict=True))
         try:
-            return replace(cls.pinned(LayernormInstance(**parameters)), split=bool(split))
+            tile = cls.pinned(LayernormInstance(**parameters))
         except InvalidRequest as error:
             raise InvalidRequest(f"instance {instance!r}: {error}", field="instance") from None
+        return replace(tile, split=bool(split), narrow=bool(narrow))
 
     @classmethod
     def along_rows(cls, block: int, k_cluster: int, m_slice: int, k_slice: int, size: int) -> Self:
@@ -73,14 +76,20 @@ class Tile:
     def name(self) -> str:
         x, gamma, beta = ("mk"[dim] for dim in (self.dim, self.gamma_dim, self.beta_dim))
         return (
-            f"{'split_' * self.split}tile_{self.block}_{self.m_cluster}x{self.k_cluster}"
+            f"{'split_' * self.split}{'narrow_' * self.narrow}"
+            f"tile_{self.block}_{self.m_cluster}x{self.k_cluster}"
             f"_{self.m_slice}x{self.k_slice}_x{x}{self.x_vector}_g{gamma}{self.gamma_vector}"
             f"_b{beta}{self.beta_vector}_y{self.y_vector}"
         )
 
     @property
     def parameters(self) -> dict[str, int]:
-        return dict(zip(LayernormInstance.model_fields, astuple(self)[:-1], strict=True))
+        return dict(zip(LayernormInstance.model_fields, astuple(self)[:-2], strict=True))
+
+    @property
+    def lane_dim(self) -> int:
+        """Along which neighbouring threads lie."""
+        return ALONG_K if self.narrow else self.dim
 
     @property
     def rows(self) -> int:

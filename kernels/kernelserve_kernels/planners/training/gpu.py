@@ -78,11 +78,11 @@ class GpuPasses(Passes):
 
     def fitting_instances(self) -> list[str]:
         rows = {name: self._rows(name) for name in (f"one_pass_{n}" for n in _ELEMENTS)}
-        # Loading vectors ahead is worth a larger team, though not the largest, which is the last.
+        # Loading vectors ahead is worth a larger team, unless a thread has next to nothing to do.
         quick = [
             name
-            for name, each in list(rows.items())[:-1]
-            if each.vector > 1 and self._loads_ahead(each, each.team)
+            for name, each in rows.items()
+            if name != "one_pass_8" and each.vector > 1 and self._loads_ahead(each, each.team)
         ]
         return quick + [name for name, each in rows.items() if each.fits and name not in quick]
 

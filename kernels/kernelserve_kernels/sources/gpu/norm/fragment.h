@@ -91,7 +91,7 @@ template <class Of, int ROWS, int COLUMNS> struct Fragment {
   // Whether each access of a wave takes a whole cache line, wherever a row starts.
   static constexpr bool COVERS_LINES =
       WIDTH > 1 ? WIDTH == K_RUN && K_CLUSTER >= 16 && Of::LINEAR
-                : HEIGHT == M_RUN && M_CLUSTER >= 16;
+                : HEIGHT == M_RUN && M_CLUSTER >= 16 && LANE_DIM == ALONG_M;
   static constexpr bool STREAMS = COVERS_LINES && STREAMS_COPIES;
   using Vectors = Array<Array<Vector, COLUMNS / WIDTH>, ROWS / HEIGHT>;
   Vectors vectors = unspecified<Vectors>();
