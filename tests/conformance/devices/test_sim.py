@@ -1,5 +1,7 @@
 """The simulator computes what a GPU would, and stops what would be undefined on one."""
 
+import ctypes
+
 import numpy as np
 import pytest
 
@@ -120,6 +122,24 @@ def test_output_and_shared_memory_start_poisoned(sim):
     sim("read_after_write", 0, threads=128)
     got = sim("read_shared", 5)
     assert np.isnan(got.view(np.float32)).all()
+
+
+def test_a_launch_finds_its_shared_memory_while_another_kernel_loads(sim, monkeypatch):
+    """glibc's table of a thread's data grows by 15 libraries, and it loses sight of the last."""
+    prepare_type, programs = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int), []
+
+    @prepare_type
+    def prepare_and_load(wave_size):
+        address = prepare_type(prepare)(wave_size)
+        sim.device.load(sim.program.binary)
+        return address
+
+    for _ in range(32):
+        programs.append(program := sim.device.load(sim.program.binary))
+        prepare = program.prepare
+        program.prepare = ctypes.cast(prepare_and_load, ctypes.c_void_p).value
+        monkeypatch.setattr(sim, "program", program)
+        assert sim("read_after_write", 0, threads=128).tolist() == list(range(128))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,9 @@
 #include <unistd.h>
 #include "sim/checks.h"
 
+struct ThreadLocal { size_t library, offset; };
+extern "C" void* __tls_get_addr(ThreadLocal*);
+
 namespace {
 
 constexpr int POISON = 0xff;  // NaN in every float type, and -1 in every signed integer
@@ -156,7 +159,7 @@ bool run_wave(unsigned first, unsigned end) {
 }
 
 // Finds the kernel's library, whose thread-local data is the block's shared memory.
-int find_kernel(dl_phdr_info* library, size_t, void*) {
+int find_kernel(dl_phdr_info* library, size_t, void* data) {
   const ElfW(Phdr) *last = nullptr, *shared = nullptr;
   for (auto* part = library->dlpi_phdr; part < library->dlpi_phdr + library->dlpi_phnum; ++part) {
     if (part->p_type == PT_LOAD) last = part;
@@ -165,7 +168,8 @@ int find_kernel(dl_phdr_info* library, size_t, void*) {
   if (!last) return 0;
   block->library = {library->dlpi_addr, last->p_vaddr + last->p_memsz};
   if (!block->library.holds(Address(block->launch->entry), 1)) return 0;
-  block->shared = shared ? Range{Address(library->dlpi_tls_data), shared->p_memsz} : Range{};
+  block->shared.bytes = shared ? shared->p_memsz : 0;
+  static_cast<ThreadLocal*>(data)->library = library->dlpi_tls_modid;
   const Range variables = {library->dlpi_addr + last->p_vaddr, last->p_memsz};
   block->globals = block->launch->is_strict ? Range{} : variables;
   return 1;
@@ -181,7 +185,10 @@ bool join(Launch* launch) {
   block->recent[0] = block->recent[1] = block->suspect.bytes = {};
   const Address dynamic = Address(launch->prepare(launch->wave_size));
   block->dynamic = launch->is_strict ? Range{} : Range{dynamic, KS_SIM_DYNAMIC_BYTES};
-  dl_iterate_phdr(find_kernel, nullptr);
+  // glibc's `dlpi_tls_data` can be null if another library has just been loaded.
+  ThreadLocal data{};
+  dl_iterate_phdr(find_kernel, &data);
+  block->shared.start = data.library ? Address(__tls_get_addr(&data)) : 0;
   const Address shared = block->shared.bytes, old_stacks = block->stacks.start;
   if (shared > (launch->is_strict ? MAX_SHARED_BYTES : MAX_CALLERS_SHARED_BYTES))
     return report(launch, "%lu bytes of shared memory are more than a GPU has", shared), false;
