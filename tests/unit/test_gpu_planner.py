@@ -134,6 +134,11 @@ def test_narrow_tiles_hold_whole_columns_only_if_they_share_no_sectors(columns, 
     assert len(plan(LayernormRequest, (2048, columns), DType.FLOAT16, axes=0).launches) == launches
 
 
+@pytest.mark.parametrize("columns", [100_000, 100_002])
+def test_shorter_columns_are_held_whole_even_if_they_share_sectors(columns):
+    assert len(plan(LayernormRequest, (768, columns), DType.FLOAT16, axes=0).launches) == 1
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("columns", [2, 3, 4])
 @pytest.mark.parametrize("length", [17, 68, 128])
